@@ -1,0 +1,1 @@
+"""The private engine. Nothing in here is covered by the compatibility promise."""

@@ -1,0 +1,1 @@
+"""Views of a store, and checks of a model against its batches."""

@@ -1,0 +1,1 @@
+"""Padding, stacking, shifting and segmenting, each implemented once."""

@@ -1,0 +1,19 @@
+"""Shifting by one step, as next-token targets need."""
+
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.core.dataset import Side
+from batchwright._engine.core.ragged import Array
+
+
+def shift(values: Array, towards: Side, fill: Any, axis: int = -1) -> Array:
+    """Move everything one step along `axis`, into a new array. `fill` takes the place that is left empty."""
+    shifted = np.empty_like(values)
+    source, target = values.swapaxes(axis, 0), shifted.swapaxes(axis, 0)
+    if towards == "left":
+        target[:-1], target[-1:] = source[1:], fill
+    else:
+        target[1:], target[:1] = source[:-1], fill
+    return shifted

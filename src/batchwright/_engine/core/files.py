@@ -1,0 +1,97 @@
+"""Atomic writing, and memory maps that hold no file descriptor."""
+
+import ctypes
+import functools
+import mmap
+import os
+import secrets
+import shutil
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batchwright._engine.core.ragged import Array
+
+TEMPORARY_SUFFIX = ".partial"
+
+
+def sync_path(path: Path) -> None:
+    """Force a file's content, or a folder's entries, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a private name beside `path`. The file or folder made there becomes `path` whole, or not at all.
+
+    `durable=False` skips syncing, for caches that check what they read.
+    """
+    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(6)}{TEMPORARY_SUFFIX}")
+    try:
+        yield temporary
+        if durable:
+            for written in (*temporary.rglob("*"), temporary):
+                sync_path(written)
+        temporary.replace(path)
+        if durable:
+            sync_path(path.parent)
+    finally:
+        if temporary.is_dir():
+            shutil.rmtree(temporary, ignore_errors=True)
+        else:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    with atomic_path(path, durable=durable) as temporary, temporary.open("wb") as file:
+        yield file
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(content)
+
+
+def cache_folder() -> Path:
+    """Where derived files go when they cannot lie beside their data."""
+    if chosen := os.environ.get("BATCHWRIGHT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchwright"
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def map_file(path: Path, dtype: DTypeLike) -> Array:
+    """Map a whole file as a read-only array.
+
+    Python's `mmap` keeps a descriptor open for each map, which thousands of shards would exhaust.
+    """
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size == 0:
+            return np.frombuffer(b"", dtype)
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), str(path))
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    # Not at exit: a prefetch thread may still be reading then.
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return np.frombuffer(memoryview(memory).toreadonly(), dtype)

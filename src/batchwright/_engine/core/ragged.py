@@ -1,0 +1,96 @@
+"""Sequences of different lengths as one array of values plus int64 offsets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+
+def offsets_of(lengths: Array | Sequence[int]) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Array | int, lengths: Array) -> Array:
+    """Join `arange(start, start + length)` for every pair."""
+    ends = lengths.cumsum(dtype=np.int64)
+    joined = np.repeat(starts + lengths - ends, lengths)
+    joined += np.arange(len(joined))
+    return joined
+
+
+def group_indices(keys: Array) -> list[tuple[int, Array]]:
+    """For each distinct key, the indices that hold it. Keys are small and not negative."""
+    if len(keys) == 0:
+        return []
+    counts = np.bincount(keys)
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    order = np.argsort(keys.astype(np.uint16) if len(counts) <= 1 << 16 else keys, kind="stable")
+    bounds = offsets_of(counts).tolist()
+    return [(key, order[bounds[key] : bounds[key + 1]]) for key in np.flatnonzero(counts).tolist()]
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`; `offsets` starts at 0."""
+
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def from_lists(cls, lists: Sequence[Sequence[Any]], dtype: DTypeLike) -> Self:
+        offsets = offsets_of([len(items) for items in lists])
+        return cls(np.fromiter(chain.from_iterable(lists), dtype, offsets[-1]), offsets)
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Array], dtype: DTypeLike) -> Self:
+        values = np.concatenate(arrays, dtype=dtype, casting="unsafe") if len(arrays) else np.empty(0, dtype)
+        return cls(values, offsets_of([len(array) for array in arrays]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Array:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def take(self, indices: Array) -> "Ragged":
+        lengths = self.lengths[indices]
+        return Ragged(self.values[ranges(self.offsets[indices], lengths)], offsets_of(lengths))
+
+    def replace(self, indices: Array, others: "Ragged") -> "Ragged":
+        """Return a copy in which the sequences at `indices` are `others`."""
+        both = Ragged(
+            np.concatenate([self.values, others.values]),
+            np.concatenate([self.offsets, others.offsets[1:] + self.offsets[-1]]),
+        )
+        chosen = np.arange(len(self))
+        chosen[indices] = np.arange(len(self), len(both))
+        return both.take(chosen)
+
+    def prepend(self, value: int) -> "Ragged":
+        """Put `value` before every sequence."""
+        return Ragged(np.insert(self.values, self.offsets[:-1], value), self.offsets + np.arange(len(self.offsets)))
+
+    def append(self, value: int, where: Array | None = None) -> "Ragged":
+        """Put `value` after every sequence, or after those that the mask `where` picks."""
+        chosen = np.ones(len(self), bool) if where is None else where
+        return Ragged(np.insert(self.values, self.offsets[1:][chosen], value), self.offsets + offsets_of(chosen))
+
+    def ends_with(self, value: int) -> Array:
+        result: Array = self.lengths > 0
+        result[result] = self.values[self.offsets[1:][result] - 1] == value
+        return result
+
+    def owners(self, positions: Array) -> Array:
+        """The sequence in which each index into `values` lies."""
+        return np.searchsorted(self.offsets, positions, side="right") - 1

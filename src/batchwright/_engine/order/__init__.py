@@ -1,0 +1,1 @@
+"""Which row comes when: shuffles and mixture schedules."""
