@@ -1,0 +1,33 @@
+"""Raw files in, model-ready batches out, for PyTorch and JAX."""
+
+from batchwright._engine.core.dataset import Dataset
+from batchwright._engine.core.errors import BatchwrightError, BatchwrightWarning
+from batchwright._engine.loading.loader import Loader
+from batchwright._engine.loading.masks import block_diagonal_mask
+from batchwright._engine.order.shuffle import WindowedShuffle
+from batchwright._engine.packing.mixture import Mixture, mix
+from batchwright._engine.packing.packed import pack
+from batchwright._engine.packing.padded import pad
+from batchwright._engine.preparation.prepare import prepare
+from batchwright._engine.store.memory import from_tokens
+from batchwright._engine.store.opening import open_store as open
+from batchwright._engine.store.store import Store
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchwrightError",
+    "BatchwrightWarning",
+    "Dataset",
+    "Loader",
+    "Mixture",
+    "Store",
+    "WindowedShuffle",
+    "block_diagonal_mask",
+    "from_tokens",
+    "mix",
+    "open",
+    "pack",
+    "pad",
+    "prepare",
+]

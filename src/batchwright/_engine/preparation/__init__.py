@@ -1,0 +1,1 @@
+"""Records to a store, in parts that survive a crash."""

@@ -1,0 +1,103 @@
+"""What every schema provides, and the look-up of a record's columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, ClassVar, Literal, get_args
+
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.errors import brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.readers.model import Records, column_key
+from batchwright._engine.store.manifest import ColumnType
+from batchwright._engine.text.encoder import Encoder
+
+SchemaName = Literal["auto", "text", "tokens", "completion", "chat", "preference"]
+Supervise = Literal["assistant", "last_turn", "all"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemaOptions:
+    """What the user asked for. `columns` maps our roles to their columns."""
+
+    schema: SchemaName = "auto"
+    columns: dict[str, str] = field(default_factory=dict)
+    supervise: Supervise = "assistant"
+    chat_template: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("schema", self.schema, get_args(SchemaName))
+        check_choice("supervise", self.supervise, get_args(Supervise))
+
+
+@dataclass(frozen=True)
+class Context:
+    """`started` is when the job first began, and stays the same on resume."""
+
+    encoder: Encoder
+    ledger: Ledger
+    started: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """Documents as columns, with the number of the record that each came from."""
+
+    columns: dict[str, Ragged]
+    numbers: list[int]
+
+
+class Schema(ABC):
+    """Built once for a job and pickled to its workers."""
+
+    name: ClassVar[str]
+    # What each of the schema's counts means, as "<count> <text>".
+    notices: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, columns: dict[str, str], stored: dict[str, ColumnType]) -> None:
+        self.columns, self.stored = columns, stored
+
+    @abstractmethod
+    def encode(self, records: Records, context: Context) -> Encoded:
+        """Each record becomes a document, or is counted or rejected in the ledger."""
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the documents, apart from the records and the tokenizer."""
+        return {"name": self.name, "columns": self.columns, "stored": self.stored}
+
+    def wanted(self) -> set[str] | None:
+        """The `column_key`s that `encode` reads; None for all."""
+        return {column_key(column) for column in self.columns.values()}
+
+
+def find_column(record: Mapping[Any, Any], name: str) -> Any | None:
+    """The record's own spelling of a column's name."""
+    if name in record:
+        return name
+    key = column_key(name)
+    return next((own for own in record if column_key(own) == key), None)
+
+
+def get_field(record: Any, name: str) -> Any:
+    """Raises a ValueError whose text is the reason to reject the record."""
+    if not isinstance(record, dict):
+        raise ValueError(f"the record is {brief(record)}, not an object with a column {name!r}")
+    own = find_column(record, name)
+    if own is None:
+        raise ValueError(f"there is no column {name!r}; the columns are {brief(list(record), 300)}")
+    return record[own]
+
+
+def as_text(value: Any, name: str) -> str:
+    """Null is empty. Raises a ValueError whose text is the reason to reject the record."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise ValueError(f"column {name!r} holds the bytes {brief(value)}, which are not UTF-8") from None
+    raise ValueError(f"column {name!r} holds {brief(value)}, which is not text")

@@ -1,0 +1,108 @@
+"""The `tokens` schema: ids as given, with a loss mask and other token-aligned columns."""
+
+from typing import Any
+
+import msgspec
+
+from batchwright._engine.core.errors import brief
+from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.preparation.schemas.base import Context, Encoded, Schema, find_column, get_field
+from batchwright._engine.readers.model import Records
+from batchwright._engine.store.columns import (
+    ID_LIMIT,
+    as_numbers,
+    check_aligned,
+    check_column_name,
+    check_ids,
+    column_type,
+    token_type,
+)
+from batchwright._engine.store.manifest import ColumnType
+from batchwright._engine.text.spec import TokenizerSpec
+
+_IGNORE = -100
+
+
+class TokensSchema(Schema):
+    """`labels` that are the ids or -100 become the loss mask. Where `attention_mask` is 0, padding is removed."""
+
+    name = "tokens"
+    notices = {"padding_tokens_removed": "tokens were padding, going by attention_mask, and were removed"}  # noqa: RUF012
+
+    def __init__(self, columns: dict[str, str], tokenizer: TokenizerSpec | None, sample: list[Any]) -> None:
+        self._limit = tokenizer.vocabulary_size if tokenizer else ID_LIMIT
+        stored: dict[str, ColumnType] = {"input_ids": token_type(self._limit - 1)}
+        for role, column in columns.items():
+            if role in ("loss_mask", "labels"):
+                stored["loss_mask"] = "bool"
+            elif role not in ("input_ids", "attention_mask"):
+                check_column_name(role)
+                stored[role] = _sampled_type(sample, column)
+        super().__init__(columns, stored)
+
+    def encode(self, records: Records, context: Context) -> Encoded:
+        documents, numbers = [], []
+        for record, number in zip(records.values, records.numbers, strict=True):
+            try:
+                document, padding = self._document(record)
+            except ValueError as error:
+                context.ledger.reject(number, str(error))
+                continue
+            context.ledger.count("padding_tokens_removed", padding)
+            if len(document["input_ids"]):
+                documents.append(document)
+                numbers.append(number)
+            else:
+                context.ledger.count("empty_records")
+        columns = {name: Ragged.from_arrays([d[name] for d in documents], kind) for name, kind in self.stored.items()}
+        return Encoded(columns, numbers)
+
+    def _document(self, record: Any) -> tuple[dict[str, Array], int]:
+        """The stored columns, and how many padding tokens were removed."""
+        document: dict[str, Array] = {}
+        for role in sorted(self.columns, key=lambda role: role != "input_ids"):
+            column = self.columns[role]
+            value = get_field(record, column)
+            try:
+                document[role] = values = _numbers(value)
+                if role == "input_ids":
+                    check_ids(values, self._limit)
+                else:
+                    kind = {"labels": "int32", "attention_mask": "bool"}.get(role) or self.stored[role]
+                    check_aligned(values, len(document["input_ids"]), kind)  # type: ignore[arg-type]
+            except ValueError as error:
+                raise ValueError(f"column {column!r} {error}") from None
+        real = document.pop("attention_mask", None)
+        if real is not None:
+            document = {role: values[real != 0] for role, values in document.items()}
+        if (labels := document.pop("labels", None)) is not None:
+            supervised = labels != _IGNORE
+            if (labels != document["input_ids"])[supervised].any():
+                raise ValueError(
+                    f"column {self.columns['labels']!r} holds {brief(labels.tolist())}: each label must be its "
+                    "token's id or -100, not shifted. To leave it out, name the other columns in columns"
+                )
+            document["loss_mask"] = supervised & (document.get("loss_mask", 1) != 0)
+        return document, 0 if real is None else len(real) - len(document["input_ids"])
+
+
+def _numbers(value: Any) -> Array:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        # A table's cell spells its list.
+        try:
+            value = msgspec.json.decode(value)
+        except (msgspec.DecodeError, RecursionError):
+            raise ValueError(f"is {brief(value)}, not a flat list of numbers") from None
+    return as_numbers([] if value is None or (isinstance(value, str) and not value) else value)
+
+
+def _sampled_type(sample: list[Any], column: str) -> ColumnType:
+    kinds = set()
+    for record in sample:
+        if isinstance(record, dict) and (own := find_column(record, column)) is not None:
+            try:
+                values = _numbers(record[own])
+            except ValueError:
+                continue  # The job rejects this record, with its line.
+            kinds |= {column_type(values)} if len(values) else set()
+    return "float32" if "float32" in kinds else "bool" if kinds == {"bool"} else "int32"

@@ -1,0 +1,66 @@
+"""Records that are Python objects already: a list, a `datasets.Dataset`, a generator."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from batchwright._engine.core.hashing import hash_chunks, hash_json
+from batchwright._engine.readers.model import Records
+
+
+def identify(records: Iterable[Any]) -> str | None:
+    """A hash that changes when the records do, or None where there can be none."""
+    datasets = sys.modules.get("datasets")
+    if datasets is not None and isinstance(records, datasets.Dataset):
+        dataset: Any = records
+        # A transform that is applied on access is no part of the fingerprint.
+        if dataset.format["type"] == "custom":
+            return None
+        return hash_json([dataset._fingerprint, dataset.format["columns"], len(dataset)])
+    if isinstance(records, list | tuple):
+        encoder = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist())
+        try:
+            return hash_chunks(map(encoder.encode, records))
+        except (AttributeError, TypeError, ValueError, OverflowError, RecursionError):
+            return None
+    return None
+
+
+def iterate(records: Iterable[Any]) -> Iterator[Any]:
+    datasets = sys.modules.get("datasets")
+    if datasets is not None and isinstance(records, datasets.Dataset):
+        dataset: Any = records
+        if dataset.format["type"] is None and not dataset.format["output_all_columns"]:
+            # Row by row, a Dataset is several times slower.
+            for batch in dataset.iter(256):
+                yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+            return
+    # A generator may fill one dict again and again.
+    yield from (dict(record) if isinstance(record, Mapping) else record for record in records)
+
+
+def chunks(records: Iterable[Any], target_bytes: int) -> Iterator[Records]:
+    """Cut records into runs of about `target_bytes`, numbered from 1."""
+    values: list[Any] = []
+    size = number = 0
+    for number, record in enumerate(records, 1):
+        values.append(record)
+        size += _weight(record)
+        if size >= target_bytes:
+            yield Records(values, list(range(number - len(values) + 1, number + 1)), number, size)
+            values, size = [], 0
+    if values:
+        yield Records(values, list(range(number - len(values) + 1, number + 1)), number, size)
+
+
+def _weight(value: Any, depth: int = 4) -> int:
+    if isinstance(value, str | bytes):
+        return len(value) + 16
+    if depth and isinstance(value, dict):
+        return 16 + sum(_weight(item, depth - 1) for item in value.values())
+    if isinstance(value, list | tuple):
+        nested = depth and value and not isinstance(value[0], int | float)
+        return sum(_weight(item, depth - 1) for item in value) if nested else 8 * len(value)
+    return int(getattr(value, "nbytes", 8))

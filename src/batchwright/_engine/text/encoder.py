@@ -1,0 +1,90 @@
+"""`Encoder`: texts to documents, with the tokenizer's usual special tokens and one EOS."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, make_engine
+from batchwright._engine.text.literal import make_aliases, rename_tokens
+from batchwright._engine.text.spec import TokenizerSpec
+
+SpecialTokens = Literal["text", "parse"]
+
+NOTICES = {
+    "control_token_documents": "documents spell a control token, which was kept as text. "
+    "Use special_tokens='parse' to make it that token",
+    "surrogate_documents": "texts held a lone surrogate, which became U+FFFD",
+}
+
+
+def repair_surrogates(text: str, ledger: Ledger) -> str:
+    """No tokenizer takes half a UTF-16 pair, which JSON can spell."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            ledger.count("surrogate_documents")
+            return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
+
+
+class Encoder:
+    def __init__(self, spec: TokenizerSpec, special_tokens: SpecialTokens, *, reference_only: bool = False) -> None:
+        self.spec, self.special_tokens, self._reference_only = spec, special_tokens, reference_only
+        self.aliases = make_aliases(spec.control_tokens)
+        self._control_ids = np.array(sorted(spec.control_tokens), np.uint32)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Parses the control tokens that a text spells."""
+        return self._make_engine(literal=False)
+
+    @cached_property
+    def literal_engine(self) -> Engine:
+        """Keeps their spellings as text, and parses `aliases` in their place."""
+        return self._make_engine(literal=True)
+
+    def documents(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        return self.wrap(self.bodies(texts, ledger))
+
+    def bodies(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        """The ids of the texts alone."""
+        ids = self.engine.encode(texts, ledger)
+        if self.special_tokens == "text" and len(spelling := self.with_control_tokens(ids)):
+            ledger.count("control_token_documents", len(spelling))
+            ids = ids.replace(spelling, self.literal_engine.encode([texts[i] for i in spelling.tolist()], ledger))
+        return ids
+
+    def wrap(self, ids: Ragged) -> Ragged:
+        """Add the tokenizer's usual special tokens, and an EOS where there is none yet."""
+        for token in reversed(self.spec.prefix):
+            ids = ids.prepend(token)
+        for token in self.spec.suffix:
+            ids = ids.append(token)
+        eos = self.spec.eos_id
+        return ids if eos is None or eos in self.spec.suffix else ids.append(eos, where=~ids.ends_with(eos))
+
+    def with_control_tokens(self, ids: Ragged) -> Array:
+        """The indices of the sequences that hold a control token."""
+        if len(self._control_ids) == 0:
+            return np.zeros(0, np.int64)
+        # Control tokens lie at the ends of a vocabulary, so a range test rules out nearly all ids cheaply.
+        middle = self._control_ids.searchsorted(self.spec.vocabulary_size // 2)
+        suspect = np.zeros(len(ids.values), bool)
+        if middle > 0:
+            suspect |= ids.values <= self._control_ids[middle - 1]
+        if middle < len(self._control_ids):
+            suspect |= ids.values >= self._control_ids[middle]
+        places = np.flatnonzero(suspect)
+        return np.unique(ids.owners(places[np.isin(ids.values[places], self._control_ids)])) if len(places) else places
+
+    def _make_engine(self, *, literal: bool) -> Engine:
+        spec = self.spec
+        if spec.pipeline is not None:
+            pipeline = rename_tokens(spec.pipeline, self.aliases) if literal else spec.pipeline
+            return make_engine(pipeline, reference_only=self._reference_only)
+        return BytesEngine() if spec.python_tokenizer is None else PythonEngine(spec.python_tokenizer, literal=literal)

@@ -1,0 +1,125 @@
+"""Engines turn texts into ids. They add no special tokens, and parse those that a text spells."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from batchwright._engine.core.errors import BatchwrightError, brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.ragged import Ragged, offsets_of
+
+# The reference is some 40 times slower, so it sees the first characters of a job and then one in 512.
+_FIRST_SAMPLE = 1 << 15
+_SAMPLE_RATE = 512
+_EXCERPT = 1 << 10
+
+
+class EngineMismatchError(BatchwrightError):
+    """fastokens and the reference disagree."""
+
+
+class Engine(Protocol):
+    name: str
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged: ...
+
+
+class BytesEngine:
+    name = "bytes"
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        encoded = [text.encode() for text in texts]
+        values = np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32)
+        return Ragged(values, offsets_of([len(content) for content in encoded]))
+
+
+class PythonEngine:
+    name = "transformers"
+
+    def __init__(self, tokenizer: Any, *, literal: bool) -> None:
+        self._tokenizer, self._literal = tokenizer, literal
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        options = {"add_special_tokens": False, "split_special_tokens": self._literal, "verbose": False}
+        return Ragged.from_lists([self._tokenizer.encode(text, **options) for text in texts], np.uint32)
+
+
+class ReferenceEngine:
+    name = "tokenizers"
+
+    def __init__(self, pipeline: str) -> None:
+        self._pipeline = pipeline
+
+    @cached_property
+    def backend(self) -> Any:
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_str(self._pipeline)
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return Ragged.from_lists([encoding.ids for encoding in encodings], np.uint32)
+
+
+class FastEngine:
+    """fastokens, checked against the reference as it goes. Raises on construction if it refuses the tokenizer."""
+
+    name = "fastokens"
+
+    def __init__(self, pipeline: str) -> None:
+        import fastokens
+
+        self._fast = fastokens.Tokenizer.from_json_str(pipeline)
+        self.reference = ReferenceEngine(pipeline)
+        self._owed: float = _FIRST_SAMPLE
+        self._random = np.random.default_rng(0)
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        try:
+            ids = self._encode(texts)
+            self._check(texts, ids, ledger)
+        except (KeyboardInterrupt, SystemExit, EngineMismatchError):
+            raise
+        except BaseException:  # A panic in Rust is no Exception.
+            ledger.count("fallback_batches")
+            return self.reference.encode(texts, ledger)
+        return ids
+
+    def _encode(self, texts: Sequence[str]) -> Ragged:
+        values, offsets = self._fast.encode_batch_flat(list(texts), False, False)
+        return Ragged(np.frombuffer(values, "<u4"), np.frombuffer(offsets, "<i8"))
+
+    def _check(self, texts: Sequence[str], ids: Ragged, ledger: Ledger) -> None:
+        self._owed += len(ids.values) * 3 / _SAMPLE_RATE
+        if self._owed <= 0:
+            return
+        sample, found = [], []
+        for index in self._random.permutation(len(texts)).tolist():
+            text = texts[index]
+            if len(text) <= _EXCERPT:
+                found.append(ids[index])
+            else:
+                start = int(self._random.integers(len(text) - _EXCERPT + 1))
+                text = text[start : start + _EXCERPT]
+                found.append(self._encode([text]).values)
+            sample.append(text)
+            self._owed -= len(text) + 16
+            if self._owed <= 0:
+                break
+        expected = self.reference.encode(sample, ledger)
+        for index, text in enumerate(sample):
+            if not np.array_equal(found[index], expected[index]):
+                raise EngineMismatchError(f"fastokens and tokenizers disagree on {brief(text)}")
+
+
+def make_engine(pipeline: str, *, reference_only: bool) -> Engine:
+    if not reference_only:
+        try:
+            return FastEngine(pipeline)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # It refuses WordPiece and Unigram, among others.
+            pass
+    return ReferenceEngine(pipeline)

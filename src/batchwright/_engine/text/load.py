@@ -1,0 +1,145 @@
+"""From whatever the user calls a tokenizer to a `TokenizerSpec`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.core.hashing import hash_chunks
+from batchwright._engine.text.spec import BYTES, TokenizerSpec
+
+_CHOICES = "a hub name, a folder, a tokenizer.json, a transformers tokenizer or 'bytes'"
+
+
+def load_tokenizer(tokenizer: Any, eos_token: str | None = None) -> TokenizerSpec:
+    """`eos_token` replaces the tokenizer's own."""
+    if isinstance(tokenizer, str) and tokenizer == "bytes":
+        if eos_token is not None:
+            raise ArgumentError(f"eos_token is {brief(eos_token)}, but the EOS of 'bytes' is fixed; leave it out.")
+        return BYTES
+    if isinstance(tokenizer, str | os.PathLike):
+        name = os.path.expanduser(tokenizer)  # noqa: PTH111 (a hub name must keep its spelling)
+        if name.endswith(".json"):
+            return _from_file(Path(name), eos_token)
+        tokenizer = _auto_tokenizer(name)
+    if hasattr(tokenizer, "special_tokens_map"):
+        return _from_transformers(tokenizer, eos_token)
+    if hasattr(tokenizer, "to_str"):
+        return _from_bare_backend(tokenizer, "tokenizers.Tokenizer", {}, eos_token)
+    raise ArgumentError(f"tokenizer is {brief(tokenizer)}; give {_CHOICES}.")
+
+
+def _auto_tokenizer(name: str) -> Any:
+    # Tokenizers need no framework, so transformers' notice that it found none would mislead.
+    quiet = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
+    was_set = quiet in os.environ
+    os.environ.setdefault(quiet, "1")
+    try:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ArgumentError(f"Cannot load the tokenizer {name!r}: {reason} Give {_CHOICES}.") from error
+    finally:
+        if not was_set:
+            del os.environ[quiet]
+
+
+def _from_transformers(tokenizer: Any, eos_token: str | None) -> TokenizerSpec:
+    named = dict(tokenizer.special_tokens_map) | ({} if eos_token is None else {"eos_token": eos_token})
+    name = tokenizer.name_or_path or type(tokenizer).__name__
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    spec = _from_python(tokenizer, name, named) if backend is None else _from_backend(backend, name, named)
+    return replace(spec, chat_template=tokenizer.chat_template)
+
+
+def _from_file(path: Path, eos_token: str | None) -> TokenizerSpec:
+    from tokenizers import Tokenizer
+
+    # A tokenizer.json does not say which token ends a text. The files that are saved beside it do.
+    config: dict[str, Any] = {}
+    try:
+        backend = Tokenizer.from_file(str(path))
+        for sibling in map(path.with_name, ("special_tokens_map.json", "tokenizer_config.json")):
+            if sibling.is_file():
+                config |= msgspec.json.decode(sibling.read_bytes(), type=dict)
+        if (template := path.with_name("chat_template.jinja")).is_file():
+            config["chat_template"] = template.read_text(encoding="utf-8")
+    except Exception as error:
+        raise ArgumentError(f"Cannot load the tokenizer {path}: {error}. Give {_CHOICES}.") from error
+    return _from_bare_backend(backend, str(path), config, eos_token)
+
+
+def _from_bare_backend(backend: Any, name: str, config: dict[str, Any], eos_token: str | None) -> TokenizerSpec:
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    named = {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
+    spec = _from_backend(backend, name, named | ({} if eos_token is None else {"eos_token": eos_token}))
+    if spec.eos_id is None and not spec.suffix:
+        warn(f"The tokenizer {name} names no EOS, so documents end without one. Give eos_token to add it.")
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    return replace(spec, chat_template=template)
+
+
+def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSpec:
+    tree = msgspec.json.decode(backend.to_str())
+    model = tree["model"]
+    if model.get("dropout"):
+        raise ArgumentError(f"The tokenizer {name} has BPE dropout, so its ids are random; set its dropout to None.")
+    pieces = model["vocab"]
+    vocabulary = dict(pieces) if isinstance(pieces, dict) else {piece: i for i, (piece, _) in enumerate(pieces)}
+    vocabulary |= {token["content"]: token["id"] for token in tree["added_tokens"]}
+    # The model's unknown token, not `unk_token`: GPT-2 and SmolLM2 give that name to a real control token.
+    unknown = model.get("unk_id", vocabulary.get(model.get("unk_token")))
+    control = {token["id"]: token["content"] for token in tree["added_tokens"] if token["special"]}
+    prefix, suffix = _added_by(tree["post_processor"])
+    pipeline = msgspec.json.encode(tree | {"post_processor": None, "truncation": None, "padding": None}).decode()
+    return replace(_spec(name, vocabulary, named, control, unknown), prefix=prefix, suffix=suffix, pipeline=pipeline)
+
+
+def _added_by(post_processor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids that a post-processor puts around a text, found by running it around one word."""
+    from tokenizers import Tokenizer
+
+    word = 2**32 - 1
+    model = {"type": "WordLevel", "vocab": {"a": word}, "unk_token": "a"}
+    probe = Tokenizer.from_str(msgspec.json.encode({"model": model, "post_processor": post_processor}).decode())
+    return _around(probe.encode("a").ids, word)
+
+
+def _from_python(tokenizer: Any, name: str, named: dict[str, Any]) -> TokenizerSpec:
+    control = dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+    prefix, suffix = _around(tokenizer.build_inputs_with_special_tokens([-1]), -1)
+    spec = _spec(name, tokenizer.get_vocab(), named, control, tokenizer.unk_token_id)
+    return replace(spec, prefix=prefix, suffix=suffix, python_tokenizer=tokenizer)
+
+
+def _around(ids: list[int], word: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(ids[: ids.index(word)]), tuple(ids[ids.index(word) + 1 :])
+
+
+def _spec(
+    name: str, vocabulary: dict[str, int], named: dict[str, Any], control: dict[int, str], unknown: int | None
+) -> TokenizerSpec:
+    if not vocabulary.keys() - control.values():
+        raise ArgumentError(f"The tokenizer {name} has no vocabulary; check that its files are complete.")
+    eos_id, bos_id, pad_id = (vocabulary.get(named.get(f"{role}_token", "")) for role in ("eos", "bos", "pad"))
+    if eos_id is None and named.get("eos_token"):
+        raise ArgumentError(f"eos_token is {brief(named['eos_token'])}, which {name} lacks; give one of its tokens.")
+    ordinary = {unknown} - {eos_id, bos_id}
+    return TokenizerSpec(
+        name,
+        vocabulary_size=max(vocabulary.values()) + 1,
+        vocabulary_hash=hash_chunks([msgspec.json.encode(vocabulary, order="sorted")]),
+        pad_id=next(token for token in (pad_id, eos_id, 0) if token is not None),
+        eos_id=eos_id,
+        bos_id=bos_id,
+        # A single character has no other spelling, so it cannot be told from text.
+        control_tokens={number: text for number, text in control.items() if number not in ordinary and len(text) > 1},
+        named_tokens=named,
+    )

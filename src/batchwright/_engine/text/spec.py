@@ -1,0 +1,49 @@
+"""A tokenizer reduced to plain data, so that workers need not import transformers."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from batchwright._engine.core.hashing import hash_chunks
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    """`pipeline` is a `tokenizer.json` without post-processor, truncation and padding.
+
+    The ids that the post-processor would add are `prefix` and `suffix`. `python_tokenizer` is set in place of
+    `pipeline` for the few transformers tokenizers that have no Rust backend; `"bytes"` has neither.
+    """
+
+    name: str
+    vocabulary_size: int
+    vocabulary_hash: str
+    pad_id: int
+    eos_id: int | None = None
+    bos_id: int | None = None
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    control_tokens: dict[int, str] = field(default_factory=dict)
+    pipeline: str | None = field(default=None, repr=False)
+    python_tokenizer: Any = field(default=None, repr=False)
+    chat_template: str | dict[str, str] | None = field(default=None, repr=False)
+    named_tokens: dict[str, Any] = field(default_factory=dict, repr=False)  # bos_token and the like, for templates.
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that decides the ids of a text. The name does not."""
+        python = self.python_tokenizer
+        rules = self.pipeline or ("" if python is None else f"{type(python).__qualname__}{_options(python)}")
+        return {
+            "rules": hash_chunks([rules.encode()]),
+            "vocabulary": self.vocabulary_hash,
+            "added": [list(self.prefix), list(self.suffix), self.eos_id, self.pad_id],
+            "control": sorted(self.control_tokens),
+        }
+
+
+def _options(tokenizer: Any) -> list[tuple[str, Any]]:
+    return sorted((key, value) for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool | int))
+
+
+BYTES = TokenizerSpec("bytes", 258, hash_chunks([b"bytes"]), pad_id=257, eos_id=256)

@@ -1,0 +1,44 @@
+"""The `batchwright` command."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import batchwright
+from batchwright._engine.core.errors import printable
+from batchwright.cli import checking, preparing
+
+__all__ = ["main"]
+
+_app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (preparing.prepare, checking.stats, checking.verify):
+    _app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(batchwright.__version__)
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Raw files in, model-ready batches out."""
+
+
+def _print_warning(message: object, *details: object, **more: object) -> None:
+    print(f"Warning: {printable(str(message))}", file=sys.stderr)
+
+
+def main() -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = _print_warning
+        try:
+            _app(prog_name="batchwright")
+        except (batchwright.BatchwrightError, OSError) as error:
+            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            sys.exit(1)
