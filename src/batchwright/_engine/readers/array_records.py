@@ -1,0 +1,181 @@
+"""ArrayRecord files whose records are UTF-8 text, int32 tokens or `tf.train.Example`s."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.core.checks import require
+from batchwright._engine.core.errors import InputError, brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, RecordType, Source, Span, column_key
+from batchwright._engine.readers.tf_example import BYTES_LIST, feature_values, parse_features
+
+TOKEN_TYPE = np.dtype("<i4")
+_SAMPLE_RECORDS = 64
+# No vocabulary comes near this, and any four bytes of text spell a larger number.
+_PLAUSIBLE_IDS = 1 << 21
+# What a record costs in memory besides its bytes.
+_RECORD_OVERHEAD = 64
+# No threads and no read-ahead: the job's workers are the parallelism, and memory stays at one group of records.
+_READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
+
+
+def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
+    """Ranges of record indices, of about `target_bytes` each if the records are alike."""
+    if source.size <= target_bytes or not _is_plain_file(source):
+        return [Span(source, source.size)]
+    with _opened(source, options) as reader:
+        total: int = reader.num_records()
+    count = max(1, min(total, -(-source.size // target_bytes)))
+    starts = [total * part // count for part in range(count + 1)]
+    offsets = [source.size * part // count for part in range(count + 1)]
+    return [Span(source, offsets[i + 1] - offsets[i], starts[i], starts[i + 1]) for i in range(count)]
+
+
+def read(
+    span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger
+) -> Generator[Records, None, None]:
+    with _opened(span.source, options) as reader:
+        kind = _detect_type(reader, span.source) if options.record_type == "auto" else options.record_type
+        stop = reader.num_records() if span.stop is None else span.stop
+        values, numbers, size, count = [], [], 0, stop - span.start
+        for number, record in enumerate(_records(reader, span.source, span.start, stop), 1):
+            try:
+                values.append(_decode(record, kind, wanted, options.max_record_bytes))
+                numbers.append(number)
+            except ValueError as error:
+                ledger.reject(number, str(error))
+            size += len(record) + _RECORD_OVERHEAD
+            if size >= BATCH_BYTES and number < count:
+                yield Records(values, numbers, number, span.size * number // count)
+                values, numbers, size = [], [], 0
+        yield Records(values, numbers, count, span.size)
+
+
+def decode_tokens(record: bytes) -> Array:
+    """Raises a ValueError whose text is the reason to reject the record."""
+    if len(record) % TOKEN_TYPE.itemsize:
+        raise ValueError(f"the record has {len(record):,} bytes, which is no whole number of int32 tokens")
+    return np.frombuffer(record, TOKEN_TYPE)
+
+
+def _is_plain_file(source: Source) -> bool:
+    return source.compression is None and "://" not in source.path
+
+
+@contextmanager
+def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
+    require("Reading ArrayRecord files", "grain", "array_record")
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    with ExitStack() as stack:
+        path = source.path if _is_plain_file(source) else stack.enter_context(_local_copy(source, options))
+        reader = ArrayRecordReader(path, _READER_OPTIONS)
+        try:
+            if not reader.ok():
+                reader.close()  # Only closing tells what is wrong.
+        except RuntimeError as error:
+            raise _unreadable(source, error) from None
+        try:
+            yield reader
+        finally:
+            with suppress(RuntimeError):  # It repeats the error of a failed read.
+                reader.close()
+
+
+@contextmanager
+def _local_copy(source: Source, options: ReadOptions) -> Iterator[str]:
+    """The library reads by path alone."""
+    import fsspec
+
+    with tempfile.NamedTemporaryFile(suffix=".array_record") as copy:
+        with fsspec.open(source.path, compression=source.compression, **options.storage_options) as file:
+            shutil.copyfileobj(file, copy, BATCH_BYTES)
+        copy.flush()
+        yield copy.name
+
+
+def _records(reader: Any, source: Source, start: int, stop: int) -> Iterator[bytes]:
+    try:
+        if start < stop:
+            reader.seek(start)
+        for _ in range(start, stop):
+            yield reader.read()
+    except (RuntimeError, IndexError) as error:
+        raise _unreadable(source, error) from None
+
+
+def _unreadable(source: Source, error: Exception) -> InputError:
+    return InputError(
+        f"{source.path} is damaged or is no ArrayRecord file: {brief(str(error), 200)}. "
+        "Check that its writer was closed and that it was copied whole."
+    )
+
+
+def _detect_type(reader: Any, source: Source) -> RecordType:
+    """Judge by the file's first records, wherever the span lies, so that all spans agree."""
+    sample = islice(filter(None, _records(reader, source, 0, reader.num_records())), _SAMPLE_RECORDS)
+    votes = Counter(map(_looks_like, sample))
+    unknown = votes.pop(None, 0)
+    if len(votes) <= 1 and unknown <= votes.total():
+        return next(filter(None, votes), "text")
+    found = [f"{count} like {kind!r}" for kind, count in votes.items()] + [f"{unknown} like none"] * bool(unknown)
+    raise InputError(
+        f"{source.path}: cannot tell what the records hold; of the first ones, there are {' and '.join(found)}. "
+        "Give record_type: 'text' (UTF-8), 'tokens' (int32) or 'example' (tf.train.Example)."
+    )
+
+
+def _looks_like(record: bytes) -> RecordType | None:
+    if record.startswith(b"\n"):  # The tag of an Example's only field.
+        with suppress(ValueError):
+            if any(feature.WhichOneof("kind") for feature in parse_features(record).values()):
+                return "example"
+    with suppress(ValueError):
+        ids = decode_tokens(record)
+        if ids.min() > -_PLAUSIBLE_IDS and ids.max() < _PLAUSIBLE_IDS:
+            return "tokens"
+    # Small ids are valid UTF-8 too, but full of NULs.
+    return "text" if b"\0" not in record and isinstance(_text_if_valid(record), str) else None
+
+
+def _decode(record: bytes, kind: RecordType, wanted: Collection[str] | None, limit: int) -> dict[str, Any]:
+    if len(record) > limit:
+        raise ValueError(f"the record has {len(record):,} bytes, more than max_record_bytes ({limit:,})")
+    if kind == "tokens":
+        return {"input_ids": decode_tokens(record)}
+    if kind == "example":
+        features = parse_features(record)
+        # Sorted, because a protobuf map has another order in every process.
+        return {
+            name: _column(features[name]) if wanted is None or column_key(name) in wanted else None
+            for name in sorted(features)
+        }
+    try:
+        return {"text": record.decode()}
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the record is not UTF-8 text at byte {error.start} (is record_type right?)") from None
+
+
+def _column(feature: Any) -> Any:
+    """Numbers stay a list, since one id is a document too. A lone string is the value itself."""
+    kind, values = feature_values(feature)
+    if not values:
+        return None
+    if kind != BYTES_LIST:
+        return values
+    return _text_if_valid(values[0]) if len(values) == 1 else [_text_if_valid(value) for value in values]
+
+
+def _text_if_valid(value: bytes) -> str | bytes:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value
