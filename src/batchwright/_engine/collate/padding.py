@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from batchwright._engine.collate.truncation import cut
 from batchwright._engine.core.dataset import Side
 from batchwright._engine.core.ragged import Array
 
@@ -72,7 +73,7 @@ def pad_sequences(
     if width is None:
         width = max(lengths)
     elif max(lengths) > width:
-        sequences = [s[:width] if cut_side == "right" else s[max(len(s) - width, 0) :] for s in sequences]
+        sequences = [cut(sequence, width, cut_side) for sequence in sequences]
         lengths = [min(length, width) for length in lengths]
     values = sys.modules["torch"].cat(list(sequences)) if is_tensor(sequences[0]) else np.concatenate(sequences)
     return pad_flat(values, lengths, width, fill, side)

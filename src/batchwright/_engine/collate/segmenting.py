@@ -1,5 +1,7 @@
 """Segment numbers and positions: which document a token belongs to, and where in it."""
 
+from typing import Any
+
 import numpy as np
 
 from batchwright._engine.core.ragged import Array, ranges
@@ -13,3 +15,24 @@ def number_segments(counts: Array) -> Array:
 def segment_tokens(lengths: Array, numbers: Array) -> tuple[Array, Array]:
     """Segment ids and positions for the tokens of segments that lie back to back."""
     return np.repeat(numbers, lengths), ranges(0, lengths)
+
+
+def segment_starts(segments: Any) -> Any:
+    """True in the first column and wherever the number differs from its left neighbour. NumPy or JAX, traced too."""
+    library = segments.__array_namespace__()
+    first = library.ones_like(segments[..., :1], dtype=bool)
+    return library.concat([first, segments[..., 1:] != segments[..., :-1]], axis=-1)
+
+
+def infer_segments(opens: Array, real: Array) -> tuple[Array, Array]:
+    """Segment numbers (int64) and positions (int32) along the last axis, where `opens` marks first tokens.
+
+    A row's first real token is in segment 1, marked or not. Padding opens nothing and takes no position. It is
+    left with the values that a token in its place would have, for the caller to blank.
+    """
+    before = np.cumsum(real, axis=-1, dtype=np.int32)
+    before -= real
+    opens = opens & real & (before > 0)
+    numbers = np.cumsum(opens, axis=-1, dtype=np.int64)
+    numbers += 1
+    return numbers, before - np.maximum.accumulate(before * opens, axis=-1)

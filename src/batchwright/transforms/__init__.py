@@ -1,0 +1,48 @@
+"""Grain transforms and JAX batch types for language models, with the names of xlstm-jax."""
+
+# ruff: noqa: E402 (the extra is checked before anything imports it)
+from batchwright._engine.core.checks import require
+
+require("batchwright.transforms", "grain", "grain", "jax")
+
+from batchwright.transforms._batches import Batch, LLMBatch, LLMIndexedBatch
+from batchwright.transforms._parsing import (
+    HFNormalizeFeatures,
+    NormalizeFeatures,
+    ParseArrayRecords,
+    ParseFeatures,
+    ParseTokenizedArrayRecords,
+)
+from batchwright.transforms._prefix import HFPrefixTokenize
+from batchwright.transforms._rows import (
+    CollateToBatch,
+    InferSegmentations,
+    PadToMaxLength,
+    ReformatLazyPacking,
+    ReformatPacking,
+)
+from batchwright.transforms._shifting import ShiftData, shift_and_refine, shift_left, shift_right
+from batchwright.transforms._tokenizing import AddEODToken, HFTokenize
+
+__all__ = [
+    "AddEODToken",
+    "Batch",
+    "CollateToBatch",
+    "HFNormalizeFeatures",
+    "HFPrefixTokenize",
+    "HFTokenize",
+    "InferSegmentations",
+    "LLMBatch",
+    "LLMIndexedBatch",
+    "NormalizeFeatures",
+    "PadToMaxLength",
+    "ParseArrayRecords",
+    "ParseFeatures",
+    "ParseTokenizedArrayRecords",
+    "ReformatLazyPacking",
+    "ReformatPacking",
+    "ShiftData",
+    "shift_and_refine",
+    "shift_left",
+    "shift_right",
+]
