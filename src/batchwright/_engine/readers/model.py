@@ -1,11 +1,10 @@
 """What readers take and give."""
 
-import codecs
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
 from batchwright._engine.core.checks import check_choice, check_integer
-from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.errors import ArgumentError, InputError, brief
 
 InputFormat = Literal["jsonl", "json", "parquet", "csv", "tsv", "text", "arrayrecord"]
 Quoting = Literal["auto", "csv", "none"]
@@ -15,6 +14,10 @@ RecordType = Literal["auto", "text", "tokens", "example"]
 # Readers hand on about this much at a time, which bounds the tokenizer's memory.
 BATCH_BYTES = 1 << 20
 MAX_RECORD_BYTES = 1 << 28
+
+
+class FileError(InputError):
+    """A whole file that cannot be read, even with `on_error="skip"`. Whoever opened it adds its name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,29 +41,42 @@ class ReadOptions:
         check_integer("max_record_bytes", self.max_record_bytes)
         if self.header_line is not None:
             check_integer("header_line", self.header_line, 0)
-        if self.delimiter is not None and (not isinstance(self.delimiter, str) or len(self.delimiter) != 1):
-            raise ArgumentError(f"delimiter is {brief(self.delimiter)}; give one character.")
-        if self.separator is not None and (not self.separator or self.split != "file"):
-            raise ArgumentError(f"separator is {brief(self.separator)}; give some text, and leave out split.")
+        delimiter, separator = self.delimiter, self.separator
+        if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+            raise ArgumentError(f"delimiter is {brief(delimiter)}; give one character, not a quote or a line end.")
+        if separator is not None and (not isinstance(separator, str) or not separator or self.split != "file"):
+            raise ArgumentError(f"separator is {brief(separator)}; give some text, and leave out split.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
-        except (LookupError, TypeError):
+            # Unlike a look-up, this refuses codecs such as "hex", which are not for text.
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError, ValueError):
             raise ArgumentError(f"encoding is {brief(self.encoding)}; give a codec such as 'cp1252'.") from None
 
     def describe(self) -> dict[str, Any]:
         """The options that decide the records. Credentials stay out, since this is saved."""
-        return {name: value for name, value in asdict(self).items() if name != "storage_options"}
+        return {own.name: getattr(self, own.name) for own in fields(self) if own.name != "storage_options"}
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """One input file. `stamp` is its modification time or ETag."""
+    """One input file. `stamp` is its modification time or ETag, and `compression` what its name says.
+
+    `path` is safe to save and print. Where that cannot open the file, as for a URL with a password, `private` can.
+    """
 
     path: str
     size: int
     stamp: str
     format: InputFormat
     compression: str | None
+    private: str | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def location(self) -> str:
+        return self.private or self.path
+
+    def describe(self) -> list[Any]:
+        return [self.path, self.size, self.stamp, self.format, self.compression]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +87,9 @@ class Span:
     size: int
     start: int = 0
     stop: int | None = None
+
+    def describe(self) -> list[Any]:
+        return [self.source.describe(), self.size, self.start, self.stop]
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,9 @@ import msgspec
 
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers import tables
 from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span, column_key
+from batchwright._engine.readers.streams import open_text
 
 # What each of the readers' counts means, as "<count> <text>".
 NOTICES: dict[str, str] = {}
@@ -40,6 +42,10 @@ def read_span(
 ) -> Generator[Records, None, None]:
     """`wanted` holds the `column_key`s that are needed; columnar formats may leave out the others."""
     source = span.source
+    if source.format in ("csv", "tsv"):
+        with open_text(span, options, ledger) as stream:
+            yield from tables.read(stream)
+        return
     try:
         with Path(source.path).open("rb") as raw:
             file = _decompressed(raw, source.compression)

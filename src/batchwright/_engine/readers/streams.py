@@ -1,0 +1,168 @@
+"""Opening a span of a text-based file as a stream of UTF-8, whatever its compression, encoding and line ends."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from typing import IO
+
+from batchwright._engine.core.errors import InputError, brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers import decoding
+from batchwright._engine.readers.compression import decompress, detect_compression
+from batchwright._engine.readers.locations import open_file
+from batchwright._engine.readers.model import BATCH_BYTES, FileError, ReadOptions, Source, Span
+
+HEAD_BYTES = 1 << 16
+
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
+    b"PAR1\x15": "Parquet. Give input_format='parquet'",
+    b"%PDF-1.": "a PDF. Extract its text first",
+    b"\x1f\x8b\x08": "compressed twice. Decompress it once",
+    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+_FIRST_END_IS_CR = re.compile(rb"[^\r\n]*\r[^\r\n]")
+
+
+class TextStream:
+    """`chunks` hold UTF-8 unless the file is faulty, so records go through `decode`. `head` is how they begin.
+
+    A span that is a range of bytes holds the lines that begin in it.
+    """
+
+    def __init__(self, file: IO[bytes], span: Span, options: ReadOptions, ledger: Ledger) -> None:
+        self.span, self.options, self.ledger = span, options, ledger
+        self._file, self._read, self._encoding = file, 0, None
+        # Whether `chunks` are the file's own bytes, so that it can be cut into ranges.
+        self.is_verbatim = True
+        self.head, self.chunks = peek(self._whole() if span.stop is None else self._range(span.start, span.stop))
+
+    def consumed(self) -> int:
+        return min(self._read, self.span.size)
+
+    def decode(self, data: bytes) -> str:
+        """One record or line. Raises a ValueError whose text is the reason to reject it."""
+        try:
+            # Half a UTF-16 pair is repaired and counted later, unless it marks what `to_utf8` could not decode.
+            return data.decode(errors="surrogatepass" if self._encoding in (None, "utf-8") else "strict")
+        except UnicodeDecodeError as error:
+            at = error.start
+        if self._encoding not in (None, "utf-8"):
+            before = data[max(at - 20, 0) : at].decode(errors="ignore")
+            raise ValueError(f"the bytes after {brief(before)} are not {self._encoding}; check encoding")
+        if self.is_windows_1252:
+            try:
+                text = data.decode("cp1252")
+            except UnicodeDecodeError as error:
+                at = error.start
+            else:
+                self.ledger.count("windows_1252_texts")
+                return text
+        raise ValueError(
+            f"the byte 0x{data[at]:02x} in {brief(data[max(at - 12, 0) : at + 8])} is not UTF-8; "
+            "if the whole file has another encoding, give encoding"
+        )
+
+    @cached_property
+    def is_windows_1252(self) -> bool:
+        """Judged from the file's start, so that all its spans agree."""
+        source = self.span.source
+        with open_text(Span(source, source.size), self.options, Ledger()) as whole:
+            return whole._encoding is None and decoding.looks_like_windows_1252(whole.chunks)
+
+    def _stored(self) -> Iterator[bytes]:
+        size = HEAD_BYTES
+        while chunk := self._file.read(size):
+            self._read += len(chunk)
+            size = BATCH_BYTES
+            yield chunk
+
+    def _whole(self) -> Iterator[bytes]:
+        head, chunks = peek(self._stored())
+        if compression := detect_compression(head, self.span.source):
+            self.is_verbatim = False
+            head, chunks = peek(decompress(chunks, compression))
+        _refuse_other_kinds(head)
+        marked, mark_length = decoding.marked_encoding(head)
+        self._encoding = marked or (self.options.encoding and decoding.normal_name(self.options.encoding))
+        if self._encoding is None and (guess := decoding.unmarked_utf16(head)):
+            self._encoding = guess
+            self.ledger.count("utf16_files")
+        chunks = chain([next(chunks, b"")[mark_length:]], chunks)
+        if self._encoding not in (None, "utf-8"):
+            self.is_verbatim = False
+            chunks = decoding.to_utf8(chunks, self._encoding)
+        head, chunks = peek(chunks)
+        # A table's quoted cells may hold LF although its rows end in CR.
+        is_table = self.span.source.format in ("csv", "tsv")
+        if (b"\r" in head[:-1] and b"\n" not in head) or (is_table and _FIRST_END_IS_CR.match(head)):
+            self.is_verbatim = False
+            self.ledger.count("cr_files")
+            chunks = (chunk.replace(b"\r", b"\n") for chunk in crlf_to_lf(chunks))
+        return chunks
+
+    def _range(self, start: int, stop: int) -> Iterator[bytes]:
+        file = self._file
+        if start:
+            position, ended = file.seek(start - 1), False
+            while not ended and position < stop and (passed := file.read(min(HEAD_BYTES, stop - position))):
+                ended = b"\n" in passed
+                position += passed.index(b"\n") + 1 if ended else len(passed)
+            if not ended or position >= stop:
+                return
+        else:
+            position = len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
+        file.seek(position)
+        chunk = b""
+        while position < stop and (chunk := file.read(min(BATCH_BYTES, stop - position))):
+            position += len(chunk)
+            self._read = position - start
+            yield chunk
+        while not chunk.endswith(b"\n") and (chunk := file.read(HEAD_BYTES)):
+            chunk = chunk[: chunk.find(b"\n") + 1 or None]
+            yield chunk
+
+
+@contextmanager
+def open_text(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[TextStream]:
+    with named(span.source), open_file(span.source, options, seekable=span.stop is not None) as file:
+        yield TextStream(file, span, options, ledger)
+
+
+@contextmanager
+def named(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise InputError(f"{source.path}: {error}.") from None
+    except MemoryError:
+        raise InputError(f"{source.path}: memory ran out while reading it. Lower max_record_bytes.") from None
+
+
+def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The first `HEAD_BYTES`, and all the chunks again, with at least those bytes in the first."""
+    first = b""
+    while len(first) < HEAD_BYTES and (chunk := next(chunks, None)) is not None:
+        first += chunk
+    return first[:HEAD_BYTES], chain([first], chunks)
+
+
+def crlf_to_lf(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    held = b""
+    for chunk in chunks:
+        chunk = held + chunk
+        held = b"\r" if chunk.endswith(b"\r") else b""
+        yield chunk.removesuffix(held).replace(b"\r\n", b"\n")
+    yield held
+
+
+def _refuse_other_kinds(head: bytes) -> None:
+    for magic, kind in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise FileError(f"this is {kind}")
+    if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
+        raise FileError("this is a tar archive. Unpack it first")

@@ -1,0 +1,100 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from batchwright._engine.core.errors import brief, counted
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers.batching import Bad, Item, batched
+from batchwright._engine.readers.lines import text_lines
+from batchwright._engine.readers.model import FileError, Records
+from batchwright._engine.readers.streams import TextStream
+from batchwright._engine.readers.table_layout import find_layout, is_quoted
+from batchwright._engine.readers.table_rows import Dialect, Lines, RowReader, is_blank
+
+
+def read(stream: TextStream) -> Iterator[Records]:
+    return batched(_records(stream), stream.ledger, stream.consumed)
+
+
+def _records(stream: TextStream) -> Iterator[Item]:
+    options, ledger, lines = stream.options, stream.ledger, Lines(text_lines(stream))
+    dialect = _go_to_first_row(stream, lines)
+    if (line := lines.take()) is None:
+        return
+    # Tab-separated files come with and without quoting. Up to the first mark, both read alike.
+    undecided = options.quoting == "auto" and dialect.delimiter == "\t"
+    reader = RowReader(lines, dialect, options.max_record_bytes)
+    if options.header_line == 0:
+        lines.put_back([line])
+        header = RowReader(ahead := Lines(lines.window()[0]), dialect).row(ahead.take() or "")
+        header = [""] * (line.count(dialect.delimiter) + 1 if isinstance(header, Bad) else len(header))
+        needed = len(header)
+    else:
+        number, header = lines.number, reader.row(line)
+        if isinstance(header, Bad):
+            raise FileError(f"the header on line {number} cannot be read: {header.reason}")
+        undecided &= not (dialect.quoted and (line.startswith('"') or '\t"' in line))
+        needed = max((column for column, name in enumerate(header, 1) if name.strip()), default=0)
+    names, width = _names(header, ledger), len(header)
+    while (line := lines.take()) is not None:
+        if undecided and '"' in line:
+            lines.put_back([line])
+            dialect = replace(dialect, quoted=is_quoted(*lines.window(), width))
+            ledger.count("quoted_tables" if dialect.quoted else "unquoted_tables")
+            reader, undecided = RowReader(lines, dialect, options.max_record_bytes), False
+            continue
+        number, cells = lines.number, reader.row(line)
+        if isinstance(cells, Bad):
+            yield number, cells, 0
+        elif is_blank(cells) and (width > 1 or '"' not in line):
+            ledger.count("blank_lines")
+        elif len(cells) != width and (len(cells) < needed or not is_blank(cells[width:])):
+            yield number, _misfit(cells, width, options.header_line == 0), 0
+        elif width > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0] and any(header):
+            ledger.count("repeated_headers")
+        else:
+            yield number, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + 64 * width
+
+
+def _go_to_first_row(stream: TextStream, lines: Lines) -> Dialect:
+    options, ledger = stream.options, stream.ledger
+    if options.header_line:
+        while lines.number < options.header_line - 1 and lines.take() is not None:
+            pass
+        window = lines.window()[0]
+        if (lines.number or window) and not (window and window[0].strip()):
+            found = "that line is blank" if window else f"the file has {counted(lines.number, 'line')}"
+            raise FileError(f"header_line is {options.header_line}, but {found}. Lines count from 1")
+    else:
+        while (line := lines.take()) is not None and line.isspace():
+            pass
+        lines.put_back([] if line is None else [line])
+        window = lines.window()[0]
+    layout = find_layout(window, "\t" if stream.span.source.format == "tsv" else ",", options)
+    for _ in range(0 if options.header_line else layout.first_line - 1):
+        lines.take()
+    ledger.count("title_rows", layout.titles)
+    ledger.count("guessed_delimiters", layout.is_guess)
+    ledger.count("spaced_tables", layout.dialect.spaced)
+    return layout.dialect
+
+
+def _names(header: list[str], ledger: Ledger) -> list[str]:
+    """A column without a name, or with one that is taken, is named by its position."""
+    names: dict[str, None] = {}
+    for position, cell in enumerate(header, 1):
+        name = cell.strip() or str(position)
+        ledger.count("renamed_columns", name in names)
+        while name in names:
+            name += f".{position}"
+        names[name] = None
+    return list(names)
+
+
+def _misfit(cells: list[str], width: int, headless: bool) -> Bad:
+    above = "the first row" if headless else "the header"
+    fix = "check delimiter, quoting and header_line"
+    if width == 1:
+        fix = "if each line is one text, give a delimiter that the file does not hold, such as a tab"
+    return Bad(f"the row {brief(cells)} has {counted(len(cells), 'cell')} and {above} has {width}; {fix}")
