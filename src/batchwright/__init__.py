@@ -9,6 +9,8 @@ from batchwright._engine.packing.mixture import Mixture, mix
 from batchwright._engine.packing.packed import pack
 from batchwright._engine.packing.padded import pad
 from batchwright._engine.preparation.prepare import prepare
+from batchwright._engine.store.copying import copy
+from batchwright._engine.store.exporting import export
 from batchwright._engine.store.memory import from_tokens
 from batchwright._engine.store.opening import open_store as open
 from batchwright._engine.store.store import Store
@@ -24,6 +26,8 @@ __all__ = [
     "Store",
     "WindowedShuffle",
     "block_diagonal_mask",
+    "copy",
+    "export",
     "from_tokens",
     "mix",
     "open",

@@ -1,13 +1,15 @@
-"""Atomic writing, and memory maps that hold no file descriptor."""
+"""Atomic writing, locks, and memory maps that hold no file descriptor."""
 
 import ctypes
+import errno
 import functools
+import glob
 import mmap
 import os
 import secrets
 import shutil
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -25,6 +27,10 @@ def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
@@ -45,10 +51,21 @@ def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
         if durable:
             sync_path(path.parent)
     finally:
-        if temporary.is_dir():
-            shutil.rmtree(temporary, ignore_errors=True)
-        else:
-            temporary.unlink(missing_ok=True)
+        remove_path(temporary)
+
+
+def remove_path(path: Path) -> None:
+    """Remove a file or a folder, if it is there. A link is removed, and never followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Remove what killed writers of `path` left beside it. A writer that is still at work then fails."""
+    for temporary in path.parent.glob(f".{glob.escape(path.name[:100])}.*{TEMPORARY_SUFFIX}"):
+        remove_path(temporary)
 
 
 @contextmanager
@@ -62,10 +79,28 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+@contextmanager
+def file_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Wait for the lock at `path`, and hold it. The system frees it when its holder dies."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        on_wait()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def cache_folder() -> Path:
     """Where derived files go when they cannot lie beside their data."""
     if chosen := os.environ.get("BATCHWRIGHT_CACHE"):
-        return Path(chosen)
+        return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchwright"
 
 

@@ -1,23 +1,22 @@
 """The best-fit plan of a store: which documents share a row. Large plans are saved and memory-mapped."""
 
 import math
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from batchwright._engine.core.errors import ArgumentError, StoreError
+from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.files import cache_folder
 from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.packing.best_fit import best_fit
 from batchwright._engine.packing.overflow import GROUP_DOCUMENTS, Overflow, groups
-from batchwright._engine.store.saved_arrays import load_arrays, save_arrays
+from batchwright._engine.store.saved_arrays import saved_or_made
 from batchwright._engine.store.store import Store
 
 SAVE_ABOVE_DOCUMENTS = GROUP_DOCUMENTS
 _MAX_GROUP_ROWS = 2**31
+_ARRAYS = ("long_documents", "long_offsets", "shared_documents", "shared_offsets", "group_rows", "accounts")
 
 
 class Plan:
@@ -26,8 +25,8 @@ class Plan:
     Whole rows are not listed one by one, so a plan's size follows the documents and not the tokens.
     """
 
-    def __init__(self, arrays: dict[str, Array], folder: Path | None = None) -> None:
-        self._arrays, self._folder = arrays, folder
+    def __init__(self, arrays: dict[str, Array], recipe: tuple[Store, Overflow, str] | None = None) -> None:
+        self._arrays, self._recipe = arrays, recipe
         self.long_documents, self.long_offsets = arrays["long_documents"], arrays["long_offsets"]
         self.shared_documents, self.shared_offsets = arrays["shared_documents"], arrays["shared_offsets"]
         self.accounts = arrays["accounts"]
@@ -41,7 +40,8 @@ class Plan:
         return int(self._first_rows[-1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (Plan, (self._arrays,)) if self._folder is None else (_reopen, (self._folder,))
+        # Another machine may have another cache, so a saved plan is looked up again, or made again.
+        return (Plan, (self._arrays,)) if self._recipe is None else (make_plan, self._recipe)
 
     def find(self, rows: Array) -> tuple[Array, Array]:
         """Whether each row is whole, and its number among the rows of its kind."""
@@ -59,29 +59,12 @@ def make_plan(store: Store, overflow: Overflow, key: str) -> Plan:
     if len(store) > SAVE_ABOVE_DOCUMENTS and store.path is not None:
         # A read-only store keeps its plans in the user's cache.
         folders = [parent / key[:32] for parent in (store.plans_folder, cache_folder() / "plans") if parent]
-    for folder in folders:
-        if arrays := load_arrays(folder):
-            return Plan(arrays, folder)
-    overflow.refuse_if_asked(store)
-    for folder in folders:
-        try:
-            if folder.exists() and load_arrays(folder) is None:
-                shutil.rmtree(folder)
-            save_arrays(folder, _plan_groups(store, overflow))
-        except OSError:
-            continue
-        return _reopen(folder)
-    chunks = list(_plan_groups(store, overflow))
-    return Plan({name: np.concatenate([chunk[name] for chunk in chunks if name in chunk]) for name in chunks[-1]})
-
-
-def _reopen(folder: Path) -> Plan:
-    if arrays := load_arrays(folder):
-        return Plan(arrays, folder)
-    raise StoreError(f"The saved plan {folder} is gone or damaged. Call pack again.")
+    arrays = saved_or_made(folders, _ARRAYS, lambda: _plan_groups(store, overflow))
+    return Plan(arrays, (store, overflow, key) if folders else None)
 
 
 def _plan_groups(store: Store, overflow: Overflow) -> Iterator[dict[str, Array]]:
+    overflow.refuse_if_asked(store)
     yield {"long_offsets": np.zeros(1, np.int64), "shared_offsets": np.zeros(1, np.int64)}
     whole_before = shared_before = 0
     for first, lengths in groups(store):

@@ -46,22 +46,28 @@ class Preparation:
     def run(self) -> FolderStore:
         began, identity = time.monotonic(), self._identity()
         outcome = "reused as it was"
+        kept = "" if self.inputs.identity is None else "; finished parts are kept"
         try:
             store = self.output.reusable(identity)
             if store is None or self.output.needs_tidying(store.manifest):
                 with self.output.locked(lambda: self.reporter.say(f"Waiting for another job on {self.output.path}")):
                     # The job that held the lock may have made this very store.
                     if (store := self.output.reusable(identity)) is not None:
-                        self.output.tidy(store.manifest)
+                        if self.output.needs_tidying(store.manifest):
+                            self.output.tidy(store.manifest)
                     else:
                         resumed = self._build(identity)
                         store = FolderStore(self.output.path)
                         outcome = f"made in {time.monotonic() - began:.1f} s"
                         outcome += f", with {resumed:,} parts from an earlier run" if resumed else ""
+        except KeyboardInterrupt:
+            self.reporter.say(f"Interrupted. Run the same command again{kept}.")
+            raise
         except OSError as error:
+            elsewhere = isinstance(error.filename, str) and not Path(error.filename).is_relative_to(self.output.path)
+            failed = f"use {error.filename}" if elsewhere else f"write to {self.output.path}"
             raise StoreError(
-                f"Cannot write to {self.output.path}: {error.strerror or error}. "
-                "Put that right and run the same command again; finished parts are kept."
+                f"Cannot {failed}: {error.strerror or error}. Put that right and run the same command again{kept}."
             ) from error
         self.reporter.summarise(store, self.schema.notices, outcome)
         return store

@@ -1,10 +1,8 @@
 """The output folder: what may be reused, what may be replaced, and what is never touched."""
 
-import re
-import secrets
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,14 +10,22 @@ from typing import Any
 import msgspec
 
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.files import TEMPORARY_SUFFIX, write_atomically
-from batchwright._engine.preparation.task import RECEIPT_SUFFIX
-from batchwright._engine.store.folder import FolderStore
-from batchwright._engine.store.manifest import BUILD_PREFIX, FORMAT, MANIFEST, PLANS, Manifest, read_manifest
+from batchwright._engine.core.files import file_lock, remove_leftovers, remove_path, sync_path, write_atomically
+from batchwright._engine.preparation.task import RECEIPT_SUFFIX, Receipt
+from batchwright._engine.store.folder import FolderStore, check_files
+from batchwright._engine.store.manifest import (
+    BUILD_NAME,
+    FORMAT,
+    LOCK,
+    MANIFEST,
+    PLANS,
+    Manifest,
+    is_by_product,
+    new_build_name,
+    read_manifest,
+)
 
-_LOCK = ".batchwright.lock"
 _JOB = "job.json"
-_BUILD_NAME = re.compile(rf"{BUILD_PREFIX}[0-9a-f]{{16}}")
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -73,45 +79,40 @@ class Output:
             raise
         return store
 
-    @contextmanager
-    def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
+    def locked(self, on_wait: Callable[[], None]) -> AbstractContextManager[None]:
         """A second job waits for the first, as the ranks of a training run would want. A crash frees the lock."""
-        from filelock import FileLock, Timeout
-
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            on_wait()
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+        return file_lock(self.path / LOCK, on_wait)
 
     def begin(self, settings: dict[str, Any]) -> tuple[Path, Job]:
         """Resume the unfinished build that has these settings, or start one."""
         published = self._published()
-        unfinished = {build: _read_job(build) for build in self._builds() if build.name != published}
+        if published and self.needs_tidying(published):
+            self.tidy(published)  # Or its build would later pass for an unfinished one.
+        current = published.folder if published else None
+        unfinished = {build: _read_job(build) for build in self._builds() if build.name != current}
         for build, job in unfinished.items():
             if job and job.settings == settings:
+                _remove_abandoned(build)
                 return build, job
         for build, job in unfinished.items():
-            if job and not self._overwrite and any(build.glob(f"*{RECEIPT_SUFFIX}")):
+            if job and not self._overwrite and any(r.shard.documents for r in _receipts(build).values()):
                 raise StoreError(
                     f"{self.path} holds an unfinished job, and {_changed_setting(job.settings, settings)}. "
                     "Repeat its settings to resume it, or use overwrite to start again."
                 )
         for build in unfinished:
-            shutil.rmtree(build)
-        build = self.path / f"{BUILD_PREFIX}{secrets.token_hex(8)}"
+            (build / _JOB).unlink(missing_ok=True)
+            remove_path(build)
+        build = self.path / new_build_name()
         build.mkdir()
+        sync_path(self.path)
         job = Job(settings, datetime.now().astimezone())
         save_job(build, job)
         return build, job
 
     def publish(self, manifest: Manifest) -> None:
+        # Other machines may have written the shards, and the old store is about to go.
+        check_files(self.path, manifest)
         write_atomically(self.path / MANIFEST, manifest.encode())
         self.tidy(manifest)
 
@@ -122,23 +123,24 @@ class Output:
         # The job file goes last: while it is there, a later run knows that tidying was cut short.
         for entry in current.iterdir():
             if entry not in keep and entry.name not in (PLANS, _JOB):
-                entry.unlink(missing_ok=True)
+                remove_path(entry)
         for build in self._builds():
             if build != current and _read_job(build) is None:
-                shutil.rmtree(build, ignore_errors=True)
-        for temporary in self.path.glob(f".{MANIFEST}.*{TEMPORARY_SUFFIX}"):
-            temporary.unlink(missing_ok=True)
+                remove_path(build)
+        remove_leftovers(self.path / MANIFEST)
         (current / _JOB).unlink(missing_ok=True)
 
     def needs_tidying(self, manifest: Manifest) -> bool:
-        return (self.path / manifest.folder / _JOB).exists()
+        build = self.path / manifest.folder
+        return build in self._builds() and (build / _JOB).exists() and os.access(build, os.W_OK)
 
     def _builds(self) -> list[Path]:
-        return sorted(entry for entry in self.path.iterdir() if _BUILD_NAME.fullmatch(entry.name) and entry.is_dir())
+        named = (entry for entry in self.path.iterdir() if BUILD_NAME.fullmatch(entry.name))
+        return sorted(entry for entry in named if entry.is_dir() and not entry.is_symlink())
 
-    def _published(self) -> str | None:
+    def _published(self) -> Manifest | None:
         try:
-            return read_manifest(self.path).folder
+            return read_manifest(self.path)
         except StoreError:
             return None
 
@@ -146,10 +148,7 @@ class Output:
         if entry.name == MANIFEST:
             # A damaged manifest is still ours if our builds lie beside it.
             return entry.is_file() and (bool(self._builds()) or FORMAT.encode() in entry.read_bytes()[:200])
-        is_temporary = entry.name.startswith(f".{MANIFEST}.") and entry.name.endswith(TEMPORARY_SUFFIX)
-        return (
-            is_temporary or entry.name in (_LOCK, ".DS_Store", "lost+found") or bool(_BUILD_NAME.fullmatch(entry.name))
-        )
+        return is_by_product(entry.name)
 
 
 def save_job(build: Path, job: Job) -> None:
@@ -159,8 +158,26 @@ def save_job(build: Path, job: Job) -> None:
 def _read_job(build: Path) -> Job | None:
     try:
         return msgspec.json.decode((build / _JOB).read_bytes(), type=Job)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, ValueError, msgspec.DecodeError):
         return None
+
+
+def _receipts(build: Path) -> dict[Path, Receipt]:
+    receipts = {}
+    for path in build.glob(f"*{RECEIPT_SUFFIX}"):
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            receipts[path] = msgspec.json.decode(path.read_bytes(), type=Receipt)
+    return receipts
+
+
+def _remove_abandoned(build: Path) -> None:
+    """Free the space that killed tasks took, which a job that filled the disk needs back."""
+    receipts = _receipts(build)
+    keep = {_JOB, *(path.name for path in receipts)}
+    keep.update(f"{receipt.shard.name}.{suffix}" for receipt in receipts.values() for suffix in receipt.shard.files)
+    for entry in build.iterdir():
+        if entry.name not in keep:
+            remove_path(entry)
 
 
 def _difference(old: dict[str, Any], new: dict[str, Any], skipped: int) -> str | None:

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from batchwright._engine.core.checks import check_choice, check_integer
+from batchwright._engine.core.checks import check_choice, check_integer, require
 from batchwright._engine.core.errors import ArgumentError, brief
-from batchwright._engine.preparation.inputs import open_inputs
-from batchwright._engine.preparation.job import Preparation
+from batchwright._engine.preparation.inputs import Inputs, open_inputs
+from batchwright._engine.preparation.job import Executor, Preparation
 from batchwright._engine.preparation.output import Output
 from batchwright._engine.preparation.pool import run_locally
 from batchwright._engine.preparation.reporting import Reporter
@@ -66,7 +66,8 @@ def prepare(
         special_tokens: Whether text that spells a control token stays `"text"`, or is to `"parse"` into it.
         on_error: `"skip"` counts and lists bad records, where `"raise"` stops at one.
         workers: How many tasks run at once. The default is one for each core.
-        executor: `"ray"` runs the tasks on the cluster at `address`.
+        executor: `"ray"` runs the tasks on a running Ray cluster, whose nodes share the inputs and `out`.
+        address: That cluster's address. The default is the one that this process has joined, or that Ray finds.
         overwrite: Replace a store that came from other inputs or settings.
         eos_token: The token that ends a document, in place of the tokenizer's own.
         engine: `"tokenizers"` never uses fastokens.
@@ -88,6 +89,10 @@ def prepare(
     check_choice("executor", executor, ("local", "ray"))
     check_choice("engine", engine, ("auto", "tokenizers"))
     check_choice("overwrite", overwrite, (False, True))
+    if address is not None and (executor != "ray" or not isinstance(address, str)):
+        raise ArgumentError(f"address is {brief(address)}; give 'host:port' with executor='ray', or leave it out.")
+    if executor == "ray":
+        require("executor='ray'", "ray", "ray")
     workers = None if workers is None else check_integer("workers", workers)
     part_bytes = None if part_bytes is None else check_integer("part_bytes", part_bytes)
     schema_options = SchemaOptions(
@@ -123,9 +128,17 @@ def prepare(
         read_options=read_options,
         on_error=on_error,
         reference_only=engine == "tokenizers",
-        executor=partial(run_locally, workers=workers),
+        executor=_executor(executor, workers, address, opened),
         reporter=Reporter(quiet),
     ).run()
+
+
+def _executor(name: str, workers: int | None, address: str | None, inputs: Inputs) -> Executor:
+    if name == "local":
+        return partial(run_locally, workers=workers)
+    from batchwright._engine.preparation.cluster import run_on_ray
+
+    return partial(run_on_ray, workers=workers, address=address, sources=inputs.sources)
 
 
 def _as_dict(name: str, given: Mapping[str, Any] | None, value_type: type = object) -> dict[str, Any]:

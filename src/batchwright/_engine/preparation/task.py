@@ -77,7 +77,7 @@ class Task:
         try:
             receipt = msgspec.json.decode(self._receipt_path(part).read_bytes(), type=Receipt)
             sizes = {s: (self.folder / f"{receipt.shard.name}.{s}").stat().st_size for s in receipt.shard.files}
-        except (OSError, msgspec.DecodeError):
+        except (OSError, ValueError, msgspec.DecodeError):
             return None
         whole = all(entry.size == sizes[suffix] for suffix, entry in receipt.shard.files.items())
         would_raise = self.on_error == "raise" and "skipped_records" in receipt.counts

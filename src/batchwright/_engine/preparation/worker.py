@@ -16,7 +16,8 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
+    """An error that survives the way to the parent."""
     if not isinstance(error, BatchwrightError | OSError):
         error.add_note(f"In a worker:\n{traceback.format_exc()}")
     try:
@@ -35,7 +36,7 @@ def serve(connection: Connection) -> None:
     except (EOFError, ConnectionError):
         return
     except Exception as error:
-        connection.send(_portable(error))
+        connection.send(portable(error))
 
 
 if __name__ == "__main__":

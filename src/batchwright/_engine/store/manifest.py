@@ -1,5 +1,8 @@
 """The manifest: the one file that makes a folder a store. `docs/store-format.md` describes it."""
 
+import re
+import secrets
+import stat
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,12 +11,15 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from batchwright._engine.core.errors import StoreError, brief
+from batchwright._engine.core.files import TEMPORARY_SUFFIX
 from batchwright._engine.core.hashing import DocumentsDigest, hash_json
 
 MANIFEST = "manifest.json"
 FORMAT = "batchwright-store"
 VERSION = 1
 BUILD_PREFIX = "build-"
+BUILD_NAME = re.compile(rf"{BUILD_PREFIX}[0-9a-f]{{16}}")
+LOCK = ".batchwright.lock"
 TOKENIZER_FILE = "tokenizer.json"
 PLANS = "plans"
 RECORDS = "records"
@@ -80,6 +86,16 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return msgspec.json.encode({**tree, "checksum": hash_json(tree)})
 
 
+def new_build_name() -> str:
+    return f"{BUILD_PREFIX}{secrets.token_hex(8)}"
+
+
+def is_by_product(name: str) -> bool:
+    """Whether an entry of a folder is one that writing a store leaves there, or that the system puts anywhere."""
+    is_temporary = name.startswith(f".{MANIFEST}.") and name.endswith(TEMPORARY_SUFFIX)
+    return is_temporary or name in (LOCK, ".DS_Store", "lost+found") or bool(BUILD_NAME.fullmatch(name))
+
+
 def prefixes_of(columns: dict[str, Any]) -> tuple[str, ...]:
     """Columns with one prefix are aligned token by token, and share their offsets."""
     return ("",) if "input_ids" in columns else PAIR_PREFIXES
@@ -104,10 +120,12 @@ def damaged(place: object, problem: str) -> StoreError:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
+        if not stat.S_ISREG((folder / MANIFEST).stat().st_mode):
+            raise damaged(folder, f"{MANIFEST} is not a file")
         return decode_manifest((folder / MANIFEST).read_bytes(), folder)
     except (FileNotFoundError, NotADirectoryError):
         if any(folder.glob(f"{BUILD_PREFIX}*")):
-            raise StoreError(f"The store at {folder} is unfinished. Run the same prepare again to resume.") from None
+            raise StoreError(f"The store at {folder} is unfinished. Run the same command again to resume.") from None
         reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
         raise StoreError(f"No store at {folder}: {reason}. Give the folder that prepare wrote.") from None
     except OSError as error:
@@ -138,7 +156,8 @@ def decode_manifest(content: bytes, place: object) -> Manifest:
 def _inconsistency(manifest: Manifest) -> str | None:
     columns, prefixes = manifest.columns, prefixes_of(manifest.columns)
     has_tokens = all(columns.get(f"{prefix}input_ids") in ("uint16", "int32") for prefix in prefixes)
-    if not has_tokens or not all(column.startswith(prefixes) for column in columns):
+    has_sound_masks = all(columns.get(f"{prefix}loss_mask", "bool") == "bool" for prefix in prefixes)
+    if not has_tokens or not has_sound_masks or not all(column.startswith(prefixes) for column in columns):
         return f"{MANIFEST} has the columns {brief(columns)}"
     index_sizes = {RECORDS: 0} | {f"{prefix}offsets": 8 for prefix in prefixes}
     widths = {column: (prefix_of(column, prefixes), np.dtype(kind).itemsize) for column, kind in columns.items()}
@@ -153,4 +172,7 @@ def _inconsistency(manifest: Manifest) -> str | None:
             return f"the sizes that {MANIFEST} gives for shard {shard.name} do not fit together"
     if manifest.fingerprint != fingerprint_of(manifest.shards, columns):
         return f"the fingerprint in {MANIFEST} does not match its shards"
+    documents = sum(shard.documents for shard in manifest.shards)
+    if documents == 0 or manifest.stats.get("documents") != documents or type(manifest.stats.get("tokens")) is not int:
+        return f"the counts in {MANIFEST} do not match its shards"
     return None

@@ -1,15 +1,45 @@
-"""`open`: from a path to a store."""
+"""`open`: from a path or a URL to a store."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.store.columns import ID_LIMIT
 from batchwright._engine.store.folder import FolderStore
+from batchwright._engine.store.manifest import MANIFEST
+from batchwright._engine.store.megatron import MegatronStore
+from batchwright._engine.store.megatron_index import pair_paths
+from batchwright._engine.store.places import Folder, place_of
+from batchwright._engine.store.remote import open_url
 from batchwright._engine.store.store import Store
 
 
-def open_store(path: str | os.PathLike[str]) -> Store:
-    """Map the store that `prepare` wrote to `path`. A missing, unfinished or damaged one raises."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"path is {brief(path)}; give the folder of a store.")
-    return FolderStore(Path(path).expanduser())
+def open_store(
+    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None, pad_id: int | None = None
+) -> Store:
+    """Map a store. A missing, unfinished or damaged one raises.
+
+    Args:
+        path: The folder that `prepare` wrote. Or the URL that `copy` wrote to, which is downloaded to the cache once
+            for all ranks. Or a Megatron pair, by its `.bin`, its `.idx` or their prefix, which is read in place.
+        storage_options: For the fsspec file system of a URL.
+        pad_id: For a Megatron pair, which has none of its own. The default is 0.
+    """
+    place = place_of("path", path, storage_options)
+    if isinstance(place, Folder) and _is_pair(place.path):
+        return MegatronStore(place.path, check_integer("pad_id", 0 if pad_id is None else pad_id, 0, ID_LIMIT - 1))
+    if pad_id is not None:
+        raise ArgumentError(f"pad_id is for Megatron pairs, and there is none at {place}; leave it out.")
+    if isinstance(place, Folder):
+        return FolderStore(place.path)
+    if str(place).endswith((".bin", ".idx")):
+        raise ArgumentError(f"path is {place}; a Megatron pair is mapped in place, so download or mount it first.")
+    return open_url(place)
+
+
+def _is_pair(path: Path) -> bool:
+    # Unlike Path.exists, this does not raise for a folder that may not be read.
+    return not os.path.lexists(path / MANIFEST) and any(map(os.path.lexists, pair_paths(path)))

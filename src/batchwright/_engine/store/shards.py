@@ -1,6 +1,5 @@
 """Where a store's arrays live: in memory, or in mapped files."""
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -18,9 +17,9 @@ from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.store.manifest import RECORDS, SKIPPED, ShardEntry, damaged
 
 # Linux allows a process 65,530 maps by default. The oldest are dropped, and mapped again on demand.
+# A deque needs no lock, which a forked loader worker could inherit in its locked state.
 MAX_MAPS = 40_000
 _mapped: deque[tuple[weakref.ref["FileShard"], str]] = deque()
-_mapped_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,15 +100,20 @@ class FileShard:
         try:
             if path.stat().st_size != self._entry.files[suffix].size:
                 raise damaged(self._folder.parent, f"{path.name} changed its size while the store was open")
-            array = self._maps[suffix] = map_file(path, dtype)
+            array = map_file(path, dtype)
         except OSError as error:
             raise StoreError(
                 f"Cannot map {path}: {error.strerror}. If the store was replaced, open it again."
             ) from None
-        with _mapped_lock:
-            _mapped.append((weakref.ref(self), suffix))
-            if len(_mapped) > MAX_MAPS:
-                owner, oldest = _mapped.popleft()
-                if (shard := owner()) is not None:
-                    shard._maps.pop(oldest, None)
+        if suffix.endswith("offsets"):
+            column = suffix.removesuffix("offsets") + "input_ids"
+            tokens = self._entry.files[f"{column}.bin"].size // self._dtypes[column].itemsize
+            if array[0] != 0 or array[-1] != tokens:
+                raise damaged(self._folder.parent, f"{path.name} does not span its shard's tokens")
+        self._maps[suffix] = array
+        _mapped.append((weakref.ref(self), suffix))
+        if len(_mapped) > MAX_MAPS:
+            owner, oldest = _mapped.popleft()
+            if (shard := owner()) is not None:
+                shard._maps.pop(oldest, None)
         return array

@@ -57,7 +57,7 @@ class Store:
             if not 0 <= start <= stop <= len(values):
                 raise damaged(self.path, f"the offsets of document {index} lie outside its shard")
             # Ids come as int32, because torch has few operations for uint16.
-            document[column] = values[start:stop].astype(np.int32 if values.dtype.kind == "u" else values.dtype)
+            document[column] = values[start:stop].astype(np.int32 if values.dtype.kind in "iu" else values.dtype)
         return document
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
@@ -114,9 +114,9 @@ class Store:
             if first >= stop:
                 break
             offsets = self._shards[number].offsets(prefix)[low - first : high - first + 1]
+            if (offsets[1:] < offsets[:-1]).any():
+                raise damaged(self.path, "its offsets do not ascend")
             np.subtract(offsets[1:], offsets[:-1], out=lengths[low - start : high - start])
-        if lengths.min(initial=0) < 0:
-            raise damaged(self.path, "its offsets do not ascend")
         return lengths
 
     def chunks(self) -> Iterator[dict[str, Ragged]]:
@@ -124,12 +124,15 @@ class Store:
         for shard in self._shards:
             start, leading = 0, shard.offsets(self.prefixes[0])
             while start < len(shard):
-                by_tokens = int(np.searchsorted(leading, leading[start] + _CHUNK_TOKENS))
+                by_tokens = int(np.searchsorted(leading, int(leading[start]) + _CHUNK_TOKENS))
                 stop = max(start + 1, min(by_tokens, start + _CHUNK_DOCUMENTS, len(shard)))
                 chunk = {}
                 for column in self.dtypes:
                     offsets = shard.offsets(prefix_of(column, self.prefixes))[start : stop + 1]
-                    chunk[column] = Ragged(shard.values(column)[offsets[0] : offsets[-1]], offsets - offsets[0])
+                    values = shard.values(column)
+                    if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
+                        raise damaged(self.path, "its offsets do not ascend")
+                    chunk[column] = Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
                 yield chunk
                 start = stop
 

@@ -25,6 +25,11 @@ from batchwright._engine.store.manifest import (
 )
 
 
+def _encodable(text: str) -> str:
+    """A file's name, or a quoted record, may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class _Output:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,7 +70,7 @@ class ShardWriter:
 
     def begin_run(self, file: str) -> None:
         """Start on the documents of another input file."""
-        self._runs.append(Run(file, 0))
+        self._runs.append(Run(_encodable(file), 0))
 
     def append(self, documents: Mapping[str, Ragged], records: Array) -> None:
         for column, kind in self._columns.items():
@@ -84,8 +89,7 @@ class ShardWriter:
         self._runs[-1] = Run(self._runs[-1].file, self._runs[-1].documents + len(records))
 
     def note_skipped(self, record: int, reason: str) -> None:
-        reason = reason.encode(errors="backslashreplace").decode()
-        self._output(SKIPPED).write(msgspec.json.encode([len(self._runs) - 1, record, reason]) + b"\n")
+        self._output(SKIPPED).write(msgspec.json.encode([len(self._runs) - 1, record, _encodable(reason)]) + b"\n")
 
     def finish(self) -> ShardEntry:
         """Sync the files and describe them."""

@@ -1,0 +1,120 @@
+"""`copy`: a store to another folder, or to a URL."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.errors import ArgumentError, StoreError, brief
+from batchwright._engine.core.files import cache_folder
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.store.columns import column_type
+from batchwright._engine.store.folder import FolderStore
+from batchwright._engine.store.manifest import (
+    BUILD_NAME,
+    BUILD_PREFIX,
+    FORMAT,
+    MANIFEST,
+    ColumnType,
+    FileEntry,
+    Manifest,
+    fingerprint_of,
+    is_by_product,
+)
+from batchwright._engine.store.places import Folder, Url, for_each, place_of
+from batchwright._engine.store.store import Store
+from batchwright._engine.store.writer import ShardWriter
+
+
+def copy(
+    store: Store,
+    destination: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Copy a store to a folder or an fsspec URL, from which `open` takes it.
+
+    Every file is checked against its checksum and the manifest goes last, so the copy is whole or absent. The same
+    call resumes a copy that was cut short. `overwrite` replaces another store, or repairs a copy of this one.
+    """
+    if not isinstance(store, Store):
+        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
+    check_choice("overwrite", overwrite, (False, True))
+    target = place_of("destination", destination, storage_options)
+    try:
+        _refuse_foreign(target)
+        if isinstance(store, FolderStore):
+            _copy_files(Folder(store.path), store.manifest, target, overwrite)
+            return
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache_folder()) as staging:
+            _copy_files(Folder(Path(staging)), _write_as_shard(store, Path(staging)), target, overwrite)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        raise StoreError(
+            f"Cannot copy to {target}: {error.strerror or error}{place}. "
+            "Put that right and run the same command again; finished files are kept."
+        ) from error
+
+
+def _refuse_foreign(target: Folder | Url) -> None:
+    names = target.names()
+    has_builds = any(map(BUILD_NAME.fullmatch, names))
+    foreign = sorted(name for name in names if not is_by_product(name))
+    if foreign and not (MANIFEST in names and (has_builds or FORMAT.encode() in (target.read_manifest() or b"")[:200])):
+        raise StoreError(
+            f"The destination {target} holds something else ({brief(foreign)}). "
+            "Give a new or empty folder; even overwrite replaces only a store."
+        )
+
+
+def _copy_files(source: Folder, manifest: Manifest, target: Folder | Url, overwrite: bool) -> None:
+    content = manifest.encode()
+    with target.locked():
+        old = target.read_manifest()
+        other_builds = [name for name in target.names() if BUILD_NAME.fullmatch(name) and name != manifest.folder]
+        if not overwrite and old != content and (old is not None or other_builds):
+            raise StoreError(f"{target} holds another store. Use overwrite to replace it, or give another place.")
+        sizes = target.begin(manifest.folder)
+
+        def transfer(name: str, entry: FileEntry) -> None:
+            # A build's name is never used for other content, so a file of the right size is one that was sent.
+            if sizes.get(name) != entry.size or (overwrite and not target.is_proven(name, entry)):
+                target.receive(source, name, entry)
+
+        for_each(transfer, manifest.all_files(), target.threads)
+        if old != content:
+            target.write_manifest(content)
+        for build in other_builds if overwrite else ():
+            target.remove(build)
+
+
+def _write_as_shard(store: Store, folder: Path) -> Manifest:
+    """For a store that has no manifest: one in memory, or a Megatron pair."""
+    columns: dict[str, ColumnType] = {
+        column: "uint16" if dtype.kind == "u" else column_type(np.zeros(0, dtype))
+        for column, dtype in store.dtypes.items()
+    }
+    build, written = folder / f"{BUILD_PREFIX}{hash_json([store.fingerprint, columns])[:16]}", 0
+    build.mkdir()
+    with ShardWriter(build, "documents", columns) as writer:
+        writer.begin_run(store.origin(0).file)
+        for chunk in store.chunks():
+            count = len(chunk["input_ids"])
+            writer.append(chunk, np.arange(written, written + count) + 1)
+            written += count
+        shards = [writer.finish()]
+    return Manifest(
+        fingerprint=fingerprint_of(shards, columns),
+        folder=build.name,
+        columns=columns,
+        pad_id=store.pad_id,
+        tokenizer=store.tokenizer,
+        shards=shards,
+        stats=store.stats,
+    )

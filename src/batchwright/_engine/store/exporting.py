@@ -1,0 +1,101 @@
+"""`export`: a store's documents in another tool's format."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.errors import ArgumentError, StoreError, brief, warn
+from batchwright._engine.core.files import atomic_file, atomic_path, remove_leftovers, sync_path
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.store.megatron_index import GROUP, MAX_SEQUENCE_TOKENS, pair_paths, write_index
+from batchwright._engine.store.store import Store
+
+ExportFormat = Literal["megatron", "parquet"]
+
+
+def export(
+    store: Store, path: str | os.PathLike[str], *, format: ExportFormat = "megatron", overwrite: bool = False
+) -> list[Path]:
+    """Write a store's documents for another tool, and return the files.
+
+    `"megatron"` writes `<path>.bin` and `<path>.idx`. They hold token ids alone, and a warning names any column that
+    is left out. `"parquet"` writes the file `path`, with every column as lists.
+    """
+    if not isinstance(store, Store):
+        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
+    check_choice("format", format, ("megatron", "parquet"))
+    check_choice("overwrite", overwrite, (False, True))
+    files = _files(path, format)
+    for file in files:
+        if file.is_dir():
+            raise StoreError(f"{file} is a folder. Give the name of a file to write.")
+        if file.exists() and not overwrite:
+            raise StoreError(f"{file} exists already. Use overwrite to replace it, or give another path.")
+    if any(lengths.max() > MAX_SEQUENCE_TOKENS for lengths in _lengths(store)):
+        raise ArgumentError(f"A document has more than {MAX_SEQUENCE_TOKENS:,} tokens; split it before exporting.")
+    try:
+        files[0].parent.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            remove_leftovers(file)
+        if format == "megatron":
+            _write_megatron(store, *files)
+        else:
+            _write_parquet(store, *files)
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write {files[0]}: {error.strerror or error}. Put that right and try again."
+        ) from error
+    return files
+
+
+def _files(path: object, format: ExportFormat) -> list[Path]:
+    given = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+    if "://" in given or given.rpartition("/")[2] in ("", ".", ".."):
+        raise ArgumentError(f"path is {brief(path)}; give a name on a local or mounted file system, as in 'out/web'.")
+    if format == "megatron" and given.lower().endswith(".parquet"):
+        raise ArgumentError(f"path is {brief(given)}, and format is 'megatron'; give format='parquet'.")
+    place = Path(given).expanduser().absolute()
+    return list(pair_paths(place)) if format == "megatron" else [place]
+
+
+def _lengths(store: Store) -> Iterator[Array]:
+    return (store.lengths(first, first + GROUP) for first in range(0, len(store), GROUP))
+
+
+def _write_megatron(store: Store, bin_path: Path, idx_path: Path) -> None:
+    if store.prefixes != ("",):
+        raise ArgumentError("Megatron's format has no place for the two sides of a preference; use format='parquet'.")
+    if lost := [column for column in store.dtypes if column != "input_ids"]:
+        effect = ", so Megatron will train on every token, prompts included" if store.has_loss_mask else ""
+        warn(f"Megatron's format holds ids alone. It leaves out {', '.join(lost)}{effect}. format='parquet' keeps all.")
+    dtype = store.dtypes["input_ids"].newbyteorder("<")
+    # The old index goes first and the new one comes last, so that no index ever lies beside other tokens.
+    with atomic_path(idx_path) as new_index, atomic_file(bin_path) as tokens:
+        with new_index.open("wb") as file:
+            write_index(file, dtype, len(store), lambda: _lengths(store))
+        for chunk in store.chunks():
+            tokens.write(np.ascontiguousarray(chunk["input_ids"].values, dtype).data)
+        # A full disk must show while the old pair is still whole.
+        tokens.flush()
+        os.fsync(tokens.fileno())
+        sync_path(new_index)
+        idx_path.unlink(missing_ok=True)
+
+
+def _write_parquet(store: Store, path: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    dtypes = {column: np.dtype(np.int32) if dtype.kind in "iu" else dtype for column, dtype in store.dtypes.items()}
+    schema = pa.schema({column: pa.list_(pa.from_numpy_dtype(dtype)) for column, dtype in dtypes.items()})
+    with atomic_file(path) as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for chunk in store.chunks():
+            lists = [
+                pa.ListArray.from_arrays(pa.array(chunk[name].offsets, pa.int32()), chunk[name].values.astype(dtype))
+                for name, dtype in dtypes.items()
+            ]
+            writer.write_table(pa.table(lists, schema=schema))
