@@ -1,0 +1,152 @@
+"""Ids against the reference tokenizer."""
+
+import copy
+import shutil
+
+import numpy as np
+import pytest
+from support import BERT, GPT2, ROBERTA, SMOL, T5, documents
+from tokenizers import AddedToken
+
+import batchwright as bw
+from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.text.engines import FastEngine
+
+ALL = [GPT2, SMOL, ROBERTA, BERT, T5]
+ODD_TEXTS = [
+    "a  1",
+    "\t's and 'S and don't",
+    "  leading and trailing  \n\n",
+    " ",
+    "NUL \x00 inside \x00",
+    "e\u0301 Z\u0351\u036b\u0343a\u0300\u0301\u0302 \u0301",
+    "\U0001fae8\U0001fae9 \U00011f04\U00011f05 \U0001e4d0 \U00010d4a\U00010d6f \U0002ebf0 \u1c89\ua7cb",
+    "👩‍👩‍👧‍👦 🇳🇴 \ufeff\u200b\u2028\u0085\u00a0 ﬁ Ⅻ ½ ٣٤٥",
+    "日本語のテキスト、한국어, ไทย, עברית",
+    "x" * 20_000,
+    " " * 5_000 + "1" * 5_000 + "\n" * 5_000,
+    "type <|endoftext|> or <|im_end|> or </s> or <s> or [SEP] or <mask> or <unk> here",
+]
+
+
+def prepare(texts, out, tokenizer, **options):
+    return bw.prepare([{"text": text} for text in texts], out, tokenizer=tokenizer, quiet=True, **options)
+
+
+def reference(tokenizer, texts, **options):
+    eos = tokenizer.eos_token_id
+    encoded = tokenizer(texts, verbose=False, **options)["input_ids"]
+    return [ids if eos is None or ids[-1:] == [eos] else [*ids, eos] for ids in encoded]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_odd_text_gives_the_reference_ids(name, hub_tokenizer, tmp_path):
+    store = prepare(ODD_TEXTS, tmp_path, hub_tokenizer(name), special_tokens="parse")
+    assert documents(store) == reference(hub_tokenizer(name), ODD_TEXTS)
+    assert store.stats["engine"] == ("tokenizers" if name in (BERT, T5) else "fastokens")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_real_text_gives_the_reference_ids(name, hub_tokenizer, shared_data, tmp_path):
+    files = sorted(map(str, (shared_data / "text").rglob("*.txt")))
+    texts = [open(file, encoding="utf-8-sig", newline="").read().replace("\r\n", "\n") for file in files]  # noqa: PTH123, SIM115
+    if name in (GPT2, SMOL):
+        store = bw.prepare(files, tmp_path, tokenizer=hub_tokenizer(name), special_tokens="parse", quiet=True)
+    else:
+        texts = [text[10_000:30_000] for text in texts]
+        store = prepare(texts, tmp_path, hub_tokenizer(name), special_tokens="parse")
+    assert len(store) == len(texts) > 30
+    for document, text in zip(store, texts, strict=True):
+        assert document["input_ids"].tolist() == reference(hub_tokenizer(name), [text])[0]
+
+
+def test_a_very_long_run_gives_the_reference_ids(hub_tokenizer, tmp_path):
+    texts = ["short", "!" * 1_200_000]
+    assert documents(prepare(texts, tmp_path, hub_tokenizer(SMOL))) == reference(hub_tokenizer(SMOL), texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [(GPT2, "<|endoftext|>"), (SMOL, "<|endoftext|>"), (ROBERTA, "</s>"), (BERT, "[SEP]"), (T5, "</s>"), (T5, "<pad>")],
+)
+def test_text_that_spells_a_control_token_stays_text(name, spelling, hub_tokenizer, tmp_path):
+    tokenizer, texts = hub_tokenizer(name), ["plain", f"type {spelling} here", "also plain"]
+    with pytest.warns(bw.BatchwrightWarning, match="1 documents spell a control token.*'parse'"):
+        store = prepare(texts, tmp_path, tokenizer)
+    plain, spelled, last = documents(store)
+    assert [plain, last] == reference(tokenizer, texts[::2])
+    assert tokenizer.convert_tokens_to_ids(spelling) not in spelled[1:-1]
+    assert store.stats["control_token_documents"] == 1
+    if name != T5:
+        assert [spelled] == reference(tokenizer, texts[1:2], split_special_tokens=True)
+
+
+def test_the_unknown_token_is_no_control_token(hub_tokenizer, tmp_path):
+    store = prepare(["a <unk> word ☃"], tmp_path, hub_tokenizer(T5))
+    assert documents(store) == reference(hub_tokenizer(T5), ["a <unk> word ☃"])
+    assert "control_token_documents" not in store.stats
+
+
+def test_a_parsed_eos_at_the_end_is_not_doubled(hub_tokenizer, tmp_path):
+    store = prepare(["a<|endoftext|>"], tmp_path, hub_tokenizer(GPT2), special_tokens="parse")
+    assert documents(store) == [[64, 50256]]
+    assert store.pad_id == 50256
+
+
+def test_a_wrong_fast_engine_is_caught_and_the_job_redone(hub_tokenizer, tmp_path, monkeypatch):
+    right = FastEngine._encode
+    monkeypatch.setattr(FastEngine, "_encode", lambda *args: Ragged(right(*args).values ^ 1, right(*args).offsets))
+    with pytest.warns(bw.BatchwrightWarning, match="disagree.*redone with tokenizers"):
+        store = prepare(["Hello there"], tmp_path / "list", hub_tokenizer(GPT2))
+    assert documents(store) == reference(hub_tokenizer(GPT2), ["Hello there"])
+    assert store.stats["engine"] == "tokenizers"
+    with pytest.raises(bw.BatchwrightError, match="engine='tokenizers'"):
+        bw.prepare(iter([{"text": "Hello"}]), tmp_path / "generator", tokenizer=hub_tokenizer(GPT2))
+
+
+def test_a_batch_on_which_the_fast_engine_raises_falls_back(hub_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(FastEngine, "_encode", lambda *args: 1 / 0)
+    store = prepare(["Hello there"], tmp_path, hub_tokenizer(GPT2))
+    assert documents(store) == reference(hub_tokenizer(GPT2), ["Hello there"])
+    assert store.stats["fallback_batches"] == 1
+
+
+def test_saved_truncation_and_padding_are_ignored(hub_tokenizer, tmp_path):
+    tokenizer = copy.deepcopy(hub_tokenizer(ROBERTA))
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    tokenizer.backend_tokenizer.enable_padding(length=64)
+    texts = ["one two three four five six seven"]
+    assert documents(prepare(texts, tmp_path, tokenizer)) == reference(hub_tokenizer(ROBERTA), texts)
+
+
+def test_added_tokens_past_uint16_widen_the_store(hub_tokenizer, tmp_path):
+    tokenizer = copy.deepcopy(hub_tokenizer(GPT2))
+    tokenizer.add_tokens([AddedToken(f"<w{n}>", normalized=False) for n in range(15_400)])
+    store = prepare(["a <w15399>"], tmp_path, tokenizer)
+    assert documents(store) == [[64, 220, 50257 + 15399, 50256]]
+    assert store.dtypes["input_ids"] == np.int32
+
+
+def test_a_name_a_folder_and_a_tokenizer_json_agree(hub_tokenizer, tmp_path):
+    hub_tokenizer(GPT2).save_pretrained(tmp_path / "saved")
+    given = [GPT2, tmp_path / "saved", tmp_path / "saved" / "tokenizer.json"]
+    assert [documents(prepare(["Hi"], tmp_path / str(n), t)) for n, t in enumerate(given)] == [[[17250, 50256]]] * 3
+    bare = shutil.copy(given[2], tmp_path)
+    with pytest.warns(bw.BatchwrightWarning, match="names no EOS"):
+        assert documents(prepare(["Hi"], tmp_path / "bare", bare)) == [[17250]]
+    assert documents(prepare(["Hi"], tmp_path / "eos", bare, eos_token="<|endoftext|>")) == [[17250, 50256]]
+
+
+def test_a_tokenizer_without_a_rust_backend_works(tmp_path):
+    from transformers import ByT5Tokenizer
+
+    tokenizer = ByT5Tokenizer()
+    with pytest.warns(bw.BatchwrightWarning, match="control token"):
+        store = prepare(["né", "</s>"], tmp_path, tokenizer)
+    assert documents(store) == [tokenizer("né")["input_ids"], [*(byte + 3 for byte in b"</s>"), 1]]
+
+
+def test_a_lone_surrogate_is_repaired_and_counted(hub_tokenizer, tmp_path):
+    with pytest.warns(bw.BatchwrightWarning, match="surrogate"):
+        store = prepare(["ab\ud83dcd"], tmp_path, hub_tokenizer(GPT2))
+    assert documents(store) == reference(hub_tokenizer(GPT2), ["ab\ufffdcd"])
