@@ -1,0 +1,134 @@
+"""From a dataset to `(batch_size, args, kwargs)`."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import count, cycle, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright.samples._collators import default_data_collator, is_args_and_kwargs
+from batchwright.samples._datasets import (
+    DatasetLike,
+    DynamicShapeDataset,
+    SingleBatchDatasetWrapper,
+    _DynamicShapeDatasetWrapper,
+)
+
+logger = logging.getLogger("batchwright.samples")
+
+
+class DataLoaderFactory:
+    """Makes an unshuffled loader over `dataset` for any batch size. `drop_last=False` keeps a short last batch."""
+
+    drop_last = True  # For subclasses that bring their own `__init__`.
+
+    def __init__(
+        self,
+        dataset: DatasetLike,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        *,
+        drop_last: bool = True,
+    ) -> None:
+        self.dataset = dataset
+        self.collate_fn = default_data_collator if collate_fn is None else collate_fn
+        self.num_workers = num_workers
+        self.drop_last = drop_last
+
+    def create_dataloader(self, batch_size: int) -> DataLoader[Any]:
+        """A dataset smaller than `batch_size` is cycled to fill one batch."""
+        batch_size = check_integer("batch_size", batch_size)
+        dataset: Any = self.dataset
+        if not isinstance(dataset, Sized):
+            raise TypeError(
+                f"The dataset, a {type(dataset).__name__}, has no length; pass it through ensure_enough_samples first."
+            )
+        size = len(dataset)
+        if isinstance(dataset, DynamicShapeDataset):
+            dataset = _DynamicShapeDatasetWrapper(dataset, batch_size)
+        elif size == 0:
+            raise ArgumentError("The dataset is empty; give at least one sample.")
+        elif isinstance(dataset, Mapping) and 0 not in dataset:
+            raise TypeError(
+                f"The dataset is a mapping with the keys {brief(list(dataset))}; "
+                "pick one split of it, or put a single sample in a list."
+            )
+        elif size < batch_size:
+            indexable = list(dataset) if isinstance(dataset, IterableDataset) else dataset
+            dataset = SingleBatchDatasetWrapper(indexable, batch_size)
+        elif self.drop_last and size % batch_size:
+            logger.info("Batches of %d leave out the last %d of %d samples.", batch_size, size % batch_size, size)
+        return DataLoader(
+            dataset, batch_size, collate_fn=self.collate_fn, num_workers=self.num_workers, drop_last=self.drop_last
+        )
+
+
+def _make_dataloader_factory(datasetlike: DatasetLike | DataLoaderFactory) -> DataLoaderFactory:
+    """A factory as it is, and anything else in a default one."""
+    return datasetlike if isinstance(datasetlike, DataLoaderFactory) else DataLoaderFactory(datasetlike)
+
+
+def samples_generator(
+    dataset: DatasetLike | DataLoaderFactory | torch.Tensor,
+    batch_sizes: Iterable[int],
+    max_num_batches_per_batch_size: int | None = None,
+    *,
+    drop_last: bool = True,
+) -> Iterator[tuple[int, Any, Mapping[str, Any]]]:
+    """Yield `(batch_size, args, kwargs)` for `model(*args, **kwargs)`, starting over for each batch size.
+
+    A tensor is one sample. A limit of `None` or 0 means no limit. With `drop_last=False` a short last batch comes
+    too, under its real size.
+    """
+    factory = _make_dataloader_factory([dataset] if isinstance(dataset, torch.Tensor) else dataset)
+    if not drop_last:
+        factory = copy.copy(factory)
+        factory.drop_last = False
+    limit = max(max_num_batches_per_batch_size, 0) if max_num_batches_per_batch_size else None
+    for wanted in batch_sizes:
+        size = check_integer("A batch size", wanted)
+        loader = factory.create_dataloader(size)
+        samples = None if factory.drop_last else getattr(loader, "dataset", None)
+        for number, batch in enumerate(islice(loader, limit)):
+            rows = min(size, len(samples) - number * size) if isinstance(samples, Sized) else size
+            yield rows, *_as_call(batch)
+
+
+def _as_call(batch: Any) -> tuple[Any, Mapping[str, Any]]:
+    if isinstance(batch, Mapping):
+        return [], batch
+    if is_args_and_kwargs(batch):
+        return batch[0], batch[1]
+    return (batch if isinstance(batch, Sequence) and not isinstance(batch, str) else [batch]), {}
+
+
+def ensure_enough_samples(dataset: Any, number_of_samples: int) -> Any:
+    """A list of exactly that many samples, cut short or cycled from the start; `[]` for an empty dataset.
+
+    A `DynamicShapeDataset` stays one. A factory gives a copy of itself over such a list.
+    """
+    wanted = check_integer("number_of_samples", number_of_samples)
+    if isinstance(dataset, DataLoaderFactory):
+        factory = copy.copy(dataset)
+        factory.dataset = ensure_enough_samples(dataset.dataset, wanted)
+        return factory
+    if isinstance(dataset, torch.Tensor):
+        return [dataset] * wanted
+    if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"dataset is {brief(dataset)}; give a tensor, an iterable, a dataset or a DataLoaderFactory.")
+    samples = islice(cycle(dataset if isinstance(dataset, Iterable) else _by_index(dataset)), wanted)
+    return DynamicShapeDataset(samples) if isinstance(dataset, DynamicShapeDataset) else list(samples)
+
+
+def _by_index(dataset: Any) -> Iterator[Any]:
+    for index in range(len(dataset)) if hasattr(dataset, "__len__") else count():
+        try:
+            sample = dataset[index]
+        except IndexError:
+            return
+        yield sample
