@@ -1,0 +1,256 @@
+"""The dataset: each row is made from the gradients on both sides of one batch."""
+
+import logging
+import operator
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted, warn
+from batchwright.gradients._cache import GradientCache
+from batchwright.gradients._keys import creator_key, opaque_part, owner_of, side_keys
+from batchwright.gradients._labels import _invert_numeric_label
+from batchwright.gradients._merging import SIDES, default_padding_value, merge_items
+from batchwright.gradients._model import ModelGradients, is_wide
+from batchwright.gradients._timing import Stopwatch
+from batchwright.gradients._values import qualified_name
+from batchwright.gradients._weights import WeightTracker
+
+logger = logging.getLogger("batchwright.gradients")
+
+
+class GradientTrainingDataset:
+    """Rows of `source` and `target` gradients, computed when they are read, on the reader's thread.
+
+    Args:
+        training_data: Sized and indexable. Its items are mappings with a `"factual"` and an `"alternative"` side.
+            Its `batch_size` attribute, if any, says how many items make a row.
+        gradient_creator: From one side of a batch to a tensor. A `ModelGradients` takes the fast path.
+        source, target: `"factual"`, `"alternative"`, `"diff"` (factual minus alternative) or `None`.
+        cache_dir, use_cached_gradients: Gradients are cached on disk when both are set.
+        cache_key_fields: Keys of the batch that identify a row; needed for caching.
+        dtype, device: What each gradient is converted to, before any subtraction.
+        return_metadata: Whether rows keep the batch's `"metadata"`.
+        get_padding_value: From a key such as `"input_ids"` to its fill value; by default 0, and -100 for labels.
+        timing_steps, timing_label: Log the time of the first row and of every `timing_steps`-th, under this label.
+        drop_last: Whether items that do not fill a last batch are left out.
+        cache_version: Part of the cache key. Change it when the creator changes in a way that no key can see.
+        cache_max_bytes: Beyond this size the least recently used entries are removed.
+    """
+
+    def __init__(
+        self,
+        training_data: Any,
+        gradient_creator: Callable[[Any], torch.Tensor],
+        *,
+        source: str | None = "factual",
+        target: str | None = "diff",
+        cache_dir: str | os.PathLike[str] | None = None,
+        use_cached_gradients: bool = True,
+        cache_key_fields: Sequence[str] | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+        return_metadata: bool = False,
+        get_padding_value: Callable[[str], float] | None = None,
+        timing_steps: int | None = 0,
+        timing_label: str = "gradient",
+        drop_last: bool = True,
+        cache_version: str | int | None = None,
+        cache_max_bytes: int | None = None,
+    ) -> None:
+        for name, kind in (("source", source), ("target", target)):
+            if kind not in (*SIDES, "diff", None):
+                raise AssertionError(f"Invalid {name} {brief(kind)}; use 'factual', 'alternative', 'diff' or None.")
+        if isinstance(cache_key_fields, str):
+            raise ArgumentError(
+                f"cache_key_fields is {brief(cache_key_fields)}; give a list of keys, such as ['text']."
+            )
+        if cache_dir is not None and use_cached_gradients and not cache_key_fields:
+            raise ArgumentError("Caching needs cache_key_fields: the keys that identify a row, such as ['text'].")
+        self.training_data = training_data
+        self.batch_size = check_integer("training_data.batch_size", getattr(training_data, "batch_size", None) or 1)
+        self.gradient_creator = gradient_creator
+        self.source, self.target = source, target
+        self.cache_dir, self.use_cached_gradients = cache_dir, use_cached_gradients
+        self.cache_key_fields = list(cache_key_fields or [])
+        self.dtype = dtype
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
+        self.return_metadata = return_metadata
+        self._get_padding_value = get_padding_value if callable(get_padding_value) else default_padding_value
+        self.timing_steps, self.timing_label = int(timing_steps or 0), timing_label
+        self.drop_last = drop_last
+        self.cache_version = cache_version
+        self.cache_max_bytes = None if cache_max_bytes is None else check_integer("cache_max_bytes", cache_max_bytes)
+        self.cache_stats: Counter[str] = Counter()
+        self._weights = WeightTracker()
+        self._has_reported_drop = False
+        if cache_dir is not None:
+            Path(cache_dir).mkdir(parents=True, exist_ok=True)
+        if (cache := self._cache()) is not None:
+            cache.remove_abandoned()
+            cache.evict()
+            if cache_version is None and (opaque := opaque_part(gradient_creator)) is not None:
+                warn(
+                    f"The cache cannot see the state behind {qualified_name(opaque)}, so it may return stale "
+                    "gradients. Give cache_version, and change it whenever that state changes."
+                )
+
+    @property
+    def dropped_items(self) -> int:
+        """How many items at the end are in no row."""
+        return len(self.training_data) % self.batch_size if self.drop_last else 0
+
+    def __len__(self) -> int:
+        full, rest = divmod(len(self.training_data), self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self.dropped_items and not self._has_reported_drop:
+            self._has_reported_drop = True
+            warn(
+                f"Leaving out the last {counted(self.dropped_items, 'item')}, too few for a batch of "
+                f"{self.batch_size}. Give drop_last=False to keep a short last batch."
+            )
+        for index in range(len(self)):
+            yield self[index]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index, length = operator.index(index), len(self)
+        if not -length <= index < length:
+            raise BatchIndexError(f"There is no row {index}: the dataset has {counted(length, 'row')}.")
+        index %= length
+        is_timed = self.timing_steps > 0 and (index == 0 or (index + 1) % self.timing_steps == 0)
+        watch = Stopwatch(self._sync_cuda_for_timing if is_timed else None)
+        start = index * self.batch_size
+        with self._exclusive_gradient_access():
+            batch = self._merge_batch(list(range(start, min(start + self.batch_size, len(self.training_data)))))
+            if missing := [side for side in self._needed_sides() if side not in batch]:
+                raise KeyError(f"Item {start} has no {missing[0]!r}, which source or target needs. Add it.")
+            watch.lap("merge")
+            gradients = self._gradients(batch, watch)
+        row = self._row(batch, gradients)
+        watch.lap("combine")
+        if is_timed:
+            logger.info("%s row %d timing: %s", self.timing_label, index + 1, watch.summary())
+        return row
+
+    def _merge_batch(self, indices: list[int]) -> dict[str, Any]:
+        items = [self.training_data[index] for index in indices]
+        for index, item in zip(indices, items, strict=True):
+            if not isinstance(item, Mapping):
+                raise ArgumentError(f"Item {index} is {brief(item)}; give a mapping with 'factual' and 'alternative'.")
+        # A short last batch has the form of the others, even if it holds one item.
+        if len(items) == 1 and (self.batch_size == 1 or self.drop_last):
+            return items[0]  # type: ignore[no-any-return]
+        unused = {*SIDES, *([] if self.return_metadata else ["metadata"])} - {*self._needed_sides()}
+        return merge_items(items, indices, self._get_padding_value, unused)
+
+    def _exclusive_gradient_access(self) -> AbstractContextManager[Any]:
+        owner = owner_of(self.gradient_creator)
+        if isinstance(owner, ModelGradients) and not hasattr(owner, "exclusive_base_gradient_access"):
+            owner = owner.model
+        elif owner is self.gradient_creator and not isinstance(owner, ModelGradients):
+            return nullcontext()
+        return getattr(owner, "exclusive_base_gradient_access", nullcontext)()
+
+    @staticmethod
+    def _sync_cuda_for_timing() -> None:
+        with suppress(Exception):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+
+    def _needed_sides(self) -> list[str]:
+        return [side for side in SIDES if {side, "diff"} & {self.source, self.target}]
+
+    def _cache(self) -> GradientCache | None:
+        if self.cache_dir is None or not self.use_cached_gradients:
+            return None
+        return GradientCache(Path(self.cache_dir), self.cache_max_bytes, self.cache_stats)
+
+    def _fast_creator(self) -> ModelGradients | None:
+        creator = self.gradient_creator
+        return creator if isinstance(creator, ModelGradients) and creator._allows_shortcuts() else None
+
+    def _gradients(self, batch: Mapping[str, Any], watch: Stopwatch) -> dict[str, torch.Tensor]:
+        """The sides that are needed, or their difference alone."""
+        if (cache := self._cache()) is not None:
+            return self._through_cache(cache, batch, watch)
+        fast, only_difference = self._fast_creator(), {self.source, self.target} - {None} == {"diff"}
+        # In a narrow dtype, rounding before the subtraction and after it give different results.
+        if fast is not None and only_difference and is_wide(self.dtype) and fast._is_full_precision():
+            difference = fast._difference(batch["factual"], batch["alternative"]).to(self.device, self.dtype)
+            watch.lap("factual")
+            return {"diff": difference}
+        return self._compute({side: batch[side] for side in self._needed_sides()}, watch)
+
+    def _through_cache(
+        self, cache: GradientCache, batch: Mapping[str, Any], watch: Stopwatch
+    ) -> dict[str, torch.Tensor]:
+        state = creator_key(self.gradient_creator, self._weights)
+        keys = side_keys(
+            batch, self.cache_key_fields, self._needed_sides(), [state, str(self.dtype), self.cache_version]
+        )
+        loaded = {}
+        for side, key in keys.items():
+            if (gradient := cache.load(side, key, self.dtype)) is not None:
+                loaded[side] = gradient.to(self.device)
+            watch.lap(side)
+        computed = self._compute({side: batch[side] for side in keys if side not in loaded}, watch)
+        # If the weights moved meanwhile, these gradients may not belong under the keys.
+        if computed and creator_key(self.gradient_creator, self._weights) != state:
+            self.cache_stats["not_stored"] += len(computed)
+        else:
+            for side, gradient in computed.items():
+                cache.store(side, keys[side], gradient)
+                watch.lap(side)
+        return loaded | computed
+
+    def _compute(self, sides: Mapping[str, Any], watch: Stopwatch) -> dict[str, torch.Tensor]:
+        gradients = {}
+        fast = self._fast_creator()
+
+        def deliver(side: str, gradient: torch.Tensor) -> None:
+            if not isinstance(gradient, torch.Tensor):
+                raise TypeError(f"gradient_creator gave {brief(gradient)} for the {side} side; return a tensor.")
+            # Another creator may write into the same buffer again.
+            gradients[side] = gradient.to(self.device, self.dtype, copy=fast is None)
+            watch.lap(side)
+
+        if fast is not None and sides:
+            fast._each(sides, deliver)
+        else:
+            for side, inputs in sides.items():
+                deliver(side, self.gradient_creator(inputs))
+        return gradients
+
+    def _row(self, batch: Mapping[str, Any], gradients: dict[str, torch.Tensor]) -> dict[str, Any]:
+        wanted = (self.source, self.target)
+        if "diff" in wanted and "diff" not in gradients:
+            spare = next(gradients[side] for side in SIDES if side not in wanted)
+            gradients["diff"] = _subtract(gradients["factual"], gradients["alternative"], spare)
+        source, target = (None if kind is None else gradients[kind] for kind in wanted)
+        if wanted == ("diff", "diff"):
+            target = gradients["diff"].clone()
+        left_out = {*SIDES, "source", "target", *([] if self.return_metadata else ["metadata"])}
+        row = {"source": source, "target": target} | {key: batch[key] for key in batch if key not in left_out}
+        if self.source == "alternative" and "label" in row:
+            row["label"] = _invert_numeric_label(row["label"])
+        return row
+
+
+def _subtract(factual: torch.Tensor, alternative: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+    """The result takes the memory of `spare`, the side that the row does not return, where it can."""
+    if factual.shape != alternative.shape:
+        raise ArgumentError(
+            f"The factual gradient has the shape {tuple(factual.shape)} and the alternative "
+            f"{tuple(alternative.shape)}; gradient_creator must give one shape for a difference."
+        )
+    if factual.requires_grad or alternative.requires_grad or spare.is_sparse:
+        return factual - alternative
+    return torch.sub(factual, alternative, out=spare)

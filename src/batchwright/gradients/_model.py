@@ -1,0 +1,202 @@
+"""A ready gradient creator for torch models."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright.gradients._inputs import as_model_inputs, differ_only_in_labels, moved, without_labels
+from batchwright.gradients._shortcuts import labelled_position_losses, rescored_loss
+
+# Frozen parameters are thawed for the length of a call, and two threads must not undo that for each other.
+_THAWING = threading.RLock()
+
+
+def autocast_dtypes() -> list[torch.dtype]:
+    return [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps") if torch.is_autocast_enabled(kind)]
+
+
+def is_wide(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float32, torch.float64)
+
+
+class ModelGradients:
+    """Called on one side of a batch, gives the gradient of the model's loss as one flat vector.
+
+    It leaves `.grad`, `requires_grad`, the train or eval mode and hooks as it found them.
+
+    Args:
+        model: By default its loss is `model(**side).loss`.
+        parameters: Shell patterns for the names of parameters or of the modules that hold them, frozen or not.
+            `None` takes the parameters that require grad at the time of the call.
+        loss: `loss(model, side)`, for any other model or input.
+        criterion: `criterion(model(**inputs), side["labels"])`, where `inputs` is the side without its labels.
+            Unlike `loss`, it lets two sides share a forward pass.
+        fast: Whether a `GradientTrainingDataset` may take shortcuts. A direct call never does.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: str | Iterable[str] | None = None,
+        *,
+        loss: Callable[[Any, Any], torch.Tensor] | None = None,
+        criterion: Callable[[Any, Any], torch.Tensor] | None = None,
+        fast: bool = True,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"model is {brief(model)}; give a torch.nn.Module.")
+        if loss is not None and criterion is not None:
+            raise ArgumentError("Both loss and criterion are given; give one of them.")
+        self.model, self.loss, self.criterion, self.fast = model, loss, criterion, fast
+        self._patterns = None if parameters is None else [parameters] if isinstance(parameters, str) else [*parameters]
+        if not all(isinstance(pattern, str) for pattern in self._patterns or ()):
+            raise ArgumentError("parameters holds something other than strings; give name patterns such as '*.bias'.")
+        self._selected()
+
+    @property
+    def names(self) -> list[str]:
+        """The parameters in the vector, in the order of `named_parameters`."""
+        return list(self._selected())
+
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return sum(parameter.numel() for parameter in self._selected().values())
+
+    def __call__(self, side: Any) -> torch.Tensor:
+        with self._differentiating() as parameters:
+            return _flat_gradient(self._plain_loss(self._prepare(side)), parameters)
+
+    def split(self, vector: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Cut a vector into views that have the parameters' names and shapes. Leading axes are kept."""
+        selected = self._selected()
+        sizes = [parameter.numel() for parameter in selected.values()]
+        if vector.shape[-1:] != (sum(sizes),):
+            raise ArgumentError(f"vector has the shape {tuple(vector.shape)}; its last axis must be {sum(sizes)} long.")
+        return {
+            name: piece.view((*vector.shape[:-1], *parameter.shape))
+            for (name, parameter), piece in zip(selected.items(), vector.split(sizes, -1), strict=True)
+        }
+
+    def _allows_shortcuts(self) -> bool:
+        """A subclass that changes the call must be called."""
+        return self.fast and type(self).__call__ is ModelGradients.__call__
+
+    def _is_full_precision(self) -> bool:
+        return not autocast_dtypes() and all(
+            is_wide(parameter.dtype) for parameter in self.model.parameters() if parameter.is_floating_point()
+        )
+
+    def _each(self, sides: Mapping[str, Any], deliver: Callable[[str, torch.Tensor], None]) -> None:
+        """Hand over each side's gradient as soon as it is there, so that it can be narrowed before the next."""
+        with self._differentiating() as parameters:
+            inputs = [self._prepare(side) for side in sides.values()]
+            shared, last = self._can_share_forward(inputs), list(sides)[-1]
+            for name, loss in zip(sides, self._losses(inputs, shared), strict=True):
+                deliver(name, _flat_gradient(loss, parameters, keep_graph=shared and name != last))
+
+    def _difference(self, factual: Any, alternative: Any) -> torch.Tensor:
+        """Gradients are linear, so one backward pass through the difference of the losses is enough."""
+        with self._differentiating() as parameters:
+            inputs = [self._prepare(factual), self._prepare(alternative)]
+            one, other = self._losses(inputs, self._can_share_forward(inputs))
+            return _flat_gradient(one - other, parameters)
+
+    def _can_share_forward(self, sides: Sequence[Any]) -> bool:
+        if self.loss is not None or len(sides) < 2 or any(module.training for module in self.model.modules()):
+            return False
+        return all("labels" in side for side in sides) and differ_only_in_labels(sides)
+
+    def _losses(self, sides: Sequence[Any], shared: bool) -> Iterator[torch.Tensor]:
+        """Lazily, so that sides that share nothing need not hold their graphs at once."""
+        is_own_loss = self.loss is None and self.criterion is None
+        if not shared:
+            for side in sides:
+                yield from (is_own_loss and labelled_position_losses(self.model, [side])) or [self._plain_loss(side)]
+        elif self.criterion is not None:
+            outputs = self.model(**without_labels(sides[0]))
+            yield from [_checked(self.criterion(outputs, side["labels"])) for side in sides]
+        elif losses := labelled_position_losses(self.model, sides):
+            yield from losses
+        else:
+            first, second = sides
+            outputs = self.model(**first)
+            yield _own_loss(outputs, first)
+            rescored = rescored_loss(self.model, outputs, first["labels"], second["labels"])
+            yield self._plain_loss(second) if rescored is None else rescored
+
+    def _plain_loss(self, side: Any) -> torch.Tensor:
+        if self.loss is not None:
+            return _checked(self.loss(self.model, side))
+        if self.criterion is None:
+            return _own_loss(self.model(**side), side)
+        if "labels" not in side:
+            raise ArgumentError(f"A side has the keys {brief(list(side))}; add 'labels', which criterion needs.")
+        return _checked(self.criterion(self.model(**without_labels(side)), side["labels"]))
+
+    def _prepare(self, side: Any) -> Any:
+        side = moved(side, next(self.model.parameters()).device)
+        return as_model_inputs(side) if self.loss is None else side
+
+    def _selected(self) -> dict[str, nn.Parameter]:
+        if self._patterns is None:
+            wanted = {id(parameter) for parameter in self.model.parameters() if parameter.requires_grad}
+        else:
+            # A tied parameter answers to each of its names.
+            everything = dict(self.model.named_parameters(remove_duplicate=False))
+            wanted = {id(everything[name]) for pattern in self._patterns for name in _matching(everything, pattern)}
+        if not wanted:
+            raise ArgumentError("No parameter is selected. Let some require grad, or give name patterns as parameters.")
+        return {name: parameter for name, parameter in self.model.named_parameters() if id(parameter) in wanted}
+
+    @contextmanager
+    def _differentiating(self) -> Iterator[list[nn.Parameter]]:
+        with torch.inference_mode(False), torch.enable_grad(), ExitStack() as on_exit:
+            on_exit.enter_context(_THAWING)
+            parameters = list(self._selected().values())
+            frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+            if not frozen:
+                on_exit.close()  # Nothing to guard, so other threads need not wait.
+            for parameter in frozen:
+                on_exit.callback(parameter.requires_grad_, False)
+                parameter.requires_grad_(True)
+            yield parameters
+
+
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+    if not found:
+        raise ArgumentError(
+            f"No parameter matches {brief(pattern)}. Use shell patterns over names such as {brief(list(names), 200)}."
+        )
+    return found
+
+
+def _own_loss(outputs: Any, side: Mapping[str, Any]) -> torch.Tensor:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+    if loss is None:
+        raise ArgumentError(
+            f"The model's output has no loss for a side with the keys {brief(list(side))}. "
+            "Add 'labels' to the side, or give ModelGradients a loss or a criterion."
+        )
+    return _checked(loss)
+
+
+def _checked(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"has the shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is {brief(loss)}"
+        raise ArgumentError(f"The loss {found}; return a tensor that holds one number.")
+    if not loss.requires_grad:
+        raise ArgumentError("The loss depends on no parameter that requires grad; do not detach it.")
+    return loss
+
+
+def _flat_gradient(loss: torch.Tensor, parameters: Sequence[nn.Parameter], keep_graph: bool = False) -> torch.Tensor:
+    gradients = torch.autograd.grad(loss, parameters, retain_graph=keep_graph, materialize_grads=True)
+    return torch.cat([gradient.detach().to_dense().to(parameters[0].device).reshape(-1) for gradient in gradients])

@@ -1,0 +1,135 @@
+import pytest
+import torch
+from gradients.tiny import assert_agrees, backward_gradient, transformer
+from support import BERT, GPT2, ROBERTA, T5
+
+from batchwright import BatchwrightError, BatchwrightWarning
+from batchwright.gradients import GradientTrainingDataset, ModelGradients, pairs_from_sentences, pairs_from_swaps
+
+HE_SHE = {"he": "she"}
+
+
+def shown(tokenizer, item):
+    """For each side, the input and the tokens to predict."""
+    return [
+        (tokenizer.decode(side["input_ids"]), tokenizer.convert_ids_to_tokens(side["labels"][side["labels"] != -100]))
+        for side in (item["factual"], item["alternative"])
+    ]
+
+
+def test_a_masked_swap(hub_tokenizer):
+    tokenizer = hub_tokenizer(BERT)
+    [item] = pairs_from_swaps(["Then she left the shed"], HE_SHE, tokenizer)
+    masked = "[CLS] then [MASK] left the shed [SEP]"
+    assert shown(tokenizer, item) == [(masked, ["she"]), (masked, ["he"])]
+    assert (item["label"], item["text"]) == (-1, "Then she left the shed")
+    assert item["metadata"] == {"index": 0, "factual_words": ["she"], "alternative_words": ["he"]}
+
+
+@pytest.mark.parametrize("swaps", [HE_SHE, [("He", "She"), ("he", "she")]])
+def test_each_occurrence_is_a_pair_and_keeps_its_case(hub_tokenizer, swaps):
+    pairs = pairs_from_swaps(iter(["He said she's sure. HE is."]), swaps, hub_tokenizer(ROBERTA))
+    assert [(item["alternative_text"], item["label"]) for item in pairs] == [
+        ("She said she's sure. HE is.", 1),
+        ("He said he's sure. HE is.", -1),
+        ("He said she's sure. SHE is.", 1),
+    ]
+    assert shown(hub_tokenizer(ROBERTA), pairs[1])[1] == ("<s>He said<mask>'s sure. HE is.</s>", ["Ġhe"])
+
+
+def test_words_of_several_tokens_are_masked_whole(hub_tokenizer):
+    tokenizer = hub_tokenizer(BERT)
+    pairs = pairs_from_swaps(["a steward came"], {"steward": "stewardess"}, tokenizer)
+    assert shown(tokenizer, pairs[0]) == [
+        ("[CLS] a [MASK] came [SEP]", ["steward"]),
+        ("[CLS] a [MASK] [MASK] came [SEP]", ["steward", "##ess"]),
+    ]
+    assert pairs.stats == {"pairs": 1, "several_tokens": 1}
+
+
+def test_causal_swaps(hub_tokenizer):
+    tokenizer, texts = hub_tokenizer(GPT2), ["Then he left", "She left", "A steward came"]
+    pairs = pairs_from_swaps(texts, HE_SHE | {"steward": "stewardess"}, tokenizer, objective="causal")
+    assert [shown(tokenizer, item) for item in pairs] == [
+        [("Then he", ["Ġhe"]), ("Then he", ["Ġshe"])],
+        [("<|endoftext|>She", ["She"]), ("<|endoftext|>She", ["He"])],
+        [("A steward", ["Ġstew", "ard"]), ("A stewardess", ["Ġstew", "ard", "ess"])],
+    ]
+    assert pairs.stats == {"pairs": 3, "bos_added": 1, "several_tokens": 1}
+
+
+def test_causal_sides_give_the_gradients_of_the_whole_sentences(hub_tokenizer):
+    tokenizer, model = hub_tokenizer(GPT2), transformer("GPT2LMHeadModel", vocab_size=50257)
+    pairs = pairs_from_swaps(["Then he left", "We know she won"], HE_SHE, tokenizer, objective="causal", batch_size=2)
+    row = GradientTrainingDataset(pairs, ModelGradients(model), source="alternative", device="cpu")[0]
+    expected = 0
+    for text, position in (("Then she left", 1), ("We know he won", 2)):
+        ids = torch.tensor([tokenizer.encode(text)])
+        labels = ids.where(torch.arange(ids.shape[1]) == position, -100)
+        expected += backward_gradient(model, {"input_ids": ids, "labels": labels}) / 2
+    assert_agrees(row["source"], expected)
+    assert row["label"] == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    ("factual", "alternative", "expected"),
+    [
+        ("he lost his key", "she lost her key", [("? lost ? key", "he his"), ("? lost ? key", "she her")]),
+        ("it is good", "it is not good", [("it is ?", "good"), ("it is ? ?", "not good")]),
+        ("it is good too", "it is good", [("it is ? ?", "good too"), ("it is ?", "good")]),
+    ],
+)
+def test_sentence_pairs_mask_the_words_that_differ(hub_tokenizer, factual, alternative, expected):
+    [item] = pairs_from_sentences([(factual, alternative)], hub_tokenizer(BERT), labels=[-1])
+    wanted = [(f"[CLS] {text.replace('?', '[MASK]')} [SEP]", words.split()) for text, words in expected]
+    assert (shown(hub_tokenizer(BERT), item), item["label"]) == (wanted, -1)
+
+
+def test_whole_sentences_can_be_scored(hub_tokenizer):
+    [item] = pairs_from_sentences([("He ran", "She ran")], hub_tokenizer(GPT2), objective="causal", whole_sentence=True)
+    assert shown(hub_tokenizer(GPT2), item) == [
+        ("<|endoftext|>He ran", ["He", "Ġran"]),
+        ("<|endoftext|>She ran", ["She", "Ġran"]),
+    ]
+
+
+def test_everything_left_out_is_counted(hub_tokenizer):
+    texts = ["nobody", "her key", "he " + "ran " * 20, "the sun", "his key"]
+    swaps = [("he", "she"), ("his", "her"), ("him", "her"), ("sun", "\N{SUN WITH FACE}")]
+    with pytest.warns(BatchwrightWarning, match="Made 1 pair and skipped 1 no_match, 1 ambiguous"):
+        pairs = pairs_from_swaps(texts, swaps, hub_tokenizer(BERT), max_length=16)
+    assert pairs.skipped == [(0, "no_match"), (1, "ambiguous"), (2, "too_long"), (3, "unknown_word")]
+    assert pairs.stats.total() == len(texts)
+    with pytest.warns(BatchwrightWarning, match="3 no_difference"):
+        assert not pairs_from_sentences([("a b", "a b"), ("He is", "he is"), ("", "he")], hub_tokenizer(BERT))
+
+
+def test_text_never_becomes_a_control_token(hub_tokenizer):
+    [item] = pairs_from_swaps(["he wrote [MASK]"], HE_SHE, hub_tokenizer(BERT))
+    assert shown(hub_tokenizer(BERT), item)[0][0] == "[CLS] [MASK] wrote [ mask ] [SEP]"
+    assert hub_tokenizer(BERT).encode("[MASK]")[1] == hub_tokenizer(BERT).mask_token_id
+    with pytest.warns(BatchwrightWarning):
+        pairs = pairs_from_swaps(["so </s> he ran", "he ran"], HE_SHE, hub_tokenizer(T5), objective="causal")
+    assert pairs.skipped == [(0, "control_token"), (1, "no_context")]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda bert, gpt2: pairs_from_swaps("he ran", HE_SHE, bert), "give a list"),
+        (lambda bert, gpt2: pairs_from_swaps(["he", None], HE_SHE, bert), "Text 1 is None"),
+        (lambda bert, gpt2: pairs_from_swaps(["he \ud800"], HE_SHE, bert), "lone surrogate at character 3"),
+        (lambda bert, gpt2: pairs_from_swaps([], ("he", "she"), bert), "give pairs of words"),
+        (lambda bert, gpt2: pairs_from_swaps([], {}, bert), "swaps is empty"),
+        (lambda bert, gpt2: pairs_from_swaps([], {"he": "she", "she": "he"}, bert), "both ways round"),
+        (lambda bert, gpt2: pairs_from_swaps([], HE_SHE, gpt2), "no mask token"),
+        (lambda bert, gpt2: pairs_from_swaps([], HE_SHE, "gpt2"), "AutoTokenizer"),
+        (lambda bert, gpt2: pairs_from_swaps([], HE_SHE, bert, objective="mlm"), "objective is 'mlm'"),
+        (lambda bert, gpt2: pairs_from_sentences(["he"], bert), "Pair 0 is 'he'"),
+        (lambda bert, gpt2: pairs_from_sentences([("a", "b")], bert, labels=[]), "0 labels for 1 pair"),
+        (lambda bert, gpt2: pairs_from_sentences([], bert, whole_sentence=True), "mask every word"),
+    ],
+)
+def test_bad_input(hub_tokenizer, call, message):
+    with pytest.raises(BatchwrightError, match=message):
+        call(hub_tokenizer(BERT), hub_tokenizer(GPT2))
