@@ -1,0 +1,124 @@
+"""What both collectors share: finding layers, watching them, and telling real tokens from padding."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright.calibration._sets import TOKEN_MASK, CalibrationSet
+
+Batches = CalibrationSet | Iterable[Mapping[str, Any]]
+Layers = str | Iterable[str] | None
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer whose weight is `(inputs, outputs)`."""
+    return any(kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(layer).mro())
+
+
+def find_layers(model: nn.Module, patterns: Layers) -> dict[str, nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model is {brief(model)}; give a torch module.")
+    has_decoder = any(name.rpartition(".")[2] == "decoder" for name, _ in model.named_modules())
+    if has_decoder and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise ArgumentError("One token mask cannot serve an encoder and a decoder; give model.get_encoder().")
+    linear = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear) or is_transposed(m)}
+    wanted = ["*"] if patterns is None else [patterns] if isinstance(patterns, str) else list(patterns)
+    for pattern in wanted or [""]:
+        if not any(fnmatchcase(name, pattern) for name in linear):
+            raise ArgumentError(f"No linear layer matches {brief(pattern)}; the model has {brief(list(linear), 300)}.")
+    return {name: m for name, m in linear.items() if any(fnmatchcase(name, pattern) for pattern in wanted)}
+
+
+@contextmanager
+def watching(
+    model: nn.Module, layers: Mapping[str, nn.Module], observe: Callable[[str, Tensor, Tensor], Tensor | None]
+) -> Iterator[None]:
+    """Call `observe(name, input, output)` after each layer, without dropout. The model is left as it was."""
+
+    def hook(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Any:
+        return observe(name, args[0] if args else next(iter(kwargs.values())), output)
+
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        for name, layer in layers.items():
+            undo.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
+        yield
+
+
+def warn_of_idle(layers: Iterable[str], seen: Iterable[str]) -> None:
+    if idle := sorted(set(layers) - set(seen)):
+        warn(f"{len(idle)} of the layers saw no real token and have no statistics: {brief(idle, 300)}.")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch on the model's device. `real` is False on padding; `counted` is False where `token_mask` is, too."""
+
+    batch: dict[str, Any]
+    real: Tensor
+    counted: Tensor
+
+    def run(self, model: nn.Module) -> Any:
+        return model(**{key: value for key, value in self.batch.items() if key not in ("labels", TOKEN_MASK)})
+
+    def vector_mask(self, tokens: Tensor, inputs: Tensor) -> Tensor | None:
+        """`tokens` as a `(rows, vectors in a row)` mask over a layer's input, or None if the layout is unknown."""
+        rows, width = tokens.shape
+        leading = tuple(inputs.shape[:-1])
+        if leading in ((rows, width), (rows * width,)):
+            return tokens.to(inputs.device)
+        if leading in ((rows,), (rows, 1)):  # A pooled vector for each row.
+            return tokens.any(1, keepdim=True).to(inputs.device)
+        return None
+
+    def unknown_layout(self, name: str, inputs: Tensor) -> ArgumentError:
+        return ArgumentError(
+            f"The layer {name!r} got an input of shape {tuple(inputs.shape)} from a batch of {tuple(self.real.shape)} "
+            "tokens, so its real tokens cannot be found. Use unpadded batches of one row, or leave it out of layers."
+        )
+
+
+def steps(model: nn.Module, batches: Batches, *, labels: bool = False) -> Iterator[Step]:
+    device, empty = next(model.parameters()).device, True
+    for given in batches.batches(labels=labels) if isinstance(batches, CalibrationSet) else batches:
+        if not isinstance(given, Mapping) or not isinstance(given.get("input_ids"), Tensor):
+            raise ArgumentError(
+                f"A batch is {brief(given)}; give a CalibrationSet, or dicts of tensors with input_ids."
+            )
+        if "segment_ids" in given or "num_items_in_batch" in given:
+            raise ArgumentError(
+                "A Loader's batches hold filler that the collectors cannot see; use sample_windows or sample_documents."
+            )
+        batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in given.items()}
+        shape = batch["input_ids"].shape
+        for key in ("input_ids", "attention_mask", TOKEN_MASK):
+            if key in batch and (len(shape) != 2 or batch[key].shape != shape):
+                raise ArgumentError(f"A batch's {key} has the shape {tuple(batch[key].shape)}; give (rows, tokens).")
+        batch = _padded_right(batch)
+        real = batch["attention_mask"] != 0 if "attention_mask" in batch else torch.ones(shape, device=device).bool()
+        yield Step(batch, real, real & (batch[TOKEN_MASK] != 0) if TOKEN_MASK in batch else real)
+        empty = False
+    if empty:
+        raise ArgumentError("There are no batches; give a CalibrationSet, or an iterable that is not used up.")
+
+
+def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:
+    """Move left padding to the right, where it does not shift the real tokens' positions."""
+    mask = batch.get("attention_mask")
+    if mask is None or mask[:, 0].all():
+        return batch
+    leading = (mask != 0).int().argmax(1, keepdim=True)
+    order = (torch.arange(mask.shape[1], device=mask.device) + leading) % mask.shape[1]
+    return {
+        key: value.gather(1, order) if isinstance(value, Tensor) and value.shape == mask.shape else value
+        for key, value in batch.items()
+    }
