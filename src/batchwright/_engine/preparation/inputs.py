@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import closing
-from dataclasses import astuple, dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
 from batchwright._engine.core.hashing import hash_json
-from batchwright._engine.core.ledger import Ledger
-from batchwright._engine.readers import iterables
+from batchwright._engine.core.ledger import Ledger, RecordError
+from batchwright._engine.readers import iterables, text_files
 from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span, column_key
 from batchwright._engine.readers.sources import change_times, find_sources
 from batchwright._engine.readers.spans import read_span, split_source
 
 MEMORY = "<records>"
-_SAMPLE_RECORDS = 100
+_SAMPLE_RECORDS, _HOPELESS_RECORDS = 100, 10_000
 _SMALLEST_PART, _LARGEST_PART, _PARTS = 1 << 22, 1 << 28, 1024
 
 
@@ -49,7 +49,7 @@ def open_inputs(inputs: Any, options: ReadOptions, out: Path, part_bytes: int | 
 
 
 class FileInputs:
-    """`identity` changes with the files' names, sizes and stamps."""
+    """`identity` changes with the files' names, sizes and stamps. It is None if a server offers no stamp."""
 
     can_repeat = True
 
@@ -57,7 +57,8 @@ class FileInputs:
         if not sources:
             raise InputError("The input is empty: it holds no file of a known format. Check it, or give input_format.")
         self.sources, self._options = sources, options
-        self.identity: str | None = hash_json([astuple(source) for source in sources])
+        is_known = all(source.stamp for source in sources)
+        self.identity = hash_json([source.describe() for source in sources]) if is_known else None
         total = sum(source.size for source in sources)
         self.total_bytes: int | None = total
         # A power of two, so that a small change to one input leaves the other inputs' parts as they were.
@@ -72,29 +73,30 @@ class FileInputs:
         """The first records, and the place that they come from."""
         first_bad = None
         for source in self.sources:
-            # Bad records are the job's business, which reports them with their line.
-            bad: list[tuple[int, str]] = []
-            ledger = Ledger(on_skip=lambda *problem, bad=bad: bad.append(problem) if not bad else None)
-            with closing(read_span(Span(source, source.size), self._options, None, ledger)) as batches:
-                for batch in batches:
-                    if batch.values:
-                        return batch.values[:_SAMPLE_RECORDS], source.path
+            records, bad = _first_records(source, self._options)
+            if records:
+                hint = " (header_line and delimiter set its layout)" if source.format in ("csv", "tsv") else ""
+                return records, source.path + hint
             if bad and first_bad is None:
-                first_bad = f"{source.path}, {place_word(source)} {bad[0][0]}: {bad[0][1]}. No record is readable."
+                first_bad = f"{source.path}, {place_word(source)} {bad.number}: {bad.reason}. No record is readable."
         where = self.sources[0].path + (f" and {len(self.sources) - 1} more" if len(self.sources) > 1 else "")
         raise InputError(first_bad or f"The input is empty: there are no records in {where}.")
 
     def parts(self, wanted: Collection[str] | None) -> Iterator[Part]:
+        if any("memory://" in source.path for source in self.sources):
+            # No other process sees these files, and a job of one part runs in this one.
+            yield _part([Span(source, source.size) for source in self.sources])
+            return
         spans: list[Span] = []
         size = 0
         for source in self.sources:
             for span in split_source(source, self._part_bytes, self._options):
                 if spans and size + span.size > self._part_bytes:
-                    yield Part(hash_json([astuple(span) for span in spans]), size, tuple(spans))
+                    yield _part(spans)
                     spans, size = [], 0
                 spans.append(span)
                 size += span.size
-        yield Part(hash_json([astuple(span) for span in spans]), size, tuple(spans))
+        yield _part(spans)
 
 
 class RecordInputs:
@@ -132,7 +134,35 @@ Inputs = FileInputs | RecordInputs
 
 
 def place_word(source: Source) -> str:
-    return "record" if source.format in ("parquet", "arrayrecord") else "line"
+    """What the numbers of this file's records count."""
+    return "record" if source.format in ("json", "parquet", "arrayrecord") else "line"
+
+
+def _part(spans: list[Span]) -> Part:
+    return Part(hash_json([span.describe() for span in spans]), sum(span.size for span in spans), tuple(spans))
+
+
+def _first_records(source: Source, options: ReadOptions) -> tuple[list[Any], RecordError | None]:
+    """And the first bad record. Those are the job's business, unless there is nothing else."""
+    if source.format == "text" and options.split == "file" and not options.separator and source.size > BATCH_BYTES:
+        return [{text_files.COLUMN: ""}], None  # Its one column is known without reading it.
+    records: list[Any] = []
+    bad: list[RecordError] = []
+
+    def note(number: int, reason: str) -> None:
+        bad.append(RecordError(number, reason))
+        if len(bad) >= (_SAMPLE_RECORDS if records else _HOPELESS_RECORDS):
+            raise bad[0]
+
+    batches = read_span(Span(source, source.size), options, None, Ledger(note))
+    with suppress(RecordError), closing(batches):
+        size = 0
+        for batch in batches:
+            records += batch.values[: _SAMPLE_RECORDS - len(records)]
+            size += iterables.weight(batch.values[:_SAMPLE_RECORDS])
+            if len(records) == _SAMPLE_RECORDS or size >= BATCH_BYTES // 2:
+                break
+    return records, bad[0] if bad else None
 
 
 def _projected(records: Iterator[Any], wanted: Collection[str]) -> Iterator[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 
 from batchwright._engine.core.hashing import hash_chunks, hash_json
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers.arrow_values import restorer
 from batchwright._engine.readers.model import Records
 
 
@@ -33,8 +35,12 @@ def iterate(records: Iterable[Any]) -> Iterator[Any]:
     if datasets is not None and isinstance(records, datasets.Dataset):
         dataset: Any = records
         if dataset.format["type"] is None and not dataset.format["output_all_columns"]:
+            restorers = {own.name: restorer(own.type, Ledger(), decode_json=False) for own in dataset.data.schema}
             # Row by row, a Dataset is several times slower.
             for batch in dataset.iter(256):
+                for name in batch:
+                    if restore := restorers.get(name):
+                        batch[name] = list(map(restore, batch[name]))
                 yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
             return
     # A generator may fill one dict again and again.
@@ -47,7 +53,7 @@ def chunks(records: Iterable[Any], target_bytes: int) -> Iterator[Records]:
     size = number = 0
     for number, record in enumerate(records, 1):
         values.append(record)
-        size += _weight(record)
+        size += weight(record)
         if size >= target_bytes:
             yield Records(values, list(range(number - len(values) + 1, number + 1)), number, size)
             values, size = [], 0
@@ -55,12 +61,13 @@ def chunks(records: Iterable[Any], target_bytes: int) -> Iterator[Records]:
         yield Records(values, list(range(number - len(values) + 1, number + 1)), number, size)
 
 
-def _weight(value: Any, depth: int = 4) -> int:
+def weight(value: Any, depth: int = 5) -> int:
+    """About the bytes that a value holds."""
     if isinstance(value, str | bytes):
         return len(value) + 16
     if depth and isinstance(value, dict):
-        return 16 + sum(_weight(item, depth - 1) for item in value.values())
+        return 16 + sum(weight(item, depth - 1) for item in value.values())
     if isinstance(value, list | tuple):
         nested = depth and value and not isinstance(value[0], int | float)
-        return sum(_weight(item, depth - 1) for item in value) if nested else 8 * len(value)
+        return sum(weight(item, depth - 1) for item in value) if nested else 8 * len(value)
     return int(getattr(value, "nbytes", 8))

@@ -1,72 +1,125 @@
-"""From paths, globs, folders and URLs to a sorted list of files."""
+"""From the user's paths to a sorted list of sources, each with its format, size and stamp."""
 
-import glob
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+import stat
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
 
 from batchwright._engine.core.errors import InputError, brief, warn
-from batchwright._engine.readers.model import InputFormat, ReadOptions, Source
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers import formats
+from batchwright._engine.readers.discovery import Found, discover
+from batchwright._engine.readers.json_lines import holds_lines
+from batchwright._engine.readers.locations import explained, file_system, is_url, public_name
+from batchwright._engine.readers.model import ReadOptions, Source, Span
+from batchwright._engine.readers.streams import open_text
 
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_FORMATS: dict[str, InputFormat] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".txt": "text",
-}
-_OTHER_TEXT = {".md", ".rst", ".py", ".text"}
+# What file systems call a file's version, best first.
+_STAMP_KEYS = ("etag", "generation", "blob_id", "crc", "mtime", "lastmodified", "last_modified", "last-modified")
+_LAST_RESORT_KEYS = ("updated", "modify", "modified", "created")
+_REQUESTS_AT_ONCE = 16
+_LISTED = 3
 
 
-def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path) -> list[Source]:
+def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | None = None) -> list[Source]:
     """`exclude` is the output folder, which may lie inside an input folder."""
-    files = {file for path in paths for file in _expand(path, options, exclude)}
-    return [_source(file, options) for file in sorted(files)]
+    found = Found()
+    for path in paths:
+        discover(path, options, exclude, found)
+    # Sorted and told apart by their public names, so that credentials decide nothing.
+    chosen = {public_name(location): location for location in sorted(_data_files(found, options))}
+    _report(found.left_out)
+
+    def describe(name: str) -> Source:
+        return _source(name, chosen[name], found.details.get(chosen[name], {}), options)
+
+    if not any(map(is_url, chosen)):
+        return list(map(describe, sorted(chosen)))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(describe, sorted(chosen)))
 
 
 def current_stamp(source: Source, options: ReadOptions) -> tuple[int, str]:
     """The file's size and stamp as they are now."""
-    now = _source(source.path, options)
-    return now.size, now.stamp
+    return _size_and_stamp(source.location, {}, options)
 
 
 def change_times(sources: Sequence[Source]) -> list[int]:
     """Unlike a modification time, a local file's change time cannot be set back."""
-    return [Path(source.path).stat().st_ctime_ns for source in sources]
+    return [0 if is_url(source.path) else _status(source.location).st_ctime_ns for source in sources]
 
 
-def _expand(path: str, options: ReadOptions, exclude: Path) -> Iterator[str]:
-    pattern = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
-    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH110, PTH207
-    if not matches:
-        raise InputError(f"No file matches {brief(path, 200)}. Check the path, or give texts as {{'text': ...}}.")
-    for match in map(Path, matches):
-        inside = [p for p in match.rglob("[!.]*") if p.is_file()] if match.is_dir() else [match]
-        files = [str(file) for file in inside if not file.is_relative_to(exclude)]
-        if match.is_dir() and not options.input_format:
-            known = [file for file in files if _suffixes(file)[0] in _FORMATS]
-            if len(known) < len(files):
-                warn(f"Left out {len(files) - len(known)} files of unknown format in {match}.")
-            files = known
-        yield from files
+def _data_files(found: Found, options: ReadOptions) -> set[str]:
+    files = set(found.named)
+    # A glob that matches nothing known gets the error that names input_format.
+    any_known = any(map(formats.named_format, found.matched))
+    for location in found.matched | found.inside:
+        in_folder = location not in found.matched
+        if location in found.named:
+            continue
+        if in_folder and options.input_format != "text" and formats.describes_data(location):
+            found.leave_out(location, "not data")
+        elif options.input_format or formats.named_format(location, in_folder=in_folder):
+            files.add(location)
+        elif in_folder or any_known:
+            found.leave_out(location, "of unknown format; input_format reads them")
+        else:
+            files.add(location)
+    return files
 
 
-def _suffixes(path: str) -> tuple[str, str | None]:
-    name = PurePosixPath(path.lower())
-    compression = _COMPRESSIONS.get(name.suffix)
-    return (name.with_suffix("") if compression else name).suffix, compression
+def _report(left_out: Mapping[str, set[str]]) -> None:
+    for reason, locations in sorted(left_out.items()):
+        listed = ", ".join(brief(public_name(location), 200) for location in sorted(locations)[:_LISTED])
+        more = f" and {len(locations) - _LISTED:,} more" if len(locations) > _LISTED else ""
+        warn(f"Left out {listed}{more} ({reason}).")
 
 
-def _source(path: str, options: ReadOptions) -> Source:
-    suffix, compression = _suffixes(path)
-    kind = options.input_format or _FORMATS.get(suffix) or ("text" if suffix in _OTHER_TEXT else None)
+def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOptions) -> Source:
+    size, stamp = _size_and_stamp(location, listed, options)
+    extension, compression = formats.extensions(location)
+    kind = options.input_format or formats.named_format(location)
     if kind is None:
-        raise InputError(f"{path}: the extension {suffix!r} names no known format. Give input_format.")
-    try:
+        raise InputError(
+            f"{name}: the extension {extension!r} names no known format. Give input_format: "
+            "'jsonl', 'json', 'parquet', 'csv', 'tsv', 'text' or 'arrayrecord'."
+        )
+    source = Source(name, size, stamp, kind, compression, None if location == name else location)
+    if kind == "json":
+        with open_text(Span(source, size), options, Ledger()) as stream:
+            if holds_lines(stream.head, in_doubt=False):
+                return replace(source, format="jsonl")
+    return source
+
+
+def _size_and_stamp(location: str, listed: Mapping[str, Any], options: ReadOptions) -> tuple[int, str]:
+    """The stamp is empty where a server offers none."""
+    if not is_url(location):
+        status = _status(location)
+        return status.st_size, str(status.st_mtime_ns)
+    # Only an ETag is sure to be spelt alike in a listing and in a file's own details.
+    if not listed.get("ETag"):
+        with explained(location, options):
+            system, path = file_system(location, options)
+            system.invalidate_cache()
+            listed = system.info(path)
+    details = {str(key).lower(): value for key, value in listed.items()}
+    stamp = next((details[key] for key in (*_STAMP_KEYS, *_LAST_RESORT_KEYS) if details.get(key)), "")
+    return details.get("size") or 0, str(stamp.timestamp() if isinstance(stamp, datetime) else stamp)
+
+
+def _status(path: str) -> os.stat_result:
+    with explained(path, ReadOptions()):
         status = Path(path).stat()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    return Source(path, status.st_size, str(status.st_mtime_ns), kind, compression)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(
+                f"{public_name(path)} is a pipe or a device, which cannot be read twice. "
+                "Save its content to a file, or give the records as an iterable."
+            )
+        if not os.access(path, os.R_OK):
+            Path(path).open("rb").close()  # For the system's own words.
+    return status

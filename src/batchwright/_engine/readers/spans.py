@@ -1,118 +1,130 @@
 """Cutting files into spans that can be read on their own, and reading one."""
 
-import bz2
-import csv
-import gzip
-import io
-import json
-import lzma
-from collections.abc import Collection, Generator, Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any
-
-import msgspec
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import replace
 
 from batchwright._engine.core.errors import InputError
-from batchwright._engine.core.ledger import Ledger
-from batchwright._engine.readers import tables
-from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span, column_key
-from batchwright._engine.readers.streams import open_text
+from batchwright._engine.core.ledger import Ledger, RecordError
+from batchwright._engine.readers import json_arrays, json_lines, parquet, tables, text_files
+from batchwright._engine.readers.locations import is_http, is_url, open_file
+from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span
+from batchwright._engine.readers.streams import open_text, unpacked_copy
 
-# What each of the readers' counts means, as "<count> <text>".
-NOTICES: dict[str, str] = {}
+# What each of the readers' counts means, as "<count> <text>". The other counts are no cause for a warning.
+NOTICES: dict[str, str] = {
+    "empty_files": "files held no record",
+    "windows_1252_texts": "lines or texts were not UTF-8, and were read as Windows-1252. "
+    "If that is wrong, give encoding",
+    "utf16_files": "files had no byte-order mark, and were read as UTF-16. If that is wrong, give encoding",
+    "cr_files": "files ended their lines with CR alone, which became LF",
+    "guessed_delimiters": "tables were read with another delimiter than their extension names. "
+    "If that is wrong, give delimiter",
+    "title_rows": "rows above a table's header were left out. If that is wrong, give header_line",
+    "repeated_headers": "rows repeated a table's header, and were left out",
+    "renamed_columns": "columns had the name of an earlier one, and got their position added, as in 'text.3'",
+    "spaced_tables": "tables had a space after each delimiter, which was removed",
+    "quoted_tables": "tab-separated tables were read with quotation marks enclosing cells. "
+    "If the marks are text, give quoting='none'",
+    "unquoted_tables": "tab-separated tables were read with quotation marks as text. "
+    "If the marks enclose cells, give quoting='csv'",
+}
 
 
 def split_source(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
-    if source.format != "jsonl" or source.compression or source.size <= target_bytes:
-        return [Span(source, source.size)]
+    whole = [Span(source, source.size)]
+    if source.size <= target_bytes:
+        return whole
+    if source.format == "parquet":
+        return parquet.split(source, target_bytes, options)
+    if source.format == "arrayrecord":
+        from batchwright._engine.readers import array_records
+
+        return whole if _needs_copy(source) else array_records.split(source, target_bytes, options)
+    if not _has_a_record_a_line(source, options) or not _serves_ranges(source, options):
+        return whole
     starts = range(0, source.size, target_bytes)
     return [Span(source, min(target_bytes, source.size - start), start, start + target_bytes) for start in starts]
 
 
 def records_before(span: Span, options: ReadOptions) -> int:
     """The lines or rows of the file that lie before the span. It may read them all, so it is for errors only."""
-    if span.start == 0:
-        return 0
-    with Path(span.source.path).open("rb") as file:
-        return file.read(span.start - 1).count(b"\n") + 1
+    if span.start == 0 or span.source.format == "arrayrecord":
+        return span.start
+    if span.source.format == "parquet":
+        return parquet.rows_before(span, options)
+    with open_file(span.source, options) as file:
+        sizes = (min(BATCH_BYTES, span.start - 1 - done) for done in range(0, span.start - 1, BATCH_BYTES))
+        return 1 + sum(file.read(size).count(b"\n") for size in sizes)
 
 
 def read_span(
     span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger
 ) -> Generator[Records, None, None]:
     """`wanted` holds the `column_key`s that are needed; columnar formats may leave out the others."""
-    source = span.source
-    if source.format in ("csv", "tsv"):
-        with open_text(span, options, ledger) as stream:
-            yield from tables.read(stream)
-        return
-    try:
-        with Path(source.path).open("rb") as raw:
-            file = _decompressed(raw, source.compression)
-            if source.format == "jsonl":
-                yield from _jsonl(file, span, ledger)
-            else:
-                yield from _batched(_whole(file, source, options, wanted))
-    except (OSError, EOFError, ValueError, csv.Error) as error:
-        raise InputError(f"{source.path}: {error}") from None
+    skipped, is_empty = ledger.counts["skipped_records"], span.stop is None
+    for records in _read(span, options, wanted, ledger):
+        is_empty &= not records.values
+        yield records
+    ledger.count("empty_files", is_empty and skipped == ledger.counts["skipped_records"])
 
 
-def _decompressed(raw: IO[bytes], compression: str | None) -> Any:
-    if compression == "zstd":
-        import zstandard
-
-        return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True))
-    openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-    return openers[compression](raw) if compression else raw
-
-
-def _jsonl(file: IO[bytes], span: Span, ledger: Ledger) -> Iterator[Records]:
-    position, number, decode = span.start, 0, msgspec.json.Decoder().decode
-    if position:
-        file.seek(position - 1)
-        position += len(file.readline()) - 1
-    while span.stop is None or position < span.stop:
-        chunk = file.read(BATCH_BYTES if span.stop is None else min(BATCH_BYTES, span.stop - position))
-        if not chunk:
-            break
-        if not chunk.endswith(b"\n"):
-            chunk += file.readline()
-        position += len(chunk)
-        values, numbers = [], []
-        for line in chunk.removesuffix(b"\n").split(b"\n"):
-            number += 1
-            try:
-                values.append(decode(line))
-            except (ValueError, msgspec.DecodeError):
-                if not line.strip():
-                    continue
-                try:
-                    values.append(json.loads(line))
-                except ValueError as error:
-                    ledger.reject(number, f"this is not JSON ({error})")
-                    continue
-            numbers.append(number)
-        yield Records(values, numbers, number, min(position - span.start, span.size))
-
-
-def _whole(file: IO[bytes], source: Source, options: ReadOptions, wanted: Collection[str] | None) -> Iterator[Any]:
-    if source.format == "parquet":
-        import pyarrow.parquet
-
-        parquet = pyarrow.parquet.ParquetFile(file)
-        names = [name for name in parquet.schema_arrow.names if wanted and column_key(name) in wanted] or None
-        for batch in parquet.iter_batches(256, columns=names):
-            yield from batch.to_pylist()
-        return
-    text = io.TextIOWrapper(file, options.encoding or "utf-8-sig", newline="")
-    if source.format == "json":
-        yield from json.load(text)
-    elif source.format == "text":
-        yield {"text": text.read().replace("\r\n", "\n")}
+def _read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger) -> Iterator[Records]:
+    kind = span.source.format
+    if kind == "parquet":
+        yield from parquet.read(span, options, wanted, ledger)
+    elif kind == "arrayrecord":
+        yield from _read_array_records(span, options, wanted, ledger)
     else:
-        yield from csv.DictReader(text, delimiter=options.delimiter or ("\t" if source.format == "tsv" else ","))
+        with open_text(span, options, ledger) as stream:
+            if kind == "text":
+                yield from text_files.read(stream)
+            elif kind in ("csv", "tsv"):
+                yield from tables.read(stream)
+            elif kind == "jsonl" and (span.stop is not None or json_lines.holds_lines(stream.head, in_doubt=True)):
+                yield from json_lines.read(stream)
+            else:
+                yield from json_arrays.read(stream)
 
 
-def _batched(records: Iterable[Any]) -> Iterator[Records]:
-    values = list(records)
-    yield Records(values, list(range(1, len(values) + 1)), len(values))
+def _read_array_records(
+    span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger
+) -> Iterator[Records]:
+    from batchwright._engine.readers import array_records
+
+    if not _needs_copy(span.source):
+        yield from array_records.read(span, options, wanted, ledger)
+        return
+    with unpacked_copy(span.source, options) as copy:
+        local = replace(span.source, path=str(copy), compression=None, private=None)
+        try:
+            yield from array_records.read(replace(span, source=local), options, wanted, ledger)
+        except RecordError:
+            raise
+        except InputError as error:
+            raise InputError(str(error).replace(local.path, span.source.path)) from None
+
+
+def _needs_copy(source: Source) -> bool:
+    """The ArrayRecord library reads local paths alone."""
+    return bool(source.compression or source.private or is_url(source.path))
+
+
+def _has_a_record_a_line(source: Source, options: ReadOptions) -> bool:
+    """And whether each LF in the stored bytes ends a line."""
+    if source.format != "jsonl" and (source.format, options.split) != ("text", "line"):
+        return False
+    with open_text(Span(source, source.size), options, Ledger()) as stream:
+        is_lines = source.format == "text" or json_lines.holds_lines(stream.head, in_doubt=True)
+        # Only a whole file can be counted as empty.
+        return stream.is_verbatim and is_lines and bool(stream.head.decode(errors="replace").strip())
+
+
+def _serves_ranges(source: Source, options: ReadOptions) -> bool:
+    if not is_http(source.location):
+        return "::" not in source.path  # A file in an archive is unpacked from its start.
+    try:
+        with open_file(source, options) as file:
+            file.seek(source.size - 1)
+            return len(file.read(1)) == 1
+    except InputError:
+        return False

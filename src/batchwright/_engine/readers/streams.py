@@ -2,10 +2,12 @@
 
 import codecs
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
+from pathlib import Path
 from typing import IO
 
 from batchwright._engine.core.errors import InputError, brief
@@ -25,7 +27,16 @@ _NOT_TEXT = {
     b"\x1f\x8b\x08": "compressed twice. Decompress it once",
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
+_JUDGED_CHUNKS = 256
 _FIRST_END_IS_CR = re.compile(rb"[^\r\n]*\r[^\r\n]")
+
+
+class UndecodableError(ValueError):
+    """Its text is the reason to reject the record."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(reason)
+        self.position = position
 
 
 class TextStream:
@@ -45,7 +56,7 @@ class TextStream:
         return min(self._read, self.span.size)
 
     def decode(self, data: bytes) -> str:
-        """One record or line. Raises a ValueError whose text is the reason to reject it."""
+        """One record or line. Raises an `UndecodableError`."""
         try:
             # Half a UTF-16 pair is repaired and counted later, unless it marks what `to_utf8` could not decode.
             return data.decode(errors="surrogatepass" if self._encoding in (None, "utf-8") else "strict")
@@ -53,7 +64,7 @@ class TextStream:
             at = error.start
         if self._encoding not in (None, "utf-8"):
             before = data[max(at - 20, 0) : at].decode(errors="ignore")
-            raise ValueError(f"the bytes after {brief(before)} are not {self._encoding}; check encoding")
+            raise UndecodableError(at, f"the bytes after {brief(before)} are not {self._encoding}; check encoding")
         if self.is_windows_1252:
             try:
                 text = data.decode("cp1252")
@@ -62,9 +73,10 @@ class TextStream:
             else:
                 self.ledger.count("windows_1252_texts")
                 return text
-        raise ValueError(
+        raise UndecodableError(
+            at,
             f"the byte 0x{data[at]:02x} in {brief(data[max(at - 12, 0) : at + 8])} is not UTF-8; "
-            "if the whole file has another encoding, give encoding"
+            "if the whole file has another encoding, give encoding",
         )
 
     @cached_property
@@ -72,7 +84,7 @@ class TextStream:
         """Judged from the file's start, so that all its spans agree."""
         source = self.span.source
         with open_text(Span(source, source.size), self.options, Ledger()) as whole:
-            return whole._encoding is None and decoding.looks_like_windows_1252(whole.chunks)
+            return whole._encoding is None and decoding.looks_like_windows_1252(islice(whole.chunks, _JUDGED_CHUNKS))
 
     def _stored(self) -> Iterator[bytes]:
         size = HEAD_BYTES
@@ -131,6 +143,18 @@ class TextStream:
 def open_text(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[TextStream]:
     with named(span.source), open_file(span.source, options, seekable=span.stop is not None) as file:
         yield TextStream(file, span, options, ledger)
+
+
+@contextmanager
+def unpacked_copy(source: Source, options: ReadOptions) -> Iterator[Path]:
+    """A local, uncompressed file, for formats that cannot be read as a stream."""
+    with tempfile.NamedTemporaryFile(prefix="batchwright-") as copy:
+        with named(source), open_file(source, options, seekable=False) as file:
+            head, chunks = peek(iter(lambda: file.read(BATCH_BYTES), b""))
+            compression = detect_compression(head, source)
+            copy.writelines(decompress(chunks, compression) if compression else chunks)
+            copy.flush()
+        yield Path(copy.name)
 
 
 @contextmanager

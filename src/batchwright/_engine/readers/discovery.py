@@ -1,0 +1,162 @@
+"""Finding the files that paths, globs, folders and URLs stand for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from batchwright._engine.core.errors import InputError, brief
+from batchwright._engine.readers.locations import explained, file_system, is_http, is_url, public_name
+from batchwright._engine.readers.model import ReadOptions
+
+_WILDCARD = re.compile(r"[*?\[]")
+_STORE_BUILD = re.compile(r"build-[0-9a-f]{16}")
+_STORE_MANIFEST = "manifest.json"
+_TOOL_FOLDERS = ("__MACOSX", "__pycache__", "_temporary")
+# What a desktop or a job leaves in every folder is not worth a warning.
+_LITTER = re.compile(r"\.DS_Store|\._.*|\..*\.crc|\.batchwright\.lock|_SUCCESS|Thumbs\.db|desktop\.ini")
+
+
+@dataclass
+class Found:
+    """`named` files were asked for outright, `matched` ones by a glob, and `inside` ones lie in a folder.
+
+    `details` holds what a remote listing said about them, and `left_out` the names that each reason applies to.
+    """
+
+    named: set[str] = field(default_factory=set)
+    matched: set[str] = field(default_factory=set)
+    inside: set[str] = field(default_factory=set)
+    details: dict[str, dict[str, Any]] = field(default_factory=dict)
+    left_out: dict[str, set[str]] = field(default_factory=dict)
+
+    def leave_out(self, location: str, reason: str) -> None:
+        self.left_out.setdefault(reason, set()).add(location)
+
+
+def discover(given: str, options: ReadOptions, exclude: Path | None, found: Found) -> None:
+    """Add what one argument stands for. `exclude` is the output folder, which may lie inside an input folder."""
+    if not given or "\0" in given:
+        raise _no_match(given)
+    if given.startswith(("file://", "local://")):
+        given = file_system(given, ReadOptions())[1]
+    if is_url(given):
+        with explained(given, options):
+            _discover_remote(given, options, found)
+    else:
+        _discover_local(given, exclude, found)
+
+
+def _discover_local(given: str, exclude: Path | None, found: Found) -> None:
+    path = Path(os.path.abspath(os.path.expanduser(given)))  # noqa: PTH100, PTH111 (these follow no links)
+    if os.path.lexists(path):
+        matches, files = [path], found.named
+    else:
+        # Brackets in the name of a folder that exists are no pattern.
+        base = next(parent for parent in path.parents if os.path.lexists(parent))
+        with explained(str(base), ReadOptions()):
+            names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+            if not names and base.is_dir():
+                next(base.iterdir(), None)  # It may be unreadable.
+        matches, files = [base / name for name in sorted(names)], found.matched
+        if not matches:
+            raise _no_match(given)
+    walked: set[str] = set()
+    for match in matches:
+        if os.path.isdir(match):  # noqa: PTH112 (this one never raises)
+            found.inside.update(map(str, _walk(match, exclude, found, walked)))
+        elif files is found.named or not _belongs_to_store(match, exclude, found):
+            files.add(str(match))
+
+
+def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) -> Iterator[Path]:
+    """Links are followed, but no folder is entered twice."""
+    if (real := os.path.realpath(folder)) in walked:
+        return
+    walked.add(real)
+    if exclude is not None and real == os.path.realpath(exclude) and not _STORE_BUILD.fullmatch(folder.name):
+        return
+    if any(map(_STORE_BUILD.fullmatch, folder.parts)):
+        _belongs_to_store(folder, exclude, found)
+        return
+    with explained(str(folder), ReadOptions()), os.scandir(folder) as listing:
+        entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    for name, is_folder in entries:
+        entry = folder / name
+        if _LITTER.fullmatch(name):
+            continue
+        if _is_hidden(name):
+            found.leave_out(str(entry), "hidden")
+        elif is_folder:
+            yield from _walk(entry, exclude, found, walked)
+        elif name != _STORE_MANIFEST or not _belongs_to_store(entry, exclude, found):
+            yield entry
+
+
+def _belongs_to_store(path: Path, exclude: Path | None, found: Found) -> bool:
+    if exclude is not None and path.is_relative_to(exclude):
+        return True
+    store = next((own.parent for own in (path, *path.parents) if _STORE_BUILD.fullmatch(own.name)), None)
+    if path.name == _STORE_MANIFEST and any(_STORE_BUILD.fullmatch(own.name) for own in path.parent.glob("build-*")):
+        store = path.parent
+    if store is not None:
+        found.leave_out(str(store), "a store")
+    return store is not None
+
+
+def _discover_remote(url: str, options: ReadOptions, found: Found) -> None:
+    system, path = file_system(url, options)
+    system.invalidate_cache()
+    if is_http(url):  # The web has no listings, and its ? begins a query.
+        found.named.add(url)
+        return
+    first, chained, rest = url.partition("::")
+    wildcard = _WILDCARD.search(path)
+    if wildcard and not system.exists(path):
+        root = path[: path.rfind("/", 0, wildcard.start()) + 1]
+        matches = system.glob(path, detail=True)
+    elif system.isdir(path):
+        root, matches = path.rstrip("/") + "/" * bool(path), {path: {"type": "directory"}}
+    else:
+        try:
+            system.info(path)
+        except FileNotFoundError:
+            raise _no_match(url) from None
+        found.named.add(url)
+        return
+    if not matches:
+        raise _no_match(url)
+    # A listing's names lack the protocol, and often the host and the login.
+    base = first.rstrip("/").removesuffix(path.rstrip("/")[len(root) :]) if wildcard else first
+    base += "" if base.endswith("/") else "/"
+    listed = {name: (detail, found.matched) for name, detail in matches.items() if detail["type"] != "directory"}
+    for folder in matches.keys() - listed.keys():
+        listed |= {name: (detail, found.inside) for name, detail in system.find(folder, detail=True).items()}
+    stores = {name[: build.start()] for name in listed if (build := _STORE_BUILD.search(name))}
+    asked = set(path.split("/"))
+    for name, (detail, files) in listed.items():
+        parts = name.removeprefix(root).split("/")
+        location = base + "/".join(parts) + chained + rest
+        hidden = next((index for index, part in enumerate(parts) if _is_hidden(part) and part not in asked), None)
+        if not parts[-1] or _LITTER.fullmatch(parts[-1]):
+            continue  # An empty name marks a folder.
+        if hidden is not None:
+            found.leave_out(base + "/".join(parts[: hidden + 1]), "hidden")
+        elif any(map(_STORE_BUILD.fullmatch, parts)) or name.removesuffix(_STORE_MANIFEST) in stores:
+            store = _STORE_BUILD.split(name)[0].removesuffix(_STORE_MANIFEST)
+            found.leave_out(base + store.removeprefix(root), "a store")
+        else:
+            files.add(location)
+            found.details[location] = detail
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _TOOL_FOLDERS
+
+
+def _no_match(given: str) -> InputError:
+    name = brief(public_name(given), 200)
+    return InputError(f"No file matches {name}. Check the path, or give texts as {{'text': ...}}.")

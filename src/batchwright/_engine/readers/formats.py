@@ -1,0 +1,49 @@
+"""What a file's name says about it."""
+
+import re
+from pathlib import PurePosixPath
+
+from batchwright._engine.readers.compression import EXTENSIONS
+from batchwright._engine.readers.locations import is_url, without_query
+from batchwright._engine.readers.model import InputFormat
+
+_DATA: dict[str, InputFormat] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".jsonlines": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".txt": "text",
+    ".array_record": "arrayrecord",
+    ".arrayrecord": "arrayrecord",
+    ".arecord": "arrayrecord",
+}
+# These are text when asked for, but in a folder they usually describe the data.
+_OTHER_TEXT = {".md", ".rst", ".py", ".text"}
+_SHARD = re.compile(r"-\d+-of-\d+$")
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?|dataset_(infos?|dict)\.json", re.I)
+
+
+def file_name(location: str) -> str:
+    return PurePosixPath(without_query(location.partition("::")[0]) if is_url(location) else location).name
+
+
+def extensions(location: str) -> tuple[str, str | None]:
+    """The format's extension, and the compression that follows it."""
+    name = _SHARD.sub("", file_name(location).lower().strip())
+    stem, dot, last = name.rpartition(".")
+    compression = EXTENSIONS.get(dot + last)
+    return PurePosixPath(_SHARD.sub("", stem) if compression else name).suffix, compression
+
+
+def named_format(location: str, *, in_folder: bool = False) -> InputFormat | None:
+    extension = extensions(location)[0]
+    return _DATA.get(extension) or ("text" if extension in _OTHER_TEXT and not in_folder else None)
+
+
+def describes_data(location: str) -> bool:
+    return _DESCRIPTION.fullmatch(file_name(location)) is not None

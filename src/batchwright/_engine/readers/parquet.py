@@ -1,0 +1,142 @@
+"""Parquet, by row groups and only the columns that are needed."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from batchwright._engine.core.errors import brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers.arrow_values import restorer
+from batchwright._engine.readers.batching import Bad, Item, batched, too_large
+from batchwright._engine.readers.compression import check_expansion, detect_compression
+from batchwright._engine.readers.locations import open_file
+from batchwright._engine.readers.model import BATCH_BYTES, FileError, ReadOptions, Records, Source, Span, column_key
+from batchwright._engine.readers.streams import named, unpacked_copy
+
+_FIRST_ROWS, _MOST_ROWS = 8, 1024
+_UNREADABLE_VALUE = (ValueError, OverflowError)
+
+
+def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
+    with named(source), open_file(source, options) as file:
+        if detect_compression(file.read(16), source):
+            return [Span(source, source.size)]
+    with _opened(source, options) as parquet:
+        metadata = parquet.metadata
+        sizes = [_sizes(metadata.row_group(index), None)[0] for index in range(metadata.num_row_groups)]
+    spans, start, size = [], 0, 0
+    for index, own in enumerate(sizes):
+        if size and size + own > target_bytes:
+            spans.append(Span(source, size, start, index))
+            start, size = index, 0
+        size += own
+    return (
+        [*spans, Span(source, size, start, len(sizes))] if spans and metadata.num_rows else [Span(source, source.size)]
+    )
+
+
+def rows_before(span: Span, options: ReadOptions) -> int:
+    with _opened(span.source, options) as parquet:
+        return sum(parquet.metadata.row_group(index).num_rows for index in range(span.start))
+
+
+def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger) -> Iterator[Records]:
+    with _opened(span.source, options) as parquet:
+        groups = range(span.start, parquet.num_row_groups if span.stop is None else span.stop)
+        total = sum(parquet.metadata.row_group(index).num_rows for index in groups)
+        present = parquet.schema_arrow.names
+        names = [name for name in present if wanted is None or column_key(name) in wanted]
+        # If a column is missing, the message lists the others.
+        blank = dict.fromkeys(present if wanted is not None and len(names) < len(wanted) else ())
+        number = 0
+
+        def records() -> Iterator[Item]:
+            nonlocal number
+            for batch in _batches(parquet, groups, names or present[:1]):
+                size = batch.nbytes // max(batch.num_rows, 1)
+                for row in _rows(batch, options, ledger):
+                    number += 1
+                    yield number, blank | row if blank and isinstance(row, dict) else row, size
+
+        yield from batched(records(), ledger, lambda: span.size * number // max(total, 1))
+        if number != total:
+            raise FileError(f"it holds {number:,} rows where its footer says {total:,}. Fetch or write it again")
+
+
+@contextmanager
+def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with named(source), open_file(source, options) as file, ExitStack() as stack:
+        if detect_compression(file.read(16), source):
+            file = stack.enter_context(stack.enter_context(unpacked_copy(source, options)).open("rb"))
+        try:
+            # Without a buffer size, a whole column of a row group is read at once.
+            yield pyarrow.parquet.ParquetFile(
+                file, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+        except (pyarrow.ArrowException, UnicodeError, OSError) as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            reason = brief(str(error).strip(), 200)
+            raise FileError(f"it is damaged, or is not Parquet ({reason}). Fetch or write it again") from None
+
+
+def _sizes(group: Any, names: list[str] | None) -> tuple[int, int]:
+    """The stored and the expanded bytes of a row group's columns."""
+    columns = [group.column(index) for index in range(group.num_columns)]
+    if names is not None:
+        prefixes = tuple(f"{name}." for name in names)
+        columns = [column for column in columns if f"{column.path_in_schema}.".startswith(prefixes)]
+    return sum(own.total_compressed_size for own in columns), sum(own.total_uncompressed_size for own in columns)
+
+
+def _batches(parquet: Any, groups: range, names: list[str]) -> Iterator[Any]:
+    for index in groups:
+        group = parquet.metadata.row_group(index)
+        stored, expanded = _sizes(group, names)
+        check_expansion(expanded, stored)
+        most = max(1, min(_MOST_ROWS, BATCH_BYTES * group.num_rows // max(expanded, 1)))
+        for batch in parquet.iter_batches(min(_FIRST_ROWS, most), [index], names, use_threads=False):
+            yield batch
+            # A dictionary hides how large the rows are, so the batches grow only while they stay small.
+            fitting = BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1)
+            parquet.reader.set_batch_size(max(1, min(most, fitting, 4 * batch.num_rows)))
+
+
+def _rows(batch: Any, options: ReadOptions, ledger: Ledger) -> Iterator[dict[str, Any] | Bad]:
+    if batch.nbytes <= options.max_record_bytes:
+        try:
+            rows = _as_records(batch, ledger)
+        except _UNREADABLE_VALUE:
+            pass
+        else:
+            yield from rows
+            return
+    for index in range(batch.num_rows):
+        row = batch.slice(index, 1)
+        try:
+            yield Bad(too_large(options)) if _row_bytes(row) > options.max_record_bytes else _as_records(row, ledger)[0]
+        except _UNREADABLE_VALUE as error:
+            yield Bad(f"a value cannot be read ({brief(str(error), 120)})")
+
+
+def _row_bytes(row: Any) -> int:
+    # A slice of a dictionary column counts the whole dictionary.
+    return sum((own.dictionary_decode() if hasattr(own, "dictionary") else own).nbytes for own in row.columns)
+
+
+def _as_records(batch: Any, ledger: Ledger) -> list[dict[str, Any]]:
+    import pyarrow
+
+    columns = []
+    for column in batch.columns:
+        # Python's dates have a smaller range and precision, and no schema reads them.
+        is_time = pyarrow.types.is_timestamp(column.type) or pyarrow.types.is_date(column.type)
+        columns.append((column.cast(pyarrow.string()) if is_time else column).to_pylist())
+    for index, column in enumerate(batch.columns):
+        if restore := restorer(column.type, ledger, decode_json=True):
+            columns[index] = list(map(restore, columns[index]))
+    names = batch.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
