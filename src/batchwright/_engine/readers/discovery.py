@@ -61,9 +61,14 @@ def _discover_local(given: str, exclude: Path | None, found: Found) -> None:
             names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
             if not names and base.is_dir():
                 next(base.iterdir(), None)  # It may be unreadable.
-        matches, files = [base / name for name in sorted(names)], found.matched
-        if not matches:
+        if not names:
             raise _no_match(given)
+        matches, files = [], found.matched
+        for name in map(Path, sorted(names)):
+            if any(part in _TOOL_FOLDERS and part not in path.parts for part in name.parts):
+                found.leave_out(str(base / name), "hidden")
+            elif not _LITTER.fullmatch(name.name):
+                matches.append(base / name)
     walked: set[str] = set()
     for match in matches:
         if os.path.isdir(match):  # noqa: PTH112 (this one never raises)

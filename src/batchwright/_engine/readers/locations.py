@@ -92,6 +92,7 @@ def open_file(source: Source, options: ReadOptions, *, seekable: bool = True) ->
 
 def _scrubbed(message: str, url: str, options: ReadOptions) -> str:
     logins = [login.rstrip("@").split(":", 1)[-1] for login in _LOGIN.findall(url)]
+    logins += [piece for login in logins for piece in login.split("/")]  # A file system may cut a URL there.
     values = [pair.partition("=")[2] for query in _QUERY.findall(url) for pair in query.split("&")]
     secrets = {
         form for text in (*logins, *values, *_secrets(options.storage_options)) for form in (text, unquote(text))

@@ -57,8 +57,10 @@ def _data_files(found: Found, options: ReadOptions) -> set[str]:
     files = set(found.named)
     # A glob that matches nothing known gets the error that names input_format.
     any_known = any(map(formats.named_format, found.matched))
+    # A glob that also matches data files, as "data/*" does, was not after their README.
+    any_data = any(formats.named_format(location) not in (None, "text") for location in found.matched)
     for location in found.matched | found.inside:
-        in_folder = location not in found.matched
+        in_folder = any_data or location not in found.matched
         if location in found.named:
             continue
         if in_folder and options.input_format != "text" and formats.describes_data(location):

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from batchwright._engine.readers.batching import Bad
 from batchwright._engine.readers.lines import without_end
@@ -10,7 +11,7 @@ from batchwright._engine.readers.model import FileError, ReadOptions, column_key
 from batchwright._engine.readers.table_rows import Dialect, Lines, RowReader, is_blank
 
 _DELIMITERS = ",\t;|"
-_ROWS, _MOST_TITLE_ROWS, _LONGEST_NAME = 200, 30, 64
+_ROWS, _MOST_TITLE_ROWS, _LONGEST_NAME, _LONGEST_LINE = 200, 30, 64, 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*', re.I)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/-]*\s*")
 # A row with one of these is taken for the header sooner than a title of the same shape.
@@ -37,12 +38,15 @@ def find_layout(window: list[str], default: str, options: ReadOptions) -> Layout
     hint = _EXCEL_HINT.fullmatch(window[0]) if window and not options.header_line else None
     if hint:
         window = ["\n", *window[1:]]
+    # Each candidate parses the window, which a huge line would make slow.
+    window = [*(line[:_LONGEST_LINE] for line in window[:1]), *takewhile(lambda s: len(s) < _LONGEST_LINE, window[1:])]
+    text = "".join(window)
     given = options.delimiter or (hint and hint[1])
     candidates = [
         _try(window, Dialect(delimiter, quoted, spaced), options.header_line is None)
-        for delimiter in given or dict.fromkeys(default + _DELIMITERS)
+        for delimiter in given or dict.fromkeys([default, *(own for own in _DELIMITERS if own in text)])
         for quoted in _quotings(delimiter, options)
-        for spaced in ((False, True) if delimiter not in " \t" and f"{delimiter} " in "".join(window) else (False,))
+        for spaced in ((False, True) if delimiter not in " \t" and f"{delimiter} " in text else (False,))
     ]
     _, layout = max(candidates, key=lambda candidate: candidate[0])  # The first wins a tie.
     if options.header_line == 0 and layout.dialect.spaced:  # Only a header shows that the spaces are layout.
@@ -125,13 +129,16 @@ def _header_index(rows: list[_Row]) -> int:
     # The first column may be an unnamed index.
     used = [column for column in range(width > 1, width) if any(cells[column].strip() for cells in later)]
     top = rows[:_MOST_TITLE_ROWS]
-    full = [len(cells) > max(used, default=0) and all(cells[column].strip() for column in used) for _, cells in top]
-    for index, (number, cells) in enumerate(top):
-        if _has_usual_name(cells):
-            apart = index and number > top[index - 1][0] + 1
-            if not index or (_are_names(cells) and (apart or not any(full[:index]))):
-                return index
-            break
+    least = max(used, default=min(width - 1, 1)) + 1
+    full = [len(cells) >= least and all(cells[column].strip() for column in used) for _, cells in top]
+    usual = [index for index, (_, cells) in enumerate(top) if _has_usual_name(cells)]
+    for index in usual:
+        number, cells = top[index]
+        apart = index and number > top[index - 1][0] + 1 and not any(full[own] for own in usual if own < index)
+        if full[index] and (not index or (_are_names(cells) and (apart or not any(full[:index])))):
+            return index
+    if usual[:1] == [0]:
+        return 0
     first = full.index(True) if any(full) else 0
     return first if _are_names(top[first][1]) else 0
 

@@ -12,8 +12,10 @@ from itertools import chain
 from batchwright._engine.core.errors import brief
 from batchwright._engine.readers.batching import Bad
 from batchwright._engine.readers.lines import BadLine, utf8_size, without_end
+from batchwright._engine.readers.model import FileError
 
 _INSIDE = re.compile(r'[^"]*+(?:""[^"]*+)*+')
+_MOST_LINES = 1_000_000  # In one row.
 _AS_TEXT = "if quotation marks are part of the text, give quoting='none'"
 _WINDOW_LINES, _WINDOW_CHARACTERS = 1000, 1 << 20
 
@@ -92,6 +94,8 @@ class RowReader:
                 inside = _inside(line, at + 1)
                 pieces = [inside[0]]
                 while inside.end() == len(line):
+                    if len(further) == _MOST_LINES:
+                        return self._retreat(further, f"a quotation is still open after {_MOST_LINES:,} lines")
                     following = None if self._lines.number < self._doomed_before else self._lines.take()
                     if following is None:
                         return self._retreat(further, f"the quotation mark in {brief(first, 40)} is never closed")
@@ -120,13 +124,15 @@ class RowReader:
         return Bad(f"{reason}; {_AS_TEXT}")
 
     def _pass_over(self, further: list[str]) -> Bad:
-        """Pieces of a huge cell must not become rows."""
-        marks = 1 + sum(line.count('"') for line in further)
+        """Pieces of a huge cell must not become rows, nor may the rest of a file pass for one bad row."""
+        first, marks = self._lines.number - len(further), 1 + sum(line.count('"') for line in further)
         further.clear()
-        while marks % 2 and (line := self._lines.take()) is not None:
+        too_large = f"is larger than max_record_bytes ({self._limit:,})"
+        while marks % 2:
+            if self._lines.number - first >= _MOST_LINES or (line := self._lines.take()) is None:
+                raise FileError(f"the row on line {first:,} {too_large}, and its quotation has no end; {_AS_TEXT}")
             marks += line.count('"')
-        where = f"the row, which runs to line {self._lines.number:,},"
-        return Bad(f"{where} is larger than max_record_bytes ({self._limit:,}); {_AS_TEXT}")
+        return Bad(f"the row, which runs to line {self._lines.number:,}, {too_large}; {_AS_TEXT}")
 
 
 def is_blank(cells: list[str]) -> bool:

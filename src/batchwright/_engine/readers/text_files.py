@@ -1,9 +1,10 @@
 """Plain text: a document for each file, line, paragraph or stretch between separators."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from batchwright._engine.readers.batching import Bad, Item, batched, too_large
-from batchwright._engine.readers.lines import BadLine, text_lines, utf8_size, without_end
+from batchwright._engine.readers.lines import BadLine, byte_lines, text_lines, without_end
 from batchwright._engine.readers.model import Records
 from batchwright._engine.readers.streams import TextStream, UndecodableError, crlf_to_lf
 
@@ -37,24 +38,20 @@ def _lines(stream: TextStream) -> Iterator[Records]:
 
 
 def _paragraphs(stream: TextStream) -> Iterator[Item]:
-    lines: list[str] = []
-    first = size = 0
-    is_bad = False
-    for number, line in enumerate(text_lines(stream), 1):
-        if line.isspace():
-            if lines:
-                yield first, {COLUMN: "\n".join(lines)}, size
-            lines, size, is_bad = [], 0, False
-        elif not is_bad:
-            first = first if lines else number
-            size += utf8_size(text := without_end(line)) + bool(lines)
-            lines.append(text)
-            if is_bad := type(line) is BadLine or size > stream.options.max_record_bytes:
-                lines = []
-                bad = isinstance(line, BadLine) and f"on line {number:,} of the file, {line.reason}"
-                yield first, Bad(bad or too_large(stream.options, "the paragraph")), 0
-    if lines:
-        yield first, {COLUMN: "\n".join(lines)}, size
+    text = bytearray()
+    first, is_too_large = 0, False
+    lines = chain.from_iterable([None] if run is None else run for run in byte_lines(stream))
+    for number, line in enumerate(chain(lines, [b"\n"]), 1):
+        if line is not None and line.isspace():
+            if text:
+                yield first, _document(bytes(text[:-1]), first, stream), len(text)
+            text, is_too_large = bytearray(), False
+        elif not is_too_large:
+            first = first if text else number
+            text += (line or b"").removesuffix(b"\n").removesuffix(b"\r") + b"\n"
+            if is_too_large := line is None or len(text) - 1 > stream.options.max_record_bytes:
+                text.clear()
+                yield first, Bad(too_large(stream.options, "the paragraph")), 0
 
 
 def _stretches(stream: TextStream) -> Iterator[Item]:

@@ -1,0 +1,73 @@
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+
+import batchwright as bw
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers.model import ReadOptions
+from batchwright._engine.readers.sources import find_sources
+from batchwright._engine.readers.spans import read_span, records_before, split_source
+
+
+@dataclass
+class Reading:
+    values: list = field(default_factory=list)
+    numbers: list = field(default_factory=list)
+    bad: dict = field(default_factory=dict)
+    counts: Counter = field(default_factory=Counter)
+    spans: int = field(default=0, compare=False)
+
+    @property
+    def texts(self):
+        return [value["text"] for value in self.values]
+
+
+def _read_path(path, part_bytes=1 << 40, wanted=None, **settings):
+    options, reading, base = ReadOptions(**settings), Reading(), 0
+    [source] = find_sources([str(path)], options)
+    ledger = Ledger(lambda number, reason: reading.bad.update({base + number: reason}), reading.counts)
+    for span in split_source(source, part_bytes, options):
+        reached = 0
+        for records in read_span(span, options, wanted, ledger):
+            assert not records.values or records_before(span, options) == base
+            reading.values += records.values
+            reading.numbers += [base + number for number in records.numbers]
+            reached = records.reached
+        base += reached
+        reading.spans += 1
+    return reading
+
+
+@pytest.fixture(scope="session")
+def read_path():
+    """Read a file span by span, as a job with on_error="skip" does."""
+    return _read_path
+
+
+@pytest.fixture(scope="session")
+def read(tmp_path_factory):
+    """`read_path` for a file of this name and content."""
+    folder = tmp_path_factory.mktemp("files")
+
+    def write_and_read(name, content, **settings):
+        path = folder / name
+        path.unlink(missing_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return _read_path(path, **settings)
+
+    return write_and_read
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """`bw.prepare` in this process, into a new folder."""
+    folders = (tmp_path / f"store-{number}" for number in count())
+
+    def run(inputs, out=None, **settings):
+        return bw.prepare(
+            inputs, out or next(folders), **{"tokenizer": "bytes", "workers": 1, "quiet": True} | settings
+        )
+
+    return run

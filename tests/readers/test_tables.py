@@ -1,0 +1,202 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import texts
+
+import batchwright as bw
+
+ROWS = [["id", "text", "label"], ["1", 'He said "hi", twice', "a"], ["2", "NA", "b"], ["3", " 007\nnull; ", ""]]
+RECORDS = [dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]
+
+
+def table(rows=ROWS, **dialect):
+    file = io.StringIO(newline="")
+    csv.writer(file, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "counts"),
+    [
+        (table(), {}),
+        (table().rstrip("\n"), {}),
+        ("\ufeff" + table(lineterminator="\r\n"), {}),
+        (table(quoting=csv.QUOTE_ALL), {}),
+        (table().encode("utf-16"), {}),
+        (table(lineterminator="\r", quoting=csv.QUOTE_ALL), {"cr_files": 1}),
+        (table(delimiter=";"), {"guessed_delimiters": 1}),
+        (table(delimiter="|"), {"guessed_delimiters": 1}),
+        (table(delimiter="\t"), {"guessed_delimiters": 1, "quoted_tables": 1}),
+        ("sep=;\n" + table(delimiter=";"), {}),
+        ("\n\n" + table() + ",,\n  \n\n", {"blank_lines": 3}),
+        ("Reviews, 2024\n\n" + table(), {"title_rows": 1}),
+        ("Reviews;;\n;;\n" + table(delimiter=";"), {"title_rows": 1, "guessed_delimiters": 1}),
+        ("Exported,2024-01-02\nBy,Ann\n" + table(), {"title_rows": 2}),
+        ("Input,,Output\n" + table(), {"title_rows": 1}),
+        (table([["id ", " text", "label "], *ROWS[1:]]), {}),
+        (table(ROWS[:2]) + "\ufeff" + table([ROWS[0], *ROWS[2:]]), {"repeated_headers": 1}),
+        (table([ROWS[0], *([*row, ""] for row in ROWS[1:])]), {}),
+        ('id, text, label\n1, "He said ""hi"", twice", a\n2, NA, b\n3, " 007\nnull; ", \n', {"spaced_tables": 1}),
+    ],
+)
+def test_ways_to_save_a_table(read, content, counts):
+    reading = read("a.CSV", content)
+    assert (reading.values, reading.counts) == (RECORDS, counts)
+
+
+def test_rows_are_numbered_by_their_first_line(read):
+    assert read("a.csv", 'Title\n\ntext,n\n"a\nb",1\n\nc,2\n').numbers == [4, 7]
+
+
+@pytest.mark.parametrize("names", ["review,stars", ",review", "review"])
+def test_a_title_above_unusual_names(read, names):
+    body = "good,5\nbad,1\n" if "," in names else "good\nbad\n"
+    settings = {} if "," in names else {"header_line": 3}
+    assert len(read("a.csv", f"My data\n\n{names}\n{body}", **settings).values) == 2
+
+
+def test_a_cell_that_reads_like_a_name_is_no_header(read):
+    assert read("a.csv", "title,kind\nWhy?,question\nSo.,answer\n").numbers == [2, 3]
+
+
+def test_a_glue_quotation_mark_swallows_no_rows(read):
+    sentences = ['"It begins', "goes on", 'and ends"', "here"]
+    content = "sentence\tlabel\n" + "".join(f"{sentence}\t1\n" for sentence in sentences)
+    for settings in ({}, {"quoting": "none", "header_line": 1}):
+        assert [row["sentence"] for row in read("a.tsv", content, **settings).values] == sentences
+    assert len(read("a.tsv", content, quoting="csv").values) == 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (['"Yes"', "no"], ['"Yes"', "no"]),
+        (['"Yes, sir"', "no"], ["Yes, sir", "no"]),
+        (['"Yes, sir"', "no, sir"], ['"Yes, sir"', "no, sir"]),
+        (['"Yes"', '"no"'], ["Yes", "no"]),
+        (['"a ""b"""', "no"], ['a "b"', "no"]),
+        (['"a" b', 'c "d"'], ['"a" b', 'c "d"']),
+        (['"a\tb"', '"c\nd"'], ["a\tb", "c\nd"]),
+    ],
+)
+def test_tsv_quoting_is_told_however_late_the_first_mark_comes(read, cells, expected):
+    content = "n\ttext\n" + "1\tplain\n" * 3000 + "".join(f"2\t{cell}\n" for cell in cells)
+    assert read("a.tsv", content).texts[3000:] == expected
+
+
+def test_truly_ambiguous_quoting_names_the_option(read):
+    with pytest.raises(bw.BatchwrightError, match=r"a\.tsv: .*quoting='csv' or quoting='none'"):
+        read("a.tsv", 'text\n"a\nb"\nc\n')
+
+
+def test_without_a_header_columns_are_numbered(read):
+    reading = read("a.tsv", "gj04\t1\t\tOne.\ngj04\t0\t*\tTwo.", header_line=0)
+    assert reading.values[1] == {"1": "gj04", "2": "0", "3": "*", "4": "Two."}
+    assert reading.numbers == [1, 2]
+    assert read("a.csv", '"a\nb,c", d\n', header_line=0).values == [{"1": "a\nb,c", "2": " d"}]
+
+
+def test_options_overrule_guesses(read):
+    assert read("a.csv", "text,x\nb§c\n1§2\n", header_line=2, delimiter="§").values == [{"b": "1", "c": "2"}]
+    for line in (2, 9):
+        with pytest.raises(bw.BatchwrightError, match=f"header_line is {line}, but"):
+            read("a.csv", "text\n\na\n", header_line=line)
+    with pytest.raises(bw.BatchwrightError, match="delimiter is"):
+        read("a.csv", "", delimiter='"')
+
+
+def test_columns_of_one_name_are_both_kept(read):
+    reading = read("a.csv", ",text,text\n0,a,b\n")
+    assert (reading.values, reading.counts) == ([{"1": "0", "text": "a", "text.3": "b"}], {"renamed_columns": 1})
+
+
+def test_a_bad_row_costs_only_itself(read):
+    reading = read("a.csv", b'n,text\n1,\xc3\xa9\n2,x,y\n3\n4,"open\n5,b\n6,"c" d\n7,\xff\n8,e\n9,"cut')
+    assert reading.texts == ["é", "b", "e"]
+    assert list(reading.bad) == [3, 4, 5, 7, 8, 10]
+    assert "has 3 cells and the header has 2" in reading.bad[3]
+    assert "quoting='none'" in reading.bad[10]
+
+
+def test_commas_in_a_single_column_are_not_guessed_away(read):
+    content = "text\nHello, world\nGood, bad\n"
+    assert "give a delimiter" in read("a.csv", content).bad[2]
+    assert read("a.csv", content, delimiter="\t").texts == ["Hello, world", "Good, bad"]
+
+
+def test_long_cells(read):
+    cell = "word, \0\n" * 300_000
+    assert read("a.csv", table([["text", "n"], [cell, 1]])).texts == [cell]
+    reading = read("a.csv", table([["text", "n"], ["a,b\n" * 100, 1], ["c", 2]]), max_record_bytes=100)
+    assert (reading.texts, list(reading.bad)) == (["c"], [2])
+
+
+def test_prepare_matches_names_loosely_and_counts_empty_cells(tmp_path, prepare):
+    (tmp_path / "a.csv").write_text(" Review Text ,n\nnan,1\n,2\n1.50,3\n")
+    with pytest.warns(bw.BatchwrightWarning, match="1 records were null or empty"):
+        assert texts(prepare(tmp_path / "a.csv", columns={"text": "review_text"})) == ["nan", "1.50"]
+    with pytest.raises(bw.BatchwrightError, match=r"header_line.*'Review Text', 'n'"):
+        prepare(tmp_path / "a.csv")
+
+
+CELLS = st.text(st.sampled_from('ab1 ,;|\t"\n\\é\0'), max_size=6)
+BODIES = st.integers(1, 3).flatmap(lambda n: st.lists(st.lists(CELLS, min_size=n, max_size=n), min_size=1, max_size=6))
+
+
+@settings(max_examples=400)
+@given(BODIES, st.sampled_from(",;|\t"), st.sampled_from(["\n", "\r\n"]), st.booleans(), st.booleans(), st.booleans())
+def test_what_the_csv_module_writes_is_read_back(read, body, delimiter, end, quote_all, title, usual):
+    names = (["id", "text", "x", "label"] if usual else ["nr", "review", "x", "stars"])[: len(body[0]) + 1]
+    rows = [[str(number), *cells] for number, cells in enumerate(body)]
+    content = table([names, *rows], delimiter=delimiter, lineterminator=end, quoting=int(quote_all))
+    # With tabs, some of these tables are also valid without quoting.
+    quoting = "csv" if delimiter == "\t" and not quote_all else "auto"
+    reading = read("a.csv", f"My export{end}{end}" * title + content, quoting=quoting)
+    assert reading.values == [dict(zip(names, row, strict=True)) for row in rows]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.sampled_from([*(bytes([byte]) for byte in b'a1 ,;\t"\r\n\n\0\xe9'), b"text", b"sep="]), max_size=40),
+    st.sampled_from(["a.csv", "a.tsv"]),
+    st.sampled_from([None, 0, 1, 2]),
+    st.sampled_from([8, 1000]),
+)
+def test_any_bytes_give_rows_or_a_clear_error(read, pieces, name, header_line, limit):
+    try:
+        reading = read(name, b"".join(pieces), header_line=header_line, max_record_bytes=limit)
+    except bw.BatchwrightError as error:
+        assert name in str(error)
+        return
+    numbers = reading.numbers + list(reading.bad)
+    assert len(set(numbers)) == len(numbers)
+    assert all(1 <= number <= len(pieces) for number in numbers)
+    assert all(type(cell) is str for row in reading.values for cell in row.values())
+
+
+def test_csv_spectrum(shared_data, read_path):
+    folder = shared_data / "formats" / "csv-spectrum"
+    paths = sorted(folder.glob("csvs/*.csv"))
+    assert len(paths) == 11
+    for path in paths:
+        assert read_path(path).values == json.loads((folder / "json" / f"{path.stem}.json").read_bytes()), path
+
+
+def test_glue_and_winogender_need_no_options(shared_data, read_path):
+    paths = [*shared_data.glob("glue/*/*.tsv"), *shared_data.glob("pairs/winogender/*.tsv")]
+    assert len(paths) > 30
+    for path in paths:
+        rows = [line.decode("utf-8-sig").split("\t") for line in path.read_bytes().splitlines()]
+        headless = path.parent.name == "CoLA"
+        reading = read_path(path, header_line=0 if headless else None)
+        assert [list(row.values()) for row in reading.values] == rows[not headless :], path
+
+
+def test_crows_pairs(shared_data, read_path):
+    path = shared_data / "pairs" / "crows_pairs_anonymized.csv"
+    with path.open(newline="", encoding="utf-8") as file:
+        assert [list(row.values()) for row in read_path(path).values] == list(csv.reader(file))[1:]

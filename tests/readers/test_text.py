@@ -1,0 +1,138 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import texts
+
+import batchwright as bw
+from batchwright._engine.readers import streams
+
+FRENCH = "Un été à Noël, “déjà”.\nIl coûte 5 €.\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "counts"),
+    [
+        (FRENCH.encode("utf-8-sig"), {}),
+        (FRENCH.replace("\n", "\r\n").encode(), {}),
+        (FRENCH.encode("utf-16"), {}),
+        (("\ufeff" + FRENCH).encode("utf-16-be"), {}),
+        (FRENCH.encode("utf-32"), {}),
+        (FRENCH.encode("utf-16-le"), {"utf16_files": 1}),
+        (FRENCH.encode("utf-16-be"), {"utf16_files": 1}),
+        (FRENCH.encode("cp1252"), {"windows_1252_texts": 1}),
+        (FRENCH.replace("\n", "\r").encode(), {"cr_files": 1}),
+    ],
+)
+def test_encodings_and_line_ends(read, content, counts):
+    reading = read("a.txt", content)
+    assert (reading.texts, reading.counts) == ([FRENCH], counts)
+
+
+def test_nothing_else_is_changed(read):
+    text = " a\0\rb\x0c\u2028\x85\x1b[0m \n\n"
+    assert read("a.txt", text).texts == [text]
+    assert read("a.txt", text, split="line").texts == [text.rstrip("\n")]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stray_byte_never_turns_utf8_into_windows_1252(read, order):
+    lines = [b"caf\xe9", *[b"plain " * 20] * 1000, "été".encode()][::order]
+    for part_bytes in (10_000, 1 << 30):
+        reading = read("a.txt", b"\n".join(lines), split="line", part_bytes=part_bytes)
+        assert "été" in reading.texts
+        assert list(reading.bad) == [lines.index(b"caf\xe9") + 1]
+    [reason] = read("a.txt", b"\n".join(lines)).bad.values()
+    assert "0xe9" in reason
+    assert ("line 1,002" in reason) == (order == -1)
+
+
+def test_windows_1252_may_show_late(read):
+    for part_bytes in (10_000, 1 << 30):
+        reading = read("a.txt", b"plain text\n" * 10_000 + b"caf\xe9", split="line", part_bytes=part_bytes)
+        assert (reading.texts[-1], reading.counts) == ("café", {"windows_1252_texts": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Привет, мир", "cp1251"), ("カタカナとひらがな", "shift_jis"), ("你好世界", "gbk"), ("un été", "cp437")],
+)
+def test_other_encodings_must_be_named(read, text, encoding):
+    assert "give encoding" in read("a.txt", text.encode(encoding)).bad[1]
+    reading = read("a.txt", text.encode(encoding), encoding=encoding)
+    assert (reading.texts, reading.counts) == ([text], {})
+
+
+def test_a_known_encoding_is_not_second_guessed(read):
+    assert read("a.txt", b"caf\xe9", encoding="UTF8").bad
+    assert read("a.txt", b"\xef\xbb\xbfcaf\xe9").bad
+    assert read("a.txt", "é".encode("utf-8-sig"), encoding="cp1252").texts == ["é"]
+    reading = read("a.txt", "a\nb\ud83d\nc\n".encode("utf-16", "surrogatepass") + b"x", split="line")
+    assert (reading.texts, list(reading.bad)) == (["a", "c"], [2, 4])
+    for encoding in ("hex", "nonsense", "", 5):
+        with pytest.raises(bw.BatchwrightError, match="encoding is"):
+            read("a.txt", "a", encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"split": "line"}, {2: "one", 3: " two", 6: "--", 7: "three--four"}),
+        ({"split": "blank_line"}, {2: "one\n two", 6: "--\nthree--four"}),
+        ({"separator": "\n--\n"}, {2: "\none\n two\n \n", 7: "three--four\n"}),
+    ],
+)
+def test_splitting(read, settings, expected):
+    for part_bytes in (1, 4, 1000):
+        reading = read("a.txt", "\r\none\r\n two\r\n \r\n\r\n--\r\nthree--four\r\n", part_bytes=part_bytes, **settings)
+        assert dict(zip(reading.numbers, reading.texts, strict=True)) == expected
+
+
+def test_a_separator_in_windows_1252(read):
+    assert read("a.txt", "é § à".encode("cp1252"), separator=" § ").texts == ["é", "à"]
+
+
+@settings(max_examples=200)
+@given(st.text("ab \n", max_size=30), st.text("ab\n", min_size=1, max_size=3), st.integers(1, 5), st.integers(1, 12))
+def test_cuts_and_limits_wherever_a_chunk_ends(read, text, separator, chunk_bytes, limit):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams, "BATCH_BYTES", chunk_bytes)
+        patch.setattr(streams, "HEAD_BYTES", 4)
+        for settings, cut in (({"separator": separator}, separator), ({"split": "line"}, "\n")):
+            reading = read("a.txt", ("x\n" + text).replace("\n", "\r\n"), max_record_bytes=limit, **settings)
+            pieces = ("x\n" + text).split(cut)
+            assert reading.texts == [piece for piece in pieces if piece.strip() and len(piece) <= limit]
+            assert reading.counts["skipped_records"] == sum(len(piece) > limit for piece in pieces)
+
+
+def test_large_documents_are_bad_records(read):
+    assert "give split or separator" in read("a.txt", "é" * 6, max_record_bytes=11).bad[1]
+    reading = read("a.txt", "ééé\néé\nrest\n\nshort", split="blank_line", max_record_bytes=10)
+    assert (reading.texts, list(reading.bad)) == (["short"], [1])
+
+
+def test_prepare_warns_of_guesses_and_empty_files(tmp_path, prepare):
+    folder = tmp_path / "in"
+    folder.mkdir()
+    for name, content in {"a.txt": FRENCH.encode("cp1252"), "b.txt": b"", "c.jsonl": b"\n", "d.csv": b""}.items():
+        (folder / name).write_bytes(content)
+    with pytest.warns(bw.BatchwrightWarning) as caught:
+        store = prepare(folder)
+    assert texts(store) == [FRENCH]
+    assert [store.stats[name] for name in ("windows_1252_texts", "empty_records", "empty_files")] == [1, 1, 2]
+    assert len(caught) == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"PK\x03\x04\x14\0", "spreadsheet"), (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull")],
+)
+def test_other_kinds_of_file_are_named(read, content, cause):
+    with pytest.raises(bw.BatchwrightError, match=cause):
+        read("a.csv", content)
+
+
+def test_madame_bovary(shared_data, read_path):
+    path = shared_data / "formats" / "latin1" / "madame-bovary-head.txt"
+    text = path.read_text(encoding="latin-1")
+    assert read_path(path).texts == [text]
+    assert read_path(path, split="line", part_bytes=5000).texts == [line for line in text.split("\n") if line.strip()]
