@@ -46,8 +46,7 @@ def pad_flat(
     """
     shape = (len(lengths), width, *values.shape[1:])
     if is_tensor(values):
-        mask = sys.modules["torch"].from_numpy(real_mask(lengths, width, side)).to(values.device)
-        return values.new_full(shape, fill).masked_scatter(mask.view(*mask.shape, *[1] * (values.ndim - 1)), values)
+        return _scatter(values, values.new_full(shape, fill), real_mask(lengths, width, side))
     padded = np.empty(shape, values.dtype if dtype is None else dtype)
     if width < _WIDE:
         padded[...] = fill
@@ -77,3 +76,13 @@ def pad_sequences(
         lengths = [min(length, width) for length in lengths]
     values = sys.modules["torch"].cat(list(sequences)) if is_tensor(sequences[0]) else np.concatenate(sequences)
     return pad_flat(values, lengths, width, fill, side)
+
+
+def _scatter(values: Any, padded: Any, real: Array) -> Any:
+    torch = sys.modules["torch"]
+    mask = torch.from_numpy(real).to(values.device).view(*real.shape, *[1] * (values.ndim - 1))
+    # torch scatters no unsigned type but uint8, so the others go as signed numbers with the same bits.
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}.get(values.dtype)
+    if signed is None:
+        return padded.masked_scatter_(mask, values)
+    return padded.view(signed).masked_scatter_(mask, values.view(signed)).view(values.dtype)

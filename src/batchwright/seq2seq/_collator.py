@@ -1,0 +1,203 @@
+"""The collator: examples of different lengths to one batch, with every mask in step with its tokens."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+import numpy as np
+import torch
+
+from batchwright._engine.collate.padding import pad_flat, padded_width, real_mask
+from batchwright._engine.collate.stacking import stack_tensors
+from batchwright._engine.collate.truncation import Truncated, cut
+from batchwright._engine.core.checks import check_choice, check_integer
+from batchwright._engine.core.dataset import Side
+from batchwright._engine.core.errors import ArgumentError, brief, counted, warn
+from batchwright._engine.loading.block import IGNORE
+from batchwright.seq2seq._causal import make_causal, warn_if_causal
+from batchwright.seq2seq._columns import check_fill, check_whole, join, lengths_of
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    FeatureT = typing_extensions.TypeVar("FeatureT", bound=Mapping[str, Any], default=Mapping[str, Any])
+    BatchT = typing_extensions.TypeVar("BatchT", default=dict[str, Any])
+else:
+    # Defaults for type variables need Python 3.13.
+    FeatureT, BatchT = TypeVar("FeatureT"), TypeVar("BatchT")
+
+_IDS = {"input_ids", "decoder_input_ids", "labels", "shift_labels", "targets"}
+_INT64 = _IDS | {"attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids"}
+_SEQUENCES = _INT64 | {"noise_mask", "loss_mask"}
+# The key whose lengths a key must have. For all others it is `input_ids`.
+_LEADERS = {"labels": "labels", "decoder_input_ids": "decoder_input_ids", "decoder_attention_mask": "decoder_input_ids"}
+
+
+@dataclass
+class DataCollatorForStainedGlassSeq2Seq(Generic[FeatureT, BatchT]):
+    """Cut, pad and stack examples, and add an `attention_mask`. Padding is found by length, never by token id.
+
+    Args:
+        tokenizer: Supplies `pad_token_id`, `padding_side` and `truncation_side`.
+        max_length: Longer sequences are cut to it, and counted in `truncated`.
+        pad_to_multiple_of: The width is a multiple of it.
+        pad_to_max_length: The width is always `max_length`.
+        causal: For a decoder-only model: add `position_ids`, take each row's first token out of the loss, and
+            refuse `labels` that are not the unshifted `input_ids` or -100.
+        padding_values: Fills by key, in place of the usual ones.
+    """
+
+    tokenizer: Any
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+    pad_to_max_length: bool = False
+    _: KW_ONLY
+    causal: bool = False
+    padding_values: Mapping[str, float] = field(default_factory=dict)
+    truncated: Truncated = field(default_factory=Truncated, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "pad_to_multiple_of"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check_integer(name, getattr(self, name)))
+        if self.max_length and self.pad_to_multiple_of and self.max_length % self.pad_to_multiple_of:
+            raise ArgumentError(
+                f"max_length is {self.max_length}; use a multiple of pad_to_multiple_of, such as "
+                f"{padded_width(self.max_length, self.pad_to_multiple_of)}."
+            )
+        if self.pad_to_max_length and self.max_length is None:
+            raise ArgumentError("pad_to_max_length is true, but max_length is None; give max_length.")
+        if not hasattr(self.tokenizer, "padding_side"):
+            raise ArgumentError(f"tokenizer is {brief(self.tokenizer)}; give a loaded transformers tokenizer.")
+
+    def pad(self, sequences: list[torch.Tensor] | tuple[torch.Tensor, ...], padding_value: float) -> torch.Tensor:
+        """1-D tensors to one of shape `(len(sequences), width)`, with their dtype and device."""
+        if len(sequences) == 0:
+            raise ArgumentError("sequences is empty; give at least one.")
+        lengths = lengths_of("The sequence", sequences)
+        padded = self._pad("the sequences", sequences, lengths, padding_value)
+        self._count_cuts(lengths)
+        return padded
+
+    def __call__(self, features: Sequence[FeatureT]) -> BatchT:
+        """Dicts of 1-D tensors, arrays or lists to a dict of tensors with the same keys, plus `attention_mask`."""
+        columns = _columns(features)
+        fills = self._fills()
+        lengths = {key: lengths_of(key, rows) for key, rows in columns.items() if _is_sequence(key, rows)}
+        _check_aligned(lengths, {} if self.causal else _LEADERS)
+        batch = {
+            key: self._pad(key, rows, lengths[key], fills.get(key, 0)) if key in lengths else _stack(rows)
+            for key, rows in columns.items()
+        }
+        if "attention_mask" not in batch:
+            ids = batch["input_ids"]
+            mask = real_mask(lengths["input_ids"], ids.shape[1], self._side("padding_side"))
+            batch["attention_mask"] = torch.from_numpy(mask.astype(np.int64)).to(ids.device)
+        self._count_cuts(lengths["input_ids"])
+        if "labels" in lengths and lengths["labels"] != lengths["input_ids"]:
+            self._count_cuts(lengths["labels"])
+        if self.causal:
+            make_causal(batch)
+        elif self._side("padding_side") == "left" and lengths.get("labels") == lengths["input_ids"]:
+            warn_if_causal(batch)
+        if self.max_length is not None and max(lengths["input_ids"]) > self.max_length:
+            _warn_if_unscored(batch, torch.tensor(lengths["input_ids"]) > self.max_length)
+        return cast("BatchT", batch)
+
+    def _pad(self, key: str, rows: Sequence[Any], lengths: list[int], fill: float) -> torch.Tensor:
+        longest = max(lengths)
+        width = padded_width(longest, self.pad_to_multiple_of or 1, self.max_length)
+        if self.pad_to_max_length and self.max_length:
+            width = self.max_length
+        if longest > width:
+            side = self._side("truncation_side")
+            rows = [cut(row, width, side) if length > width else row for row, length in zip(rows, lengths, strict=True)]
+            lengths = [min(length, width) for length in lengths]
+        values = join(key, rows)
+        if key in _IDS:
+            check_whole(key, values)
+        if key in _INT64:
+            values = values.astype(np.int64, copy=False) if isinstance(values, np.ndarray) else values.long()
+        check_fill(key, fill, values)
+        return torch.as_tensor(pad_flat(values, lengths, width, fill, self._side("padding_side")))
+
+    def _side(self, name: str) -> Side:
+        side: Side = getattr(self.tokenizer, name)
+        check_choice(f"The tokenizer's {name}", side, ("right", "left"))
+        return side
+
+    def _fills(self) -> dict[str, float]:
+        pad_id = self.padding_values.get("input_ids", self.tokenizer.pad_token_id)
+        if pad_id is None:
+            raise ArgumentError(
+                "The tokenizer has no pad token; set one, as in tokenizer.pad_token = tokenizer.eos_token."
+            )
+        return {
+            "input_ids": pad_id,
+            "decoder_input_ids": pad_id,
+            "labels": IGNORE,
+            "shift_labels": IGNORE,
+            "targets": IGNORE,
+            "special_tokens_mask": 1,
+            "token_type_ids": getattr(self.tokenizer, "pad_token_type_id", 0),
+            **self.padding_values,
+        }
+
+    def _count_cuts(self, lengths: list[int]) -> None:
+        limit = self.max_length
+        if limit is not None and (excess := [length - limit for length in lengths if length > limit]):
+            self.truncated.add(self, len(excess), sum(excess), limit)
+
+
+def _columns(features: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    if isinstance(features, Mapping):
+        raise ArgumentError(f"features is one dict, with the keys {brief(list(features))}; give a list of examples.")
+    if len(features) == 0:
+        raise ArgumentError("The batch is empty; give at least one example.")
+    for index, feature in enumerate(features):
+        if not isinstance(feature, Mapping):
+            raise ArgumentError(f"Row {index} is {brief(feature)}; give a dict such as {{'input_ids': [...]}}.")
+        if feature.keys() != features[0].keys():
+            raise ArgumentError(
+                f"Row {index} has the keys {brief(list(feature), 200)}, but row 0 has "
+                f"{brief(list(features[0]), 200)}; give every example the same keys."
+            )
+    if "input_ids" not in features[0]:
+        raise ArgumentError(f"The examples have no input_ids, only {brief(list(features[0]), 200)}; tokenise them.")
+    return {key: [feature[key] for feature in features] for key in features[0]}
+
+
+def _is_sequence(key: str, rows: list[Any]) -> bool:
+    return key in _SEQUENCES or any(isinstance(row, list | tuple | range) or getattr(row, "ndim", 0) for row in rows)
+
+
+def _check_aligned(lengths: dict[str, list[int]], leaders: Mapping[str, str]) -> None:
+    for key, own in lengths.items():
+        leader = leaders.get(key, "input_ids")
+        if leader not in lengths:
+            leader = "labels" if "labels" in lengths else key
+        if own != lengths[leader]:
+            row = next(row for row, length in enumerate(own) if length != lengths[leader][row])
+            raise ArgumentError(
+                f"{key} of row {row} has {counted(own[row], 'value')} for {lengths[leader][row]:,} {leader}; "
+                "give one for each token."
+            )
+
+
+def _warn_if_unscored(batch: dict[str, Any], was_cut: torch.Tensor) -> None:
+    """A batch of such rows has a loss of NaN."""
+    if "loss_mask" in batch or "labels" in batch:
+        scored = batch["loss_mask"] != 0 if "loss_mask" in batch else batch["labels"] != IGNORE
+        if rows := int((was_cut & ~scored.any(1).cpu()).sum()):
+            warn(
+                f"max_length left {counted(rows, 'row')} of a batch with no token that counts towards the loss. "
+                "Raise it, or set the tokenizer's truncation_side to 'left'."
+            )
+
+
+def _stack(values: list[Any]) -> Any:
+    """One value for each example. Numbers become a tensor; text and the like stay a list."""
+    if all(isinstance(value, torch.Tensor) for value in values):
+        return stack_tensors(values)
+    return torch.tensor(values) if all(isinstance(value, numbers.Real | np.bool_) for value in values) else values
