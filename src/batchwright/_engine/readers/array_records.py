@@ -1,10 +1,8 @@
-"""ArrayRecord files whose records are UTF-8 text, int32 tokens or `tf.train.Example`s."""
+"""Local, unpacked ArrayRecord files whose records are UTF-8 text, int32 tokens or `tf.train.Example`s."""
 
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -29,9 +27,9 @@ _READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
     """Ranges of record indices, of about `target_bytes` each if the records are alike."""
-    if source.size <= target_bytes or not _is_plain_file(source):
+    if source.size <= target_bytes:
         return [Span(source, source.size)]
-    with _opened(source, options) as reader:
+    with _opened(source) as reader:
         total: int = reader.num_records()
     count = max(1, min(total, -(-source.size // target_bytes)))
     starts = [total * part // count for part in range(count + 1)]
@@ -42,7 +40,7 @@ def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]
 def read(
     span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger
 ) -> Generator[Records, None, None]:
-    with _opened(span.source, options) as reader:
+    with _opened(span.source) as reader:
         kind = _detect_type(reader, span.source) if options.record_type == "auto" else options.record_type
         stop = reader.num_records() if span.stop is None else span.stop
         values, numbers, size, count = [], [], 0, stop - span.start
@@ -66,40 +64,22 @@ def decode_tokens(record: bytes) -> Array:
     return np.frombuffer(record, TOKEN_TYPE)
 
 
-def _is_plain_file(source: Source) -> bool:
-    return source.compression is None and "://" not in source.path
-
-
 @contextmanager
-def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
+def _opened(source: Source) -> Iterator[Any]:
     require("Reading ArrayRecord files", "grain", "array_record")
     from array_record.python.array_record_module import ArrayRecordReader
 
-    with ExitStack() as stack:
-        path = source.path if _is_plain_file(source) else stack.enter_context(_local_copy(source, options))
-        reader = ArrayRecordReader(path, _READER_OPTIONS)
-        try:
-            if not reader.ok():
-                reader.close()  # Only closing tells what is wrong.
-        except RuntimeError as error:
-            raise _unreadable(source, error) from None
-        try:
-            yield reader
-        finally:
-            with suppress(RuntimeError):  # It repeats the error of a failed read.
-                reader.close()
-
-
-@contextmanager
-def _local_copy(source: Source, options: ReadOptions) -> Iterator[str]:
-    """The library reads by path alone."""
-    import fsspec
-
-    with tempfile.NamedTemporaryFile(suffix=".array_record") as copy:
-        with fsspec.open(source.path, compression=source.compression, **options.storage_options) as file:
-            shutil.copyfileobj(file, copy, BATCH_BYTES)
-        copy.flush()
-        yield copy.name
+    reader = ArrayRecordReader(source.path, _READER_OPTIONS)
+    try:
+        if not reader.ok():
+            reader.close()  # Only closing tells what is wrong.
+    except RuntimeError as error:
+        raise _unreadable(source, error) from None
+    try:
+        yield reader
+    finally:
+        with suppress(RuntimeError):  # It repeats the error of a failed read.
+            reader.close()
 
 
 def _records(reader: Any, source: Source, start: int, stop: int) -> Iterator[bytes]:
