@@ -43,6 +43,13 @@ def test_what_is_left_out_is_reported(tmp_path, prepare):
     assert texts(prepare(folder / ".git")) == [".git/b.json"]
 
 
+def test_a_glob_takes_a_readme_only_among_texts(tmp_path, prepare):
+    folder = write(tmp_path / "in", "a.jsonl", "README.md", "_temporary/b.jsonl")
+    with pytest.warns(bw.BatchwrightWarning, match=r"README\.md|_temporary"):
+        assert texts(prepare(folder / "**")) == ["a.jsonl"]
+    assert "README.md" in texts(prepare(folder / "*.md"))[0]
+
+
 def test_unknown_extensions_need_input_format(tmp_path, prepare):
     folder = write(tmp_path / "in", "a.dat")
     for given in (folder / "a.dat", folder / "*.dat"):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import texts
 
 import batchwright as bw
+from batchwright._engine.readers import table_rows
 
 ROWS = [["id", "text", "label"], ["1", 'He said "hi", twice', "a"], ["2", "NA", "b"], ["3", " 007\nnull; ", ""]]
 RECORDS = [dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]
@@ -66,8 +67,8 @@ def test_a_cell_that_reads_like_a_name_is_no_header(read):
 def test_a_glue_quotation_mark_swallows_no_rows(read):
     sentences = ['"It begins', "goes on", 'and ends"', "here"]
     content = "sentence\tlabel\n" + "".join(f"{sentence}\t1\n" for sentence in sentences)
-    for settings in ({}, {"quoting": "none", "header_line": 1}):
-        assert [row["sentence"] for row in read("a.tsv", content, **settings).values] == sentences
+    for options in ({}, {"quoting": "none", "header_line": 1}):
+        assert [row["sentence"] for row in read("a.tsv", content, **options).values] == sentences
     assert len(read("a.tsv", content, quoting="csv").values) == 2
 
 
@@ -133,6 +134,16 @@ def test_long_cells(read):
     assert read("a.csv", table([["text", "n"], [cell, 1]])).texts == [cell]
     reading = read("a.csv", table([["text", "n"], ["a,b\n" * 100, 1], ["c", 2]]), max_record_bytes=100)
     assert (reading.texts, list(reading.bad)) == (["c"], [2])
+
+
+def test_a_stray_quotation_mark_never_takes_the_rest_of_the_file(read, monkeypatch):
+    content = 'n,text\n1,"open\n' + "2,b\n" * 50
+    with pytest.raises(bw.BatchwrightError, match=r"line 2 is larger than max_record_bytes.*no end"):
+        read("a.csv", content, max_record_bytes=100)
+    monkeypatch.setattr(table_rows, "_MOST_LINES", 10)
+    reading = read("a.csv", content)
+    assert reading.texts == ["b"] * 50
+    assert "still open after 10 lines" in reading.bad[2]
 
 
 def test_prepare_matches_names_loosely_and_counts_empty_cells(tmp_path, prepare):

@@ -97,8 +97,8 @@ def test_cuts_and_limits_wherever_a_chunk_ends(read, text, separator, chunk_byte
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streams, "BATCH_BYTES", chunk_bytes)
         patch.setattr(streams, "HEAD_BYTES", 4)
-        for settings, cut in (({"separator": separator}, separator), ({"split": "line"}, "\n")):
-            reading = read("a.txt", ("x\n" + text).replace("\n", "\r\n"), max_record_bytes=limit, **settings)
+        for options, cut in (({"separator": separator}, separator), ({"split": "line"}, "\n")):
+            reading = read("a.txt", ("x\n" + text).replace("\n", "\r\n"), max_record_bytes=limit, **options)
             pieces = ("x\n" + text).split(cut)
             assert reading.texts == [piece for piece in pieces if piece.strip() and len(piece) <= limit]
             assert reading.counts["skipped_records"] == sum(len(piece) > limit for piece in pieces)

@@ -131,7 +131,7 @@ def test_a_file_without_a_stamp_is_never_reused(web, tmp_path, prepare):
 
 
 def test_an_unknown_protocol(prepare):
-    with pytest.raises(bw.BatchwrightError, match="nowhere://b/a.txt cannot be read .*not known"):
+    with pytest.raises(bw.BatchwrightError, match=r"nowhere://b/a\.txt cannot be read .*not known"):
         prepare("nowhere://key:s3cret@b/a.txt")
 
 

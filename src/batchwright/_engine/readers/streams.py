@@ -47,7 +47,8 @@ class TextStream:
 
     def __init__(self, file: IO[bytes], span: Span, options: ReadOptions, ledger: Ledger) -> None:
         self.span, self.options, self.ledger = span, options, ledger
-        self._file, self._read, self._encoding = file, 0, None
+        self._file, self._read = file, 0
+        self._encoding: str | None = None
         # Whether `chunks` are the file's own bytes, so that it can be cut into ranges.
         self.is_verbatim = True
         self.head, self.chunks = peek(self._whole() if span.stop is None else self._range(span.start, span.stop))
