@@ -1,5 +1,8 @@
 """Raw files in, model-ready batches out, for PyTorch and JAX."""
 
+from batchwright._engine.audit.packing_check import check_packing
+from batchwright._engine.audit.report import report
+from batchwright._engine.audit.terminal import show
 from batchwright._engine.core.dataset import Dataset
 from batchwright._engine.core.errors import BatchwrightError, BatchwrightWarning
 from batchwright._engine.loading.loader import Loader
@@ -26,6 +29,7 @@ __all__ = [
     "Store",
     "WindowedShuffle",
     "block_diagonal_mask",
+    "check_packing",
     "copy",
     "export",
     "from_tokens",
@@ -34,4 +38,6 @@ __all__ = [
     "pack",
     "pad",
     "prepare",
+    "report",
+    "show",
 ]

@@ -8,12 +8,20 @@ import typer
 
 import batchwright
 from batchwright._engine.core.errors import printable
-from batchwright.cli import checking, exporting, preparing
+from batchwright.cli import checking, exporting, preparing, viewing
 
 __all__ = ["main"]
 
 _app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (preparing.prepare, checking.stats, checking.verify, exporting.export, exporting.copy):
+for _command in (
+    preparing.prepare,
+    checking.stats,
+    viewing.show,
+    viewing.report,
+    checking.verify,
+    exporting.export,
+    exporting.copy,
+):
     _app.command()(_command)
 
 

@@ -1,0 +1,117 @@
+"""Documents and rows as runs of text, marked by what the model is trained on. The terminal and the page share it."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.core.dataset import Dataset, Origin
+from batchwright._engine.core.errors import BatchIndexError
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.loading.block import IGNORE
+from batchwright._engine.loading.loader import Loader
+from batchwright._engine.store.store import Store
+from batchwright._engine.text.spec import BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class TextRun:
+    """`omitted` tokens, where it is not 0, stand in place of text."""
+
+    text: str
+    target: bool = False
+    control: bool = False
+    omitted: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentView:
+    title: str
+    origin: Origin
+    tokens: int
+    targets: int
+    runs: list[TextRun]
+
+
+@dataclass(frozen=True, slots=True)
+class RowView:
+    segments: list[SegmentView]
+    padding_before: int = 0
+    padding_after: int = 0
+
+
+class Decoder:
+    """Shows the ids themselves where a store has no tokenizer."""
+
+    def __init__(self, store: Store, max_tokens: int | None = None) -> None:
+        self._store, self._max_tokens = store, max_tokens
+        self._is_bytes = store.vocabulary_hash == BYTES.vocabulary_hash
+        self._backend: Any = None
+        self.control_tokens = {256: "<eos>", 257: "<pad>"} if self._is_bytes else {}
+        if store.tokenizer_file is not None:
+            from tokenizers import Tokenizer
+
+            self._backend = Tokenizer.from_file(str(store.tokenizer_file))
+            added = self._backend.get_added_tokens_decoder().items()
+            self.control_tokens = {number: token.content for number, token in added if token.special}
+
+    def document(self, index: int) -> RowView:
+        document, segments = self._store[index], []
+        for prefix in self._store.prefixes:
+            ids = document[f"{prefix}input_ids"]
+            targets = document.get(f"{prefix}loss_mask", np.ones(len(ids), bool))
+            targets[:1] = False  # Nothing comes before a first token to predict it from.
+            segments.append(self._segment(index % len(self._store), prefix, ids, targets))
+        return RowView(segments)
+
+    def row(self, data: Dataset, index: int) -> RowView:
+        """Decode the very arrays that a loader gives."""
+        if not -len(data) <= index < len(data):
+            raise BatchIndexError(f"There is no row {index}: the data has {len(data):,}, numbered from 0.")
+        loader = Loader(data, 1, shuffle=False, rank=0, world_size=1)
+        batch, segments = loader[index], []
+        for prefix in self._store.prefixes:
+            ids, labels, numbers = (batch[prefix + key][0] for key in ("input_ids", "labels", "segment_ids"))
+            for number, place in enumerate(loader.explain(index), 1):
+                own = numbers == number
+                segments.append(self._segment(place["document"], prefix, ids[own], labels[own] != IGNORE))
+        padding = int(np.count_nonzero(numbers == 0))
+        return RowView(segments, padding, 0) if data.shape.side == "left" else RowView(segments, 0, padding)
+
+    def _segment(self, document: int, prefix: str, ids: Array, targets: Array) -> SegmentView:
+        limit = self._max_tokens
+        if limit is None or len(ids) <= limit:
+            runs = self._runs(ids, targets)
+        else:
+            # Both ends stay, since that is where masks and EOS go wrong.
+            head, tail = limit // 2, len(ids) - (limit - limit // 2)
+            gap = TextRun("", omitted=tail - head)
+            runs = [*self._runs(ids[:head], targets[:head]), gap, *self._runs(ids[tail:], targets[tail:])]
+        title = f"document {document} {prefix.rstrip('_')}".rstrip()
+        return SegmentView(title, self._store.origin(document), len(ids), int(targets.sum()), runs)
+
+    def _runs(self, ids: Array, targets: Array) -> list[TextRun]:
+        numbers: list[int] = ids.tolist()
+        runs = []
+        tokens = zip(self._texts(numbers), targets.tolist(), numbers, strict=True)
+        for (target, control), group in groupby(tokens, lambda token: (token[1], token[2] in self.control_tokens)):
+            if control:
+                runs += [TextRun(self.control_tokens[number], target, True) for _, _, number in group]
+            else:
+                runs.append(TextRun("".join(text for text, _, _ in group), target))
+        return runs
+
+    def _texts(self, ids: list[int]) -> Iterator[str]:
+        """Each token's text. A character of several tokens belongs to its last."""
+        if self._backend is not None:
+            from tokenizers.decoders import DecodeStream
+
+            stream = DecodeStream(skip_special_tokens=False)
+            return (stream.step(self._backend, number) or "" for number in ids)
+        if self._is_bytes:
+            utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+            return (utf8.decode(bytes([number])) if number < 256 else "" for number in ids)
+        return (f"{' ' * (place > 0)}{number}" for place, number in enumerate(ids))

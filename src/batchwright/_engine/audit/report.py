@@ -1,0 +1,98 @@
+"""`report`: what a store gives at a row length, as numbers and as one self-contained page."""
+
+import os
+import warnings
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from batchwright._engine.audit.decoding import Decoder, RowView
+from batchwright._engine.audit.statistics import count_faults, length_statistics, row_statistics
+from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, printable
+from batchwright._engine.core.files import write_atomically
+from batchwright._engine.packing.packed import pack
+from batchwright._engine.packing.padded import pad
+from batchwright._engine.packing.planned import check_store
+from batchwright._engine.store.store import Store
+
+_SAMPLE_TOKENS = 300
+_SAMPLE_SEGMENTS = 4
+_WARNINGS = {
+    "no_targets": "documents have no target, so they teach nothing.",
+    "missing_eos": "documents do not end their targets with an EOS, so they do not teach the model to stop.",
+    "doubled_bos": "documents start with two BOS tokens. The text may have been rendered with one already.",
+    "truncation_leaves_no_targets": "documents would lose every target if truncated to the row length.",
+    "truncation_cuts_the_end": "documents would lose their last targets, and so their EOS, if truncated.",
+    "control_token_documents": "documents spell a control token, which was kept as text.",
+    "skipped_records": "bad records were skipped.",
+    "empty_records": "records were null or empty, and were left out.",
+}
+
+
+def report(
+    store: Store, length: int, out: str | os.PathLike[str] | None = None, *, batch_size: int = 8, samples: int = 3
+) -> dict[str, Any]:
+    """Measure a store at a row length. Returns the numbers as JSON; `out` also gets them as an HTML page.
+
+    The page shows `samples` rows with their targets marked. `batch_size` is for the fill of padded batches.
+    """
+    check_store(store)
+    length, batch_size = check_integer("length", length, maximum=2**28), check_integer("batch_size", batch_size)
+    samples = check_integer("samples", samples, 0)
+    if out is not None and (Path(out).is_dir() or not Path(out).parent.is_dir()):
+        raise ArgumentError(f"out is {os.fspath(out)!r}; give a file name in a folder that exists.")
+    decoder = Decoder(store, _SAMPLE_TOKENS)
+    counts = {**store.stats, **count_faults(store, length, decoder.control_tokens)}
+    messages = {**store.stats.get("notices", {}), **_WARNINGS}
+    tokens = store.stats["tokens"]
+    lengths = sorted({max(1, length * factor // 4) for factor in (1, 2, 4, 8, 16)})
+    numbers = {
+        "store": str(store.path or "in memory"),
+        "fingerprint": store.fingerprint,
+        "tokenizer": store.tokenizer and store.tokenizer.name,
+        "schema": store.stats.get("schema", "tokens"),
+        "documents": len(store),
+        "tokens": tokens,
+        "supervised_share": store.stats.get("supervised_tokens", tokens) / max(tokens, 1),
+        "length": length,
+        "batch_size": batch_size,
+        "overflow": "drop" if store.has_loss_mask else "split",
+        "lengths": length_statistics(store),
+        "row_lengths": [row_statistics(store, each, batch_size) for each in lengths],
+        "warnings": {
+            name: {"count": counts[name], "text": text} for name, text in messages.items() if counts.get(name)
+        },
+        "skipped": store.stats.get("skipped", []),
+    }
+    if out is not None:
+        page = _render(numbers, _sample_rows(store, decoder, length, numbers["overflow"], samples))
+        write_atomically(Path(out), page.encode())
+    return numbers
+
+
+def _sample_rows(store: Store, decoder: Decoder, length: int, overflow: Any, count: int) -> dict[str, RowView]:
+    # The page gives the losses in its table.
+    with warnings.catch_warnings(action="ignore", category=BatchwrightWarning):
+        data = (pack if store.prefixes == ("",) else pad)(store, length, overflow=overflow)
+    if len(data) == 0:
+        return {f"Document {index}": decoder.document(index) for index in range(min(count, len(store)))}
+    return {f"Row {index}": decoder.row(data, index) for index in range(min(count, len(data)))}
+
+
+def _render(numbers: dict[str, Any], rows: dict[str, RowView]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "number": lambda value: "–" if value is None else f"{value:,.0f}",
+        "percent": lambda value: "–" if value is None else f"{value:.1%}",
+    }
+    template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    return template.render(numbers, rows=rows, most_segments=_SAMPLE_SEGMENTS)

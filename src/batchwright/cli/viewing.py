@@ -1,0 +1,51 @@
+"""`batchwright show` and `batchwright report`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+import batchwright
+from batchwright._engine.core.errors import printable
+from batchwright._engine.packing.overflow import Keep, OverflowChoice
+from batchwright.cli.checking import StoreArgument
+
+
+def show(
+    path: StoreArgument,
+    index: Annotated[list[int] | None, Option(help="A document or row to show; repeatable.")] = None,
+    count: Annotated[int, Option(min=1, help="How many to show from the start.")] = 3,
+    length: Annotated[int | None, Option(help="Show rows of this length, not documents.")] = None,
+    method: Annotated[Literal["best_fit", "concat", "pad"], Option(help="How rows are made.")] = "best_fit",
+    overflow: Annotated[OverflowChoice | None, Option(help="For a document longer than a row.")] = None,
+    keep: Annotated[Keep, Option(help="The end that truncating keeps.")] = "start",
+    max_tokens: Annotated[int, Option(min=0, help="Show only the ends of longer documents; 0 shows all.")] = 400,
+    color: Annotated[bool | None, Option("--color/--no-color", help="By default, in a terminal.")] = None,
+) -> None:
+    """Print documents or rows, with targets, borders and padding marked."""
+    store = batchwright.open(path)
+    data: Any = store
+    if length is not None and method == "pad":
+        data = batchwright.pad(store, length, overflow=overflow, keep=keep, fixed_width=True)
+    elif length is not None and method != "pad":
+        data = batchwright.pack(store, length, method=method, overflow=overflow, keep=keep)
+    batchwright.show(data, index or range(min(count, len(data))), max_tokens=max_tokens or None, color=color)
+
+
+def report(
+    path: StoreArgument,
+    length: Annotated[int, Option(help="The row length to report on.")] = 2048,
+    out: Annotated[Path | None, Option(help="The HTML page; report.html unless --json is given.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the numbers as JSON.")] = False,
+    batch_size: Annotated[int, Option(help="For the fill of padded batches.")] = 8,
+    samples: Annotated[int, Option(help="Rows to show on the page.")] = 3,
+) -> None:
+    """Write a page on lengths, losses, fill and faults at a row length."""
+    page = out or (None if as_json else Path("report.html"))
+    numbers = batchwright.report(batchwright.open(path), length, page, batch_size=batch_size, samples=samples)
+    if as_json:
+        print(json.dumps(numbers, indent=2))
+    if page:
+        print(f"Wrote {printable(str(page))}", file=sys.stderr if as_json else sys.stdout)
