@@ -1,0 +1,75 @@
+"""Real processes, over loopback."""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, run_python
+from support.models import loss_alone, tiny_model
+from training import distributed_run
+
+HERE = Path(__file__).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, folder, *jobs):
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
+    script = [f"--master-port={free_port()}", HERE / "distributed_run.py", folder, *jobs]
+    result = run_python(*launch, *script, env=environment, check="crash" not in jobs)
+    assert "crash" not in jobs or "SIGKILL" in result.stderr, result.stderr
+
+
+def assert_same_weights(result, expected):
+    torch.testing.assert_close(torch.tensor(result["weights"]), torch.tensor(expected["weights"]), atol=1e-5, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """One run that is killed on 2 ranks, killed again on 1, and finished on 4. Other jobs share its start-ups."""
+    folder = tmp_path_factory.mktemp("run")
+    steps = []
+    for ranks, jobs in ((2, ["evaluation", "accelerate", "trainer_stop", "crash"]), (1, ["crash"])):
+        torchrun(ranks, folder, *jobs)
+        steps.append(torch.load(folder / "checkpoint.pt")["loader"]["step"])
+    assert steps == [3, 6]
+    torchrun(4, folder, "evaluation", "finish")
+    return {"folder": folder} | {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return distributed_run.plain_loop(tmp_path_factory.mktemp("unbroken"))
+
+
+def test_a_run_killed_on_two_ranks_and_resumed_on_one_and_four_equals_an_unbroken_run(results, unbroken):
+    assert len(unbroken["rows"]) == 4 * distributed_run.STEPS
+    assert results["finish-4"]["rows"] == unbroken["rows"]
+    assert_same_weights(results["finish-4"], unbroken)
+
+
+def test_accelerate_neither_shards_again_nor_loses_the_state(results, unbroken):
+    assert results["accelerate-2"]["rows"] == unbroken["rows"]
+    assert results["accelerate-2"]["step"] == distributed_run.STEPS
+    assert_same_weights(results["accelerate-2"], unbroken)
+
+
+def test_trainer_resumes_from_two_ranks_on_one(results, tmp_path):
+    assert [path.name for path in (results["folder"] / "trainer").iterdir()] == ["checkpoint-2"]
+    assert_same_weights(distributed_run.trainer(results["folder"]), distributed_run.trainer(tmp_path))
+
+
+def test_evaluation_counts_each_row_once_on_any_world_size(results):
+    store = distributed_run.evaluation_data().store
+    expected = pytest.approx(loss_alone(tiny_model("llama"), store).item(), rel=1e-5)
+    for name in ("evaluation-2", "evaluation-4"):
+        assert results[name] == {"loss": expected, "targets": store.stats["tokens"] - len(store)}
+    assert (results["trainer_stop-2"]["loss"], results["trainer_stop-2"]["rows"]) == (expected, len(store))

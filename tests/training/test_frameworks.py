@@ -1,0 +1,127 @@
+"""The loader inside a torch DataLoader, Lightning and JAX."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, run_python
+from support.models import random_store, tiny_model, weights
+
+import batchwright as bw
+
+DATA = bw.pack(random_store(60), 16)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_dataloader_with_workers_gives_each_batch_once_in_order():
+    loader, expected = bw.Loader(DATA, 4, format="transformers"), bw.Loader(DATA, 4)
+    wrapped = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2)
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        assert [batch["input_ids"].tolist() for batch in wrapped] == [b["input_ids"].tolist() for b in expected]
+
+
+@pytest.mark.parametrize("stop", [4, 6, 8])
+def test_lightning_resumes_in_any_epoch(stop, tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.rows = tiny_model("llama").train(), []
+
+        def training_step(self, batch):
+            self.rows += batch["input_ids"].tolist()
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    def fit(checkpoint=None):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        module, loader = Module(), bw.Loader(DATA, 4, format="transformers")
+        assert len(loader) == 6
+        lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], **quiet).fit(
+            module, loader, ckpt_path=checkpoint
+        )
+        return module
+
+    unbroken = fit()
+    assert unbroken.rows == [
+        row for epoch in [bw.Loader(DATA, 4)] * 3 for b in epoch for row in b["input_ids"].tolist()
+    ]
+    resumed = fit(tmp_path / f"step={stop}.ckpt")
+    assert resumed.rows == unbroken.rows[4 * stop :]
+    assert torch.equal(weights(resumed), weights(unbroken))
+
+
+JAX_JOB = """
+import sys
+import jax, numpy as np, pytest
+import batchwright as bw
+
+if len(sys.argv) > 1:
+    address = sys.argv[1]
+    local = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    jax.distributed.initialize(address, 2, int(sys.argv[2]), **local)
+assert jax.device_count() == 4
+sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "data"), jax.P("data"))
+data = bw.pad(bw.from_tokens([[n] * (1 + n % 7) for n in range(1, 30)]))
+loader = bw.Loader(data, 8, format="jax", device=sharding, shift=True, with_num_targets=True)
+assert loader.world_size == jax.process_count()
+for batch, expected in zip(loader, bw.Loader(data, 8, shift=True, with_num_targets=True, world_size=1), strict=True):
+    assert batch.pop("num_targets") == expected.pop("num_targets")
+    for key, array in batch.items():
+        assert (array.sharding, array.shape, array.dtype) == (sharding, expected[key].shape, np.int32)
+        for shard in array.addressable_shards:
+            assert shard.data.shape[0] == 2 and np.array_equal(shard.data, expected[key][shard.index])
+with pytest.raises(bw.BatchwrightError, match="does not fit 6 rows"):
+    bw.Loader(data, 6, format="jax", device=sharding)
+if jax.process_count() > 1:
+    backwards = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[::-1]), "data"), jax.P("data"))
+    with pytest.raises(bw.BatchwrightError, match="Order the mesh"):
+        bw.Loader(data, 8, format="jax", device=backwards)
+"""
+
+
+def test_jax_on_four_devices_gets_the_same_global_batches():
+    run_python("-c", JAX_JOB, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
+
+
+def test_jax_on_two_processes_gets_the_same_global_batches():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    # Gloo's collectives would listen on the host's own address, and this job needs none.
+    script = "import jax; jax.config.update('jax_cpu_collectives_implementation', None)\n" + JAX_JOB
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    jobs = [subprocess.Popen([sys.executable, "-c", script, address, str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [job.wait(240) for job in jobs] == [0, 0]
+    finally:
+        for job in jobs:
+            job.kill()
+
+
+def test_the_block_diagonal_mask_works_under_jit():
+    import jax
+
+    segments = bw.Loader(DATA, 4, format="jax")[0]["segment_ids"]
+    assert np.array_equal(jax.jit(bw.block_diagonal_mask)(segments), bw.block_diagonal_mask(np.asarray(segments)))
+
+
+@pytest.mark.parametrize("script", ["pretrain_torch.py", "pretrain_jax.py"])
+def test_the_pretraining_examples_learn(script, tmp_path):
+    output = run_python(ROOT / "examples" / script, ROOT / "LICENSE", "--steps", "60", "--work", tmp_path).stdout
+    losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
+    assert losses[-1] < 3.3 < 5 < losses[0]
+
+
+def test_the_demo_runs(tmp_path):
+    output = run_python(ROOT / "examples" / "demo.py", "--tokenizer", "bytes", "--work", tmp_path).stdout
+    assert "Resumed on 2 ranks with the same rows: True" in output

@@ -1,0 +1,100 @@
+"""`batchwright.trainer` in one process. test_distributed.py has the runs on several."""
+
+import pytest
+import torch
+import transformers
+from support import GPT2
+from support.models import loss_alone, random_store, tiny_model, weights
+
+import batchwright as bw
+from batchwright._engine.loading.block import Block
+from batchwright.trainer import LoaderMixin, Trainer
+
+STORE = random_store(40, masked=True)
+SETTINGS = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "optim": "sgd", "learning_rate": 0.1}
+
+
+def loader(size=4, store=STORE, **options):
+    return bw.Loader(bw.pack(store, 16), size, format="transformers", **options)
+
+
+def trainer(folder, train, evaluated=None, compute_metrics=None, **settings):
+    arguments = transformers.TrainingArguments(folder, **{**SETTINGS, "save_steps": 1, **settings})
+    return Trainer(tiny_model("gpt2"), arguments, None, train, evaluated, compute_metrics=compute_metrics)
+
+
+@pytest.mark.parametrize(("options", "step", "rest"), [({}, 3, 5), ({}, 4, 3), ({"steps": 12}, 4, 4)])
+def test_resume_builds_only_the_rest_and_ends_with_the_same_weights(options, step, rest, tmp_path, monkeypatch):
+    settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
+    unbroken = trainer(tmp_path, loader(3, **options), **settings)
+    assert unbroken.train().global_step == 6
+    built, build = [], Block.build
+    monkeypatch.setattr(Block, "build", lambda *args: built.append(1) or build(*args))
+    resumed = trainer(tmp_path, loader(3, **options), **settings)
+    resumed.train(str(tmp_path / f"checkpoint-{step}"))
+    assert len(built) == rest
+    assert torch.equal(weights(resumed.model), weights(unbroken.model))
+
+
+def test_accumulation_may_stand_in_for_batch_size(tmp_path):
+    whole = trainer(tmp_path, loader(8, steps=3))
+    whole.train()
+    halves = trainer(tmp_path, loader(4, steps=6), gradient_accumulation_steps=2)
+    halves.train(str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(weights(halves.model), weights(whole.model))
+
+
+def test_a_checkpoint_from_other_data_is_refused(tmp_path):
+    trainer(tmp_path, loader(), max_steps=1).train()
+    others = {"data": loader(store=random_store(40, seed=1)), "seed": loader(seed=1), "global batch size": loader(2)}
+    for field, other in others.items():
+        with pytest.raises(bw.BatchwrightError, match=f"its {field} is"):
+            trainer(tmp_path, other, max_steps=2).train(True)
+    assert trainer(tmp_path, others["data"], max_steps=2, ignore_data_skip=True).train(True).global_step == 2
+
+
+def test_evaluation_weighs_targets_alike_and_hides_filler(tmp_path):
+    def count_rows(prediction):
+        return {"rows": len(prediction.label_ids), "targets": int((prediction.label_ids != -100).sum())}
+
+    evaluator = trainer(
+        tmp_path, loader(), {"own": loader(5)}, count_rows, eval_strategy="steps", max_steps=2, eval_steps=1
+    )
+    evaluator.train()
+    assert sum("eval_own_loss" in entry for entry in evaluator.state.log_history) == 2
+    expected = pytest.approx(loss_alone(evaluator.model, STORE).item(), rel=1e-5)
+    metrics = evaluator.evaluate(loader(7))
+    assert metrics["eval_loss"] == expected
+    assert evaluator.evaluate({"x": loader(3)})["eval_x_loss"] == expected
+    assert (metrics["eval_rows"], metrics["eval_targets"]) == (len(loader().data), loader().num_targets(0, count=99))
+    assert len(evaluator.predict(loader(7)).predictions) == len(loader().data)
+
+
+@pytest.mark.parametrize(
+    ("given", "settings", "message"),
+    [
+        (bw.Loader(bw.pack(STORE, 16), 4), {}, "needs format='transformers'"),
+        (loader(rank=1, world_size=2), {}, "rank 1 of 2"),
+        (loader(steps=3), {"max_steps": 4}, "covers max_steps"),
+    ],
+)
+def test_a_loader_that_would_lose_or_repeat_rows_is_refused(given, settings, message, tmp_path):
+    with pytest.raises(bw.BatchwrightError, match=message):
+        trainer(tmp_path, given, **settings).train()
+
+
+def test_the_mixin_drives_trl(tmp_path, hub_tokenizer):
+    import trl
+
+    class SFTTrainer(LoaderMixin, trl.SFTTrainer):
+        pass
+
+    model = tiny_model("llama")
+    expected = pytest.approx(loss_alone(model, STORE).item(), rel=1e-5)
+    settings = trl.SFTConfig(tmp_path, **SETTINGS, max_steps=1, bf16=False, save_strategy="no")
+    tuner = SFTTrainer(
+        model, settings, train_dataset=loader(32), eval_dataset=loader(7), processing_class=hub_tokenizer(GPT2)
+    )
+    assert tuner.evaluate()["eval_loss"] == expected
+    assert tuner.evaluate(loader(5))["eval_loss"] == expected
+    assert tuner.train().training_loss == expected
