@@ -7,9 +7,10 @@ from typing import Literal
 import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
-from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.core.ragged import Array, Ragged, ranges
 from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, make_engine
 from batchwright._engine.text.literal import make_aliases, rename_tokens
+from batchwright._engine.text.offsets import Masked, Span, SpanMasker
 from batchwright._engine.text.spec import TokenizerSpec
 
 SpecialTokens = Literal["text", "parse"]
@@ -59,6 +60,30 @@ class Encoder:
             ids = ids.replace(spelling, self.literal_engine.encode([texts[i] for i in spelling.tolist()], ledger))
         return ids
 
+    def completions(self, texts: Sequence[str], starts: Sequence[int], ledger: Ledger) -> Masked:
+        """The same ids as `documents`. The mask covers each text from its start on, and the tokens that end it."""
+        spans = [[(start, len(text))] for text, start in zip(texts, starts, strict=True)]
+        body = self._masker(texts, spans, ledger)
+        if self.special_tokens == "text" and len(spelling := self.with_control_tokens(body.ids)):
+            ledger.count("control_token_documents", len(spelling))
+            literal = self._literal_masker([texts[i] for i in spelling], [spans[i] for i in spelling], ledger)
+            body = body.replace(spelling, literal)
+        ids, opening = self.wrap(body.ids), len(self.spec.prefix)
+        mask = np.ones(len(ids.values), bool)
+        mask[ranges(ids.offsets[:-1], np.full(len(ids), opening))] = False
+        mask[ranges(ids.offsets[:-1] + opening, body.ids.lengths)] = body.mask.values
+        return Masked(ids, Ragged(mask, ids.offsets), body.straddles)
+
+    def with_spans(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger, *, literal: Array
+    ) -> Masked:
+        """The ids of the texts alone, masked by `spans`. Those at the indices `literal` go to the literal engine."""
+        masked = self._masker(texts, spans, ledger)
+        if len(literal) == 0:
+            return masked
+        redone = self._literal_masker([texts[i] for i in literal], [spans[i] for i in literal], ledger)
+        return masked.replace(literal, redone)
+
     def wrap(self, ids: Ragged) -> Ragged:
         """Add the tokenizer's usual special tokens, and an EOS where there is none yet."""
         for token in reversed(self.spec.prefix):
@@ -82,9 +107,20 @@ class Encoder:
         places = np.flatnonzero(suspect)
         return np.unique(ids.owners(places[np.isin(ids.values[places], self._control_ids)])) if len(places) else places
 
+    @cached_property
+    def _masker(self) -> SpanMasker:
+        return SpanMasker(self.engine)
+
+    @cached_property
+    def _literal_masker(self) -> SpanMasker:
+        return SpanMasker(self.literal_engine)
+
     def _make_engine(self, *, literal: bool) -> Engine:
         spec = self.spec
         if spec.pipeline is not None:
             pipeline = rename_tokens(spec.pipeline, self.aliases) if literal else spec.pipeline
             return make_engine(pipeline, reference_only=self._reference_only)
-        return BytesEngine() if spec.python_tokenizer is None else PythonEngine(spec.python_tokenizer, literal=literal)
+        if spec.python_tokenizer is None:
+            return BytesEngine()
+        aliases = {self.aliases[text]: number for number, text in spec.control_tokens.items()}
+        return PythonEngine(spec.python_tokenizer, aliases if literal else None)

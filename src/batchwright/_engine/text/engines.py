@@ -1,6 +1,7 @@
 """Engines turn texts into ids. They add no special tokens, and parse those that a text spells."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -36,27 +37,36 @@ class BytesEngine:
 
 
 class PythonEngine:
+    """With `aliases`, which map to ids, it parses those and keeps the tokens' own spellings as text."""
+
     name = "transformers"
 
-    def __init__(self, tokenizer: Any, *, literal: bool) -> None:
-        self._tokenizer, self._literal = tokenizer, literal
+    def __init__(self, tokenizer: Any, aliases: Mapping[str, int] | None = None) -> None:
+        self._tokenizer, self._aliases = tokenizer, aliases
 
     def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
-        options = {"add_special_tokens": False, "split_special_tokens": self._literal, "verbose": False}
-        return Ragged.from_lists([self._tokenizer.encode(text, **options) for text in texts], np.uint32)
+        return Ragged.from_lists([self._encode(text) for text in texts], np.uint32)
+
+    def _encode(self, text: str) -> list[int]:
+        aliases = self._aliases or {}
+        options = {"add_special_tokens": False, "split_special_tokens": self._aliases is not None, "verbose": False}
+        ids: list[int] = []
+        for piece in re.split(f"({'|'.join(map(re.escape, aliases))})", text) if aliases else [text]:
+            ids += [aliases[piece]] if piece in aliases else self._tokenizer.encode(piece, **options)
+        return ids
 
 
 class ReferenceEngine:
     name = "tokenizers"
 
     def __init__(self, pipeline: str) -> None:
-        self._pipeline = pipeline
+        self.pipeline = pipeline
 
     @cached_property
     def backend(self) -> Any:
         from tokenizers import Tokenizer
 
-        return Tokenizer.from_str(self._pipeline)
+        return Tokenizer.from_str(self.pipeline)
 
     def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Literal, get_args
 
 from batchwright._engine.core.checks import check_choice
-from batchwright._engine.core.errors import brief
+from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.readers.model import Records, column_key
@@ -31,6 +31,20 @@ class SchemaOptions:
     def __post_init__(self) -> None:
         check_choice("schema", self.schema, get_args(SchemaName))
         check_choice("supervise", self.supervise, get_args(Supervise))
+
+    def refuse_chat_options(self, schema: str, supervise: tuple[Supervise, ...]) -> None:
+        """For a schema that renders no template, and knows only these values of `supervise`."""
+        given = {
+            "supervise": self.supervise not in supervise,
+            "chat_template": self.chat_template is not None,
+            "template_args": bool(self.template_args),
+        }
+        way = "chat_template='default'" if schema == "preference" else "schema='chat'"
+        for option in filter(given.get, given):
+            raise ArgumentError(
+                f"{option} is {brief(getattr(self, option))}, which is for conversations, but the {schema} schema "
+                f"takes these records as they are. Leave it out, or use {way}."
+            )
 
 
 @dataclass(frozen=True)
@@ -91,8 +105,10 @@ def get_field(record: Any, name: str) -> Any:
     return record[own]
 
 
-def as_text(value: Any, name: str) -> str:
-    """Null is empty. Raises a ValueError whose text is the reason to reject the record."""
+def as_text(value: Any, name: str, *, numbers: bool = False) -> str:
+    """Null is empty. With `numbers`, a whole number is its digits. Raises a ValueError to reject the record."""
+    if numbers and type(value) is int:
+        return str(value)
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bytes):
@@ -101,3 +117,9 @@ def as_text(value: Any, name: str) -> str:
         except UnicodeDecodeError:
             raise ValueError(f"column {name!r} holds the bytes {brief(value)}, which are not UTF-8") from None
     raise ValueError(f"column {name!r} holds {brief(value)}, which is not text")
+
+
+def optional_field(record: dict[Any, Any], name: str | None) -> Any:
+    """None where the schema or the record has no such column."""
+    own = None if name is None else find_column(record, name)
+    return None if own is None else record[own]

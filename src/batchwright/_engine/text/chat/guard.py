@@ -1,0 +1,61 @@
+"""Keeping the control tokens that messages spell apart from those that the template prints."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+
+from batchwright._engine.text.chat.messages import Conversation, map_strings
+from batchwright._engine.text.chat.renderer import Rendered
+from batchwright._engine.text.chat.template import ChatError, Message
+from batchwright._engine.text.offsets import Span
+
+
+class ControlGuard:
+    """Messages are rendered with aliases for what they spell. Swapping the two gives the literal engine's text."""
+
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self._swaps = {**aliases, **{alias: spelling for spelling, alias in aliases.items()}}
+        self._spellings, self._either = _any_of(aliases), _any_of(self._swaps)
+
+    def spelled_in(self, conversation: Conversation, strings: str) -> bool:
+        """`strings` holds all of the conversation's."""
+        if self._spellings.search(strings):
+            return True
+        return any(self._split_over_parts(message) for message in conversation.messages)
+
+    def disguise(self, conversation: Conversation) -> Conversation:
+        messages = [m | {"content": _joined(m)} if self._split_over_parts(m) else m for m in conversation.messages]
+        messages, variables = map_strings([messages, conversation.variables], self._swap)
+        return replace(conversation, messages=messages, variables=variables)
+
+    def check(self, rendered: Rendered) -> None:
+        """Texts that are harmless apart may spell a token once the template has joined or changed them."""
+        if len(self._spellings.findall(rendered.text)) > len(self._spellings.findall("\n".join(rendered.glue))):
+            raise ChatError(
+                "the template joins pieces of the messages into a control token; special_tokens='parse' allows that"
+            )
+
+    def for_literal_engine(self, rendered: Rendered) -> tuple[str, list[Span]]:
+        cuts = sorted({0, len(rendered.text), *(place for span in rendered.spans for place in span)})
+        text, moved = "", {0: 0}
+        for start, end in pairwise(cuts):
+            text += self._swap(rendered.text[start:end])
+            moved[end] = len(text)
+        if text != self._swap(rendered.text):
+            raise ChatError("a turn begins or ends inside a control token; check the chat_template")
+        return text, [(moved[start], moved[end]) for start, end in rendered.spans]
+
+    def _swap(self, text: str) -> str:
+        return self._either.sub(lambda match: self._swaps[match[0]], text)
+
+    def _split_over_parts(self, message: Message) -> bool:
+        return isinstance(message.get("content"), list) and bool(self._spellings.search(_joined(message)))
+
+
+def _joined(message: Message) -> str:
+    return "".join(part["text"] for part in message["content"])
+
+
+def _any_of(texts: Mapping[str, str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,163 @@
+"""`Renderer`: a conversation to its text, with the characters that the assistant wrote."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from batchwright._engine.text.chat.layout import Layout, omissions
+from batchwright._engine.text.chat.markers import Marked, Skeleton, marker, tags_in
+from batchwright._engine.text.chat.messages import Conversation
+from batchwright._engine.text.chat.template import ChatError, ChatTemplate, Message, RenderError, variables_read
+from batchwright._engine.text.chat.turns import Ending, Prober, SpanError, TurnFinder
+from batchwright._engine.text.offsets import Span
+
+_CACHED_CHARACTERS = 1 << 23
+
+
+class ToolCallError(ChatError):
+    """Training on such a turn would teach a model to say nothing where it should call a tool."""
+
+    def __init__(self, calls: int) -> None:
+        super().__init__(
+            "the chat template does not render this conversation's tool calls. "
+            "Give a chat_template that has tools, such as Qwen2.5's"
+        )
+        self.calls = calls
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    """`counts` holds what the template left out, and `glue` the pieces of `text` that no message's text is in."""
+
+    text: str
+    spans: list[Span]
+    counts: Mapping[str, int]
+    glue: list[str]
+
+
+class Renderer:
+    """The text is always one rendering of the whole conversation. Other renderings only find places in it."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._tags = tags_in(template.source)
+        self.reads_tools = "tools" in variables_read(template.source)
+        self._needs_parts = not self._shows("user", marker(0)) and self._shows("user", _parts(marker(0)))
+        self._probe = Prober(template, self._needs_parts)
+        self._layouts: dict[str, Layout] = {}
+        self._cached = 0
+
+    def render(self, conversation: Conversation, *, everything: bool = False) -> Rendered:
+        """With `everything` the whole text is one span, and no turn is looked for."""
+        variables = conversation.variables
+        messages, text = self._text([self._fit(message) for message in conversation.messages], variables)
+        if everything:
+            skeleton = Skeleton(messages, self._tags)
+            marked = self._probe(skeleton.messages, variables)
+            rendered = Rendered(text, [(0, len(text))], +omissions(skeleton, marked) if marked.numbers else {}, [text])
+        else:
+            rendered = self._locate(messages, conversation, text)
+        if calls := rendered.counts.get("unrendered_tool_calls"):
+            raise ToolCallError(calls)
+        return rendered
+
+    def _locate(self, messages: list[Message], conversation: Conversation, text: str) -> Rendered:
+        try:
+            return self._locate_by(messages, conversation, text, only_assistant=False)
+        except SpanError:
+            # The template may act on what the other turns say, as with a switch in the system prompt.
+            return self._locate_by(messages, conversation, text, only_assistant=True)
+
+    def _locate_by(
+        self, messages: list[Message], conversation: Conversation, text: str, *, only_assistant: bool
+    ) -> Rendered:
+        skeleton = Skeleton(messages, self._tags, only_assistant=only_assistant)
+        layout = self._layout(skeleton, conversation)
+        spans, glue = layout.fill(skeleton, text), layout.glue
+        if spans is None and "unrendered_tool_calls" not in layout.counts:
+            bracketed = Skeleton(messages, self._tags, only_assistant=only_assistant, bracket=True)
+            spans, glue = layout.align(self._probe(bracketed.messages, conversation.variables), text)
+        return Rendered(text, spans or [], layout.counts, glue)
+
+    def _layout(self, skeleton: Skeleton, conversation: Conversation) -> Layout:
+        variables = conversation.variables
+        key = repr((skeleton.messages, [not text for _, _, text in skeleton.marks], conversation.trained, variables))
+        if (layout := self._layouts.get(key)) is None:
+            calls = {number for number, (_, kind, _) in enumerate(skeleton.marks) if kind == "call"}
+            try:
+                marked = Marked.parse(self._template.render(skeleton.messages, variables))
+            except RenderError:
+                raise SpanError("the template accepts only certain texts") from None
+            finder = TurnFinder(self._probe, self._ending, skeleton, marked, variables)
+            trained = conversation.trained if calls <= set(marked.numbers) else []
+            if trained and not any(
+                skeleton.messages[skeleton.marks[n][0]]["role"] == "assistant" for n in marked.numbers
+            ):
+                raise SpanError("the template prints none of the replies")
+            layout = Layout.of(skeleton, marked, finder.runs(trained), closed=not self._ending.closes_nothing)
+            self._cached += len(key) + len(marked.text)
+            if self._cached > _CACHED_CHARACTERS:
+                self._layouts, self._cached = {}, 0
+            self._layouts[key] = layout
+        return layout
+
+    @cached_property
+    def _ending(self) -> Ending:
+        return Ending.learn(self._probe)
+
+    def _text(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[list[Message], str]:
+        """The first spelling of the messages that the template takes, and its rendering."""
+        try:
+            return messages, self._template.render(messages, variables)
+        except RenderError:
+            if not (calls := sum(len(message.get("tool_calls", ())) for message in messages)):
+                raise
+        # Some templates need content beside a tool call, and some need its arguments as JSON text.
+        filled = [self._fit({"content": ""} | message) for message in messages]
+        errors = []
+        for spelling in (filled, *([_with_text_arguments(m) for m in each] for each in (messages, filled))):
+            try:
+                return spelling, self._template.render(spelling, variables)
+            except RenderError as error:
+                errors.append(error)
+        raise errors[0] if "tool_calls" in self._template.source else ToolCallError(calls)
+
+    def _fit(self, message: Message) -> Message:
+        """Content as text or as parts, whichever the template reads."""
+        content = message.get("content")
+        if isinstance(content, list) and not (self._needs_parts or message["role"] in self._roles_with_parts):
+            return message | {"content": "".join(part["text"] for part in content)}
+        return message | {"content": _parts(content)} if self._needs_parts and isinstance(content, str) else message
+
+    @cached_property
+    def _roles_with_parts(self) -> set[str]:
+        return {role for role in ("system", "user", "assistant") if self._shows(role, _parts(marker(0), marker(1)))}
+
+    def _shows(self, role: str, content: Any) -> bool:
+        """Whether the template prints the texts of this content, rather than nothing or a list."""
+        other = "x" if isinstance(content, str) else _parts("x")
+        roles = ("system", "user", "assistant") if role == "system" else ("user", "assistant")
+        chat = [{"role": each, "content": content if each == role else other} for each in roles]
+        for candidate in (
+            chat,
+            [message if message["role"] == role else message | {"content": "x"} for message in chat],
+        ):
+            marked = Prober(self._template, False)(candidate, {})
+            if len(set(marked.numbers)) == (1 if isinstance(content, str) else len(content)):
+                return not marked.gap(0).endswith(("'text': '", '"text": "'))
+        return False
+
+
+def _parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def _with_text_arguments(message: Message) -> Message:
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message

@@ -1,0 +1,116 @@
+"""Chat templates, rendered as `apply_chat_template` renders them but without importing transformers."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+Message = dict[str, Any]
+# In order of precedence. Templates read the first or the second.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatError(ValueError):
+    """A conversation that cannot become a document. The text is the reason to reject its record."""
+
+
+class RenderError(ChatError):
+    """The template raised."""
+
+
+class ChatTemplate:
+    """`variables` are the same for every conversation, and `now` is the date that the template may print."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], now: datetime) -> None:
+        self.source = source
+        self._compiled = _compile(source)
+        self._variables = {"tools": None, "documents": None, "strftime_now": now.strftime, **variables}
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False) -> str:
+        """With `prompt`, end with the header of a new assistant turn."""
+        given = {**self._variables, **variables, "add_generation_prompt": prompt}
+        given["messages"] = [_with_reasoning(message) for message in messages]
+        try:
+            return self._compiled.render(given)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RenderError(f"the chat template refuses this conversation: {str(error)[:300]!r}") from None
+
+
+@cache
+def variables_read(source: str) -> frozenset[str]:
+    """Raises a `TemplateError` if `source` does not compile."""
+    _compile(source)
+    return frozenset(meta.find_undeclared_variables(_environment().parse(source)))
+
+
+def _with_reasoning(message: Message) -> Message:
+    for name in REASONING_FIELDS:
+        if name in message:
+            return {"thinking": message[name], **message, "reasoning_content": message[name]}
+    return message
+
+
+@cache
+def _compile(source: str) -> Template:
+    return _environment().from_string(source)
+
+
+@cache
+def _environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise_exception, dict=_DictMaker(), namespace=_PublicNamespace)
+    return environment
+
+
+class _GenerationTag(Extension):
+    """Renders the body of `{% generation %}`. Turns are found alike with and without the tag."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _DictMaker:
+    """The class `dict` would hand a template, which may come from anyone, its mutating methods."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*args, **items)
+
+
+class _PublicNamespace(Namespace):
+    """A template that could set `__html__` and the like would have Python call what it stored."""
+
+    def __init__(self, /, *args: Any, **items: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **items).items():
+            _PublicNamespace.__setitem__(self, name, value)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name!r}")
+        Namespace.__setitem__(self, name, value)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,189 @@
+"""Where an assistant turn begins and ends in the text that a template puts around its markers.
+
+Nothing here knows any template. A turn begins where the generation prompt would end, and ends where the
+conversation would end if it were the last. Both are found by rendering such shorter conversations: probes.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchwright._engine.text.chat.markers import SPARE, TAG, Marked, Skeleton, marker
+from batchwright._engine.text.chat.template import ChatError, ChatTemplate, Message, RenderError
+from batchwright._engine.text.offsets import shared_length
+
+_ATOM = re.compile(rf"{TAG}|\w+")
+_LEADING_TAG = re.compile(rf"\s*(?:{TAG})")
+_ONLY_TAGS = re.compile(rf"(?:\s|{TAG})*")
+# Beyond this many messages a probe leaves out the middle, or long conversations would take quadratic time.
+_WINDOW = 6
+WAY_OUT = "Give another chat_template, or train on every token with supervise='all'"
+
+
+class SpanError(ChatError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"cannot find the assistant's turns: {reason}. {WAY_OUT}")
+
+
+def shared_start(text: str, other: str | None) -> int:
+    """The length of the common prefix, which never ends inside a tag or word in which the two differ."""
+    length = shared_length(text, other or "")
+    if length < min(len(text), len(other or "")):
+        for atom in _ATOM.finditer(text, max(length - 64, 0)):
+            if atom.end() > length:
+                return min(atom.start(), length)
+    return length
+
+
+class Prober:
+    """`needs_parts` is for a template that reads content only as a list of parts."""
+
+    def __init__(self, template: ChatTemplate, needs_parts: bool) -> None:
+        self.template, self._needs_parts = template, needs_parts
+
+    def message(self, role: str, number: int) -> Message:
+        return {
+            "role": role,
+            "content": [{"type": "text", "text": marker(number)}] if self._needs_parts else marker(number),
+        }
+
+    def __call__(self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False) -> Marked:
+        """A conversation that the template refuses gives a rendering without markers."""
+        try:
+            return Marked.parse(self.template.render(messages, variables, prompt=prompt))
+        except RenderError:
+            return Marked("", [], [])
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a template ends a reply that another turn follows, as a plain conversation shows.
+
+    `opening` precedes the first message, and `trailer` is a header that ends every rendering.
+    """
+
+    closer: str
+    opening: str = ""
+    trailer: str = ""
+    closes_nothing: bool = False
+
+    @classmethod
+    def learn(cls, probe: Prober) -> "Ending":
+        chat = [probe.message(role, number) for number, role in enumerate(("user", "assistant") * 2)]
+        whole = probe(chat, {})
+        opening, header, gap, last = (whole.between(*pair) for pair in ((None, 0), (0, 1), (1, 2), (3, None)))
+        if opening is None or header is None or gap is None or last is None:
+            return cls((probe(chat[:2], {}).between(1) or "").strip())
+        if last.strip() and gap.startswith(last.rstrip()):
+            return cls(last.strip(), opening)
+        # The last turn ends in its own way. The others end like it, or like a user's turn, up to the next header.
+        closer = gap[: max(shared_start(gap, last), shared_start(gap, probe(chat[:1], {}).between(0)))].strip()
+        atoms = _ATOM.findall(closer)
+        if len(atoms) > 1 and atoms[-1] in _ATOM.findall(opening)[:2]:
+            closer = closer.removesuffix(atoms[-1]).strip()
+        if not closer and (tag := _LEADING_TAG.match(gap)) and tag[0].strip() not in opening:
+            closer = tag[0].strip()
+        rest = last.strip().removeprefix(closer).strip()
+        return cls(closer, opening, rest if header.rstrip().endswith(rest) else "", closes_nothing=not (closer or last))
+
+
+@dataclass(frozen=True)
+class Run:
+    """The markers `first` to `last` of a rendering belong to one message, whose text is `start:end`."""
+
+    message: int
+    first: int
+    last: int
+    start: int
+    end: int
+
+
+class TurnFinder:
+    """Finds the runs of a rendered skeleton. A message has several if a tool's answer is printed inside it."""
+
+    def __init__(
+        self, probe: Prober, ending: Ending, skeleton: Skeleton, marked: Marked, variables: Mapping[str, Any]
+    ) -> None:
+        self._probe, self._ending, self._marked, self._variables = probe, ending, marked, variables
+        self._messages, self._marks = skeleton.messages, skeleton.marks
+        self._owners = [skeleton.marks[number][0] for number in marked.numbers]
+
+    def runs(self, trained: list[int]) -> list[Run]:
+        owners, wanted, first, runs = self._owners, set(trained), 0, []
+        for last, owner in enumerate(owners):
+            if owners[last + 1 : last + 2] != [owner]:
+                if owner in wanted:
+                    start = self._start(owner, first) if owners.index(owner) == first else self._marked.places[first]
+                    end = self._marked.places[last] + self._closing_length(owner, last)
+                    runs.append(Run(owner, first, last, start, end))
+                first = last + 1
+        return runs
+
+    def _histories(self, index: int) -> list[list[Message]]:
+        """The messages before `index`: an excerpt if they are many, then all."""
+        before = self._messages[:index]
+        roles = [message["role"] for message in before]
+        if index <= _WINDOW or "user" not in roles:
+            return [before]
+        user = index - 1 - roles[::-1].index("user")
+        reply = max((place for place in range(user, index) if roles[place] == "assistant"), default=user + 1)
+        return [before[: roles[0] == "system"] + before[user : user + 1] + before[reply:], before]
+
+    def _start(self, index: int, first: int) -> int:
+        gap, probe, variables = self._marked.gap(first), self._probe, self._variables
+        previous = self._marked.numbers[first - 1] if first else None
+        reply = [probe.message("assistant", SPARE)]
+        if any(message["role"] == "user" for message in self._messages[index:]):
+            reply.append(probe.message("user", SPARE + 1))  # Many templates print earlier turns differently.
+        start = self._marked.places[first] - len(gap)
+        for history in self._histories(index):
+            ended = probe(history, variables).between(previous)
+            prompt = probe(history, variables, prompt=True).between(previous)
+            if prompt == ended:
+                prompt = None  # The template has no generation prompt here.
+            if prompt and gap.startswith(prompt):
+                return start + len(prompt)
+            # No model is ever prompted for this turn as it stands, so all that precedes a plain reply is header.
+            header = probe(history + reply, variables).between(previous, SPARE)
+            if header is None:
+                header = probe(history + reply[:1], variables).between(previous, SPARE)
+            if header is not None and gap.startswith(header):
+                return start + max(len(header), shared_start(gap, prompt))
+        # A call or reasoning may have a header of its own, but it must part from the plain one after the last turn.
+        length = max(shared_start(gap, header), shared_start(gap, prompt))
+        if header is None or ended is None or not _ONLY_TAGS.fullmatch(ended[shared_start(ended, gap[:length]) :]):
+            raise SpanError(f"the template does not show where message {index + 1} begins")
+        return start + length
+
+    def _closing_length(self, index: int, last: int) -> int:
+        """How much of the text after the run's last marker is the assistant's."""
+        gap, closer = self._marked.gap(last + 1), self._ending.closer
+        tail = gap if index == len(self._messages) - 1 and last + 1 == len(self._owners) else None
+        for history in self._histories(index) if tail is None else ():
+            final = self._probe([*history, self._messages[index]], self._variables)
+            if (tail := final.between(self._marked.numbers[last])) is not None:
+                break
+        if tail is None and (self._messages[index].get("tool_calls") or not gap.lstrip().startswith(closer)):
+            raise SpanError(f"the template cannot show how message {index + 1} ends")
+        tail = tail or ""
+        if (trailer := self._ending.trailer) and tail.rstrip().endswith(trailer):
+            tail = tail.rstrip().removesuffix(trailer)
+        length = shared_start(gap, tail)
+        rest, unmatched = gap[length:], tail[length:].strip()
+        if closer and gap[:length].rstrip().endswith(closer):
+            pass
+        elif closer and rest.lstrip().startswith(closer):
+            length += rest.index(closer) + len(closer)
+        elif unmatched and not self._continues(last):
+            if not _ONLY_TAGS.fullmatch(unmatched):
+                raise SpanError(f"the template rewrites the end of message {index + 1} when another follows it")
+            if closer and (tag := _LEADING_TAG.match(rest)) and tag[0].strip() not in self._ending.opening:
+                length += tag.end()  # Another end-of-turn token, as before a further message of the assistant's.
+        # The newline after an end-of-turn token is never generated. Without such a token, it is what ends the turn.
+        return len(gap[:length].rstrip()) if closer else length
+
+    def _continues(self, last: int) -> bool:
+        """Whether the next message is the assistant's too, so that the template may join the two."""
+        following = self._owners[last] + 1
+        return self._owners[last + 1 : last + 2] == [following] and self._messages[following]["role"] == "assistant"
