@@ -63,10 +63,7 @@ class MegatronStore(Store):
 
     def chunks(self) -> Iterator[dict[str, Ragged]]:
         for chunk in super().chunks():
-            try:
-                check_ids(chunk["input_ids"].values)
-            except ValueError as error:
-                raise broken(self._bin, f"it {error}") from None
+            self._check_ids(chunk["input_ids"].values)
             yield chunk
 
     def verify(self) -> None:
@@ -78,6 +75,16 @@ class MegatronStore(Store):
             first += len(offsets)
         if not sound or self.fingerprint != self._hash_documents():
             raise broken(self._bin, f"it differs from what is cached of it in {cache_folder() / 'megatron'}")
+
+    def _as_given(self, values: Array) -> Array:
+        self._check_ids(values)
+        return super()._as_given(values)
+
+    def _check_ids(self, ids: Array) -> None:
+        try:
+            check_ids(ids)
+        except ValueError as error:
+            raise broken(self._bin, f"it {error}") from None
 
     def _derived(self, name: str, from_bytes: int, make: Callable[[], Iterable[Array]]) -> Array:
         def chunks() -> Iterator[dict[str, Array]]:

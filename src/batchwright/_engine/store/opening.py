@@ -9,7 +9,7 @@ from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.store.columns import ID_LIMIT
 from batchwright._engine.store.folder import FolderStore
-from batchwright._engine.store.manifest import MANIFEST
+from batchwright._engine.store.manifest import BUILD_PREFIX, MANIFEST
 from batchwright._engine.store.megatron import MegatronStore
 from batchwright._engine.store.megatron_index import pair_paths
 from batchwright._engine.store.places import Folder, place_of
@@ -42,4 +42,6 @@ def open_store(
 
 def _is_pair(path: Path) -> bool:
     # Unlike Path.exists, this does not raise for a folder that may not be read.
-    return not os.path.lexists(path / MANIFEST) and any(map(os.path.lexists, pair_paths(path)))
+    if os.path.lexists(path / MANIFEST) or not any(map(os.path.lexists, pair_paths(path))):
+        return False
+    return not any(path.glob(f"{BUILD_PREFIX}*"))

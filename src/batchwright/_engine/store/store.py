@@ -56,8 +56,7 @@ class Store:
             values = shard.values(column)
             if not 0 <= start <= stop <= len(values):
                 raise damaged(self.path, f"the offsets of document {index} lie outside its shard")
-            # Ids come as int32, because torch has few operations for uint16.
-            document[column] = values[start:stop].astype(np.int32 if values.dtype.kind in "iu" else values.dtype)
+            document[column] = self._as_given(values[start:stop])
         return document
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
@@ -170,6 +169,10 @@ class Store:
         values: Any = self._shards[shard].values(column)
         view: memoryview = values.view(np.uint8).data.cast(values.dtype.char)
         return view
+
+    def _as_given(self, values: Array) -> Array:
+        """A copy. Ids come as int32, because torch has few operations for uint16."""
+        return values.astype(np.int32 if values.dtype.kind in "iu" else values.dtype)
 
     def _hash_documents(self) -> str:
         return sum(map(DocumentsDigest.of, self.chunks()), DocumentsDigest()).fingerprint(self.dtypes)

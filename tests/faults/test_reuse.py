@@ -1,0 +1,213 @@
+"""What a later run reuses, redoes or refuses."""
+
+import json
+import os
+import pickle
+import shutil
+
+import pytest
+from support import documents, texts
+from support.faults import finished_shards, litter, prepare, shards, write_corpus
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import batchwright as bw
+from batchwright._engine.preparation import job, task
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    """A job of three files that a bad record in the last one has stopped."""
+    (tmp_path / "in").mkdir()
+    expected = {name: write_corpus(tmp_path / "in" / f"{name}.jsonl", 30, name) for name in "abc"}
+    good = (tmp_path / "in" / "c.jsonl").read_text()
+    (tmp_path / "in" / "c.jsonl").write_text(good + "{broken\n")
+    with pytest.raises(bw.BatchwrightError, match=r"c\.jsonl, line 31"):
+        prepare(tmp_path / "in", tmp_path / "out")
+    (tmp_path / "in" / "c.jsonl").write_text(good)
+    return tmp_path / "in", tmp_path / "out", expected
+
+
+def test_only_the_parts_of_changed_files_are_redone(stopped):
+    source, out, expected = stopped
+    finished = finished_shards(out)
+    expected["b"] = write_corpus(source / "b.jsonl", 30, "B")
+    store = prepare(source, out)
+    assert texts(store) == expected["a"] + expected["b"] + expected["c"]
+    for shard in store.manifest.shards:
+        assert (shard.name in finished) == all(run.file.endswith("a.jsonl") for run in shard.runs)
+    assert not litter(store)
+
+
+@pytest.mark.parametrize("pattern", ["*.receipt", "*.input_ids.bin", "*.offsets", "job.json"])
+@pytest.mark.parametrize("content", [None, b"", b"\xff{"])
+def test_damaged_remains_are_redone(stopped, pattern, content):
+    source, out, expected = stopped
+    for path in out.glob(f"build-*/{pattern}"):
+        path.unlink() if content is None else path.write_bytes(content)
+    store = prepare(source, out)
+    store.verify()
+    assert texts(store) == expected["a"] + expected["b"] + expected["c"]
+    assert not litter(store)
+
+
+def test_resuming_first_frees_the_space_of_killed_tasks(stopped):
+    source, out, _ = stopped
+    abandoned = next(out.glob("build-*")) / "0123-abc.input_ids.bin"
+    abandoned.write_bytes(bytes(1000))
+    (source / "d.jsonl").write_text('{"text": "fine"}\n{broken\n')
+    with pytest.raises(bw.BatchwrightError, match=r"d\.jsonl"):
+        prepare(source, out)
+    assert not abandoned.exists()
+
+
+def test_other_settings_do_not_discard_an_unfinished_job(stopped):
+    source, out, _ = stopped
+    finished = finished_shards(out)
+    with pytest.raises(bw.BatchwrightError, match=r"unfinished job.*special_tokens.*overwrite"):
+        prepare(source, out, special_tokens="parse")
+    assert finished_shards(out) == finished
+    assert not finished & shards(prepare(source, out, special_tokens="parse", overwrite=True))
+
+
+def test_a_job_that_gave_no_document_does_not_block_the_corrected_one(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"text": "", "body": "words"}\n')
+    with pytest.raises(bw.BatchwrightError, match="empty"):
+        prepare(tmp_path / "in.jsonl", tmp_path / "out")
+    assert texts(prepare(tmp_path / "in.jsonl", tmp_path / "out", columns={"text": "body"})) == ["words"]
+
+
+def test_a_file_that_changes_while_it_is_read(tmp_path, monkeypatch):
+    source, read_span = tmp_path / "in.jsonl", task.read_span
+    write_corpus(source, 30)
+
+    def read_while_another_program_writes(*arguments):
+        yield from read_span(*arguments)
+        write_corpus(source, 31)
+
+    with monkeypatch.context() as patch, pytest.raises(bw.BatchwrightError, match="changed while"):
+        patch.setattr(task, "read_span", read_while_another_program_writes)
+        prepare(source, tmp_path / "out")
+    assert len(prepare(source, tmp_path / "out")) == 31
+
+
+def test_finished_output_is_reused_whatever_the_workers_and_parts(tmp_path):
+    write_corpus(tmp_path / "in.jsonl", 30)
+    first = prepare(tmp_path / "in.jsonl", tmp_path / "out")
+    for options in ({}, {"workers": 3}, {"part_bytes": 999}, {"overwrite": True}):
+        assert shards(prepare(tmp_path / "in.jsonl", tmp_path / "out", **options)) == shards(first)
+
+
+def test_changed_inputs_never_give_the_old_store(tmp_path):
+    source, out = tmp_path / "in.jsonl", tmp_path / "out"
+    old = write_corpus(source, 5, "old")
+    prepare(source, out)
+    new = write_corpus(source, 5, "new")
+    os.utime(source, (1e9, 1e9))
+    with pytest.raises(bw.BatchwrightError, match=r"inputs have changed.*overwrite"):
+        prepare(source, out)
+    assert texts(bw.open(out)) == old
+    assert texts(prepare(source, out, overwrite=True)) == new
+
+
+def test_overwrite_sees_a_change_that_kept_size_and_time(tmp_path):
+    source, out = tmp_path / "in.jsonl", tmp_path / "out"
+    for word in ("old", "new"):
+        expected = write_corpus(source, 60, word)
+        os.utime(source, (1e9, 1e9))
+        assert texts(prepare(source, out, overwrite=True)) == expected
+
+
+@pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")
+def test_a_tokenizer_edited_in_place_never_gives_the_old_store(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"text": "a b"}\n')
+
+    def run(vocabulary, **options):
+        tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.save(path := str(tmp_path / "tokenizer.json"))
+        return documents(prepare(tmp_path / "in.jsonl", tmp_path / "out", tokenizer=path, **options))
+
+    assert run({"?": 0, "a": 1, "b": 2}) == [[1, 2]]
+    with pytest.raises(bw.BatchwrightError, match="another tokenizer"):
+        run({"?": 0, "a": 2, "b": 1})
+    assert run({"?": 0, "a": 2, "b": 1}, overwrite=True) == [[2, 1]]
+
+
+def test_a_release_with_other_rules_does_not_reuse(tmp_path, monkeypatch):
+    prepare([{"text": "a"}], tmp_path)
+    monkeypatch.setattr(job, "_RULES_VERSION", job._RULES_VERSION + 1)
+    with pytest.raises(bw.BatchwrightError, match="another release"):
+        prepare([{"text": "a"}], tmp_path)
+
+
+def test_a_generator_is_never_taken_for_the_same(tmp_path):
+    def records(factor):
+        return ({"text": str(number * factor)} for number in (1, 2))
+
+    prepare(records(10), tmp_path)
+    with pytest.raises(bw.BatchwrightError, match="generator"):
+        prepare(records(2000), tmp_path)
+    assert texts(prepare(records(2000), tmp_path, overwrite=True)) == ["2000", "4000"]
+
+
+def test_a_failed_overwrite_leaves_the_old_store(tmp_path):
+    def records():
+        yield from ({"text": "new"} for _ in range(200))
+        raise RuntimeError("the user's own error")
+
+    old = prepare([{"text": "old"}], tmp_path)
+    with pytest.raises(RuntimeError, match="own error"):
+        prepare(records(), tmp_path, overwrite=True)
+    assert texts(bw.open(tmp_path)) == ["old"]
+    assert not litter(old)
+
+
+def test_readers_of_a_replaced_store_get_old_data_or_an_error(tmp_path):
+    reading = prepare([{"text": "old"}], tmp_path)
+    idle, pickled = bw.open(tmp_path), pickle.dumps(reading)
+    assert texts(reading) == ["old"]
+    prepare([{"text": "new"}], tmp_path, overwrite=True)
+    assert texts(reading) == ["old"]
+    with pytest.raises(bw.BatchwrightError, match="open it again"):
+        idle[0]
+    with pytest.raises(bw.BatchwrightError, match="replaced"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("victim", ["manifest.json", "build-*/*.input_ids.bin"])
+def test_overwrite_repairs_a_damaged_store(tmp_path, victim):
+    prepare([{"text": "words"}], tmp_path)
+    path = next(tmp_path.glob(victim))
+    path.write_bytes(bytes(path.stat().st_size))
+    store = prepare([{"text": "words"}], tmp_path, overwrite=True)
+    assert texts(store) == ["words"]
+    assert not litter(store)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json"])
+def test_even_overwrite_leaves_a_foreign_folder_alone(tmp_path, name):
+    (tmp_path / name).write_text(json.dumps({"mine": True}))
+    with pytest.raises(bw.BatchwrightError, match="something else"):
+        prepare([{"text": "a"}], tmp_path, overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_overwrite_keeps_the_users_files_and_follows_no_link(tmp_path):
+    out, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
+    build = out / prepare([{"text": "old"}], out).manifest.folder
+    (out / "notes.md").write_text("mine")
+    shutil.move(build, elsewhere)
+    (elsewhere / "job.json").write_text("mine")
+    build.symlink_to(elsewhere)
+    before = sorted(elsewhere.iterdir())
+    assert texts(prepare([{"text": "new"}], out, overwrite=True)) == ["new"]
+    assert sorted(elsewhere.iterdir()) == before
+    assert (out / "notes.md").read_text() == "mine"
+
+
+def test_a_file_name_that_is_not_utf8(tmp_path):
+    source = tmp_path / os.fsdecode(b"caf\xe9.jsonl")
+    expected = write_corpus(source, 20)
+    store = prepare(source, tmp_path / "out")
+    assert texts(store) == expected
+    assert store.origin(19).record == 20

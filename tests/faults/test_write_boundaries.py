@@ -1,0 +1,89 @@
+"""A fault at every call that opens, writes, syncs, renames or removes a file."""
+
+import pytest
+from support import documents, texts
+from support.faults import fail_at_each_write, finished_shards, litter, prepare, shards, write_corpus
+
+import batchwright as bw
+
+
+def open_or_none(path):
+    try:
+        store = bw.open(path)
+    except bw.BatchwrightError as error:
+        assert "damaged" not in str(error)
+        return None
+    store.verify()
+    return store
+
+
+@pytest.mark.parametrize("fault", ["kill", "full-disk", "ctrl-c"])
+def test_prepare_leaves_a_whole_store_or_none_and_resumes(tmp_path, fault):
+    source = tmp_path / "in.jsonl"
+    expected = write_corpus(source, 12)
+    unbroken = prepare(source, tmp_path / "unbroken")
+    states = set()
+    for out in fail_at_each_write(f"prepare({str(source)!r}, out)", tmp_path / "out", fault):
+        left, finished = open_or_none(out), finished_shards(out)
+        states.add("whole" if left else len(finished))
+        assert left is None or left.fingerprint == unbroken.fingerprint
+        store = prepare(source, out)
+        store.verify()
+        assert (store.fingerprint, store.stats, texts(store)) == (unbroken.fingerprint, unbroken.stats, expected)
+        assert finished <= shards(store)
+        assert not litter(store)
+    assert states == {0, 1, 2, "whole"}
+
+
+def test_overwrite_keeps_the_old_store_until_the_new_one_is_whole(tmp_path):
+    old, new = write_corpus(tmp_path / "old.jsonl", 3, "old"), write_corpus(tmp_path / "new.jsonl", 4, "new")
+    prepare(tmp_path / "old.jsonl", tmp_path / "out")
+    replaced = []
+    call = f"prepare({str(tmp_path / 'new.jsonl')!r}, out, overwrite=True)"
+    for out in fail_at_each_write(call, tmp_path / "out", "kill"):
+        found = texts(open_or_none(out))
+        assert found in (old, new)
+        replaced.append(found == new)
+        store = prepare(tmp_path / "new.jsonl", out, overwrite=True)
+        assert texts(store) == new
+        assert not litter(store)
+    assert replaced == sorted(replaced) and not replaced[0] and replaced[-1]
+
+
+def test_a_store_whose_tidying_was_cut_short_is_replaced_without_a_trace(tmp_path):
+    write_corpus(tmp_path / "old.jsonl", 3, "old")
+    new = write_corpus(tmp_path / "new.jsonl", 4, "new")
+    for out in fail_at_each_write(f"prepare({str(tmp_path / 'old.jsonl')!r}, out)", tmp_path / "out", "kill"):
+        store = prepare(tmp_path / "new.jsonl", out, overwrite=True)
+        assert texts(store) == new
+        assert not litter(store)
+
+
+@pytest.mark.parametrize("fault", ["kill", "full-disk"])
+def test_copy_keeps_the_old_store_until_the_new_one_is_whole(tmp_path, fault):
+    old, new = write_corpus(tmp_path / "old.jsonl", 3, "old"), write_corpus(tmp_path / "new.jsonl", 4, "new")
+    prepare(tmp_path / "old.jsonl", tmp_path / "out")
+    source = prepare(tmp_path / "new.jsonl", tmp_path / "source")
+    replaced = set()
+    call = f"bw.copy(bw.open({str(source.path)!r}), out, overwrite=True)"
+    for out in fail_at_each_write(call, tmp_path / "out", fault):
+        found = texts(open_or_none(out))
+        assert found in (old, new)
+        replaced.add(found == new)
+        bw.copy(source, out, overwrite=True)
+        assert texts(store := open_or_none(out)) == new
+        assert not litter(store)
+    assert replaced == {False, True}
+
+
+def test_export_never_leaves_an_index_beside_other_tokens(tmp_path):
+    # Equally many tokens, so that a mixed pair would open.
+    old, new = [[1, 2, 3], [4]], [[5], [6, 7, 8]]
+    bw.export(bw.from_tokens(old), tmp_path / "out" / "pair")
+    found = []
+    call = f"bw.export(bw.from_tokens({new}), out + '/pair', overwrite=True)"
+    for out in fail_at_each_write(call, tmp_path / "out", "kill"):
+        found.append(documents(store) if (store := open_or_none(out / "pair")) else None)
+        bw.export(bw.from_tokens(new), out / "pair", overwrite=True)
+        assert sorted(path.name for path in out.iterdir()) == ["pair.bin", "pair.idx"]
+    assert {str(state) for state in found} == {str(old), "None", str(new)}

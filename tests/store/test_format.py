@@ -1,0 +1,107 @@
+"""The formats of docs/store-format.md, read without the engine and pinned."""
+
+import hashlib
+import json
+import pickle
+
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import documents
+from support.faults import prepare, write_corpus
+from support.json_trees import VALUES, mutated
+
+import batchwright as bw
+
+DOCUMENTS = [[1, 2, 3], [70_000], [4, 5]]
+MASKS = [[0, 1, 1], [1], [0, 1]]
+
+
+def sha256(tree):
+    return hashlib.sha256(json.dumps(tree, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def test_files_are_as_documented(tmp_path):
+    expected = write_corpus(tmp_path / "in.jsonl", 20)
+    out = prepare(tmp_path / "in.jsonl", tmp_path / "out").path
+    manifest = json.loads((out / "manifest.json").read_bytes())
+    assert manifest.pop("checksum") == sha256(manifest)
+    assert (manifest["format"], manifest["version"]) == ("batchwright-store", 1)
+    assert manifest["columns"] == {"input_ids": "uint16"}
+    found, lines = [], []
+    for shard in manifest["shards"]:
+        files = {
+            suffix: (out / manifest["folder"] / f"{shard['name']}.{suffix}").read_bytes() for suffix in shard["files"]
+        }
+        for suffix, content in files.items():
+            assert shard["files"][suffix] == {"size": len(content), "checksum": xxhash.xxh3_128_hexdigest(content)}
+        ids, offsets = np.frombuffer(files["input_ids.bin"], "<u2"), np.frombuffer(files["offsets"], "<i8")
+        found += [bytes(document[:-1].tolist()).decode() for document in np.split(ids, offsets[1:-1])]
+        lines += (np.frombuffer(files["records"], "<i8") + shard["runs"][0]["base"]).tolist()
+    assert (found, lines) == (expected, list(range(1, 21)))
+
+
+def test_the_fingerprint_is_as_documented():
+    digest = 0
+    for ids, mask in zip(DOCUMENTS, MASKS, strict=True):
+        first = xxhash.xxh3_128_intdigest(np.array(ids, "<i4").tobytes(), 0)
+        document = xxhash.xxh3_128_intdigest(bytes(mask), first % 2**64)
+        digest = (digest * 0x5851F42D4C957F2D14057B7EF767814F + document) % (2**127 - 1)
+    expected = sha256({"columns": ["input_ids", "loss_mask"], "documents": 3, "digest": f"{digest:032x}"})
+    assert bw.from_tokens(DOCUMENTS, loss_masks=MASKS).fingerprint == expected
+
+
+def test_the_fingerprint_follows_the_documents_and_not_the_shards(tmp_path):
+    write_corpus(tmp_path / "in.jsonl", 20)
+    stores = [prepare(tmp_path / "in.jsonl", tmp_path / str(size), part_bytes=size) for size in (50, 200, 9999)]
+    assert len({len(store.manifest.shards) for store in stores}) == 3
+    assert {store.fingerprint for store in stores} == {bw.from_tokens(documents(stores[0])).fingerprint}
+    others = ([[1, 2], [3]], [[1], [2, 3]], [[3], [1, 2]], [[1, 2], [3], []], [[1, 2, 3]])
+    assert len({bw.from_tokens(ids).fingerprint for ids in others}) == len(others)
+
+
+def test_a_store_pickles_as_its_path(tmp_path):
+    store = prepare([{"text": "x" * 9999}], tmp_path)
+    assert documents(pickle.loads(pickled := pickle.dumps(store))) == documents(store)
+    assert len(pickled) < 500
+
+
+def make_loader(steps):
+    data = bw.pad(bw.from_tokens([[number, number] for number in range(10)]))
+    return bw.Loader(data, 2, steps=steps, shuffle=bw.WindowedShuffle(2, 2))
+
+
+def test_the_loader_state_is_as_documented():
+    loader = make_loader(7)
+    next(iter(loader))
+    assert loader.state_dict() == {
+        "version": 1,
+        "data": loader.data.fingerprint,
+        "seed": 0,
+        "shuffle": {"block_rows": 2, "window_blocks": 2},
+        "has_steps": True,
+        "global_batch_size": 2,
+        "epoch": 0,
+        "step": 1,
+        "row": 2,
+    }
+
+
+@pytest.mark.parametrize("steps", [None, 7])
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_fuzzed_loader_state_loads_soundly_or_moves_nothing(steps, data):
+    loader = make_loader(steps)
+    next(iter(loader))
+    before = loader.state_dict()
+    try:
+        loader.load_state_dict(data.draw(mutated(before) | mutated(before).flatmap(mutated) | VALUES))
+    except bw.BatchwrightError:
+        assert loader.state_dict() == before
+        return
+    start = loader.state_dict()["step"]
+    length, batches = len(loader), list(loader)
+    assert start + len(batches) == length
+    assert all(batch["segment_ids"].any() for batch in batches)

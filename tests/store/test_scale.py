@@ -1,0 +1,250 @@
+"""Saved plans, thousands of shards, offsets past 32 bits, and sharing a store among processes."""
+
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from support import documents, run_python
+from support.faults import namespace, prepare, write_corpus
+from support.sparse import BUILD, write_sparse_store
+
+import batchwright as bw
+from batchwright._engine.packing import plan
+from batchwright._engine.store import shards
+from batchwright._engine.store.saved_arrays import load_arrays, save_arrays
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """A small store whose plans are saved."""
+    monkeypatch.setattr(plan, "SAVE_ABOVE_DOCUMENTS", 0)
+    write_corpus(tmp_path / "in.jsonl", 60)
+    return prepare(tmp_path / "in.jsonl", tmp_path / "store")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Two groups of documents, which is enough for a saved plan."""
+    lengths = np.arange(2**20 + 999) * 7919 % 3000 + 1
+    return write_sparse_store(tmp_path_factory.mktemp("large"), np.array_split(lengths, 3))
+
+
+def rows(data):
+    return [batch["input_ids"].tolist() for batch in bw.Loader(data, 4)]
+
+
+def plans(store):
+    return list(store.plans_folder.glob("[!.]*"))
+
+
+def test_a_saved_plan_is_the_plan_in_memory_and_is_made_once(store, monkeypatch):
+    expected = rows(bw.pack(bw.from_tokens(documents(store), pad_id=257), 30))
+    assert rows(bw.pack(store, 30)) == expected
+    bw.pack(store, 31)
+    with pytest.raises(bw.BatchwrightError, match="exceed the row length"):
+        bw.pack(store, 30, overflow="error")
+    assert len(plans(store)) == 2
+    monkeypatch.setattr(plan, "best_fit", None)
+    assert rows(bw.pack(bw.open(store.path), 30)) == expected
+
+
+@pytest.mark.parametrize("name", ["index.json", "shared_documents", "accounts"])
+@pytest.mark.parametrize("content", [None, b"", b"{}", b"12345678"])
+def test_a_damaged_plan_is_made_again(store, name, content):
+    expected = rows(bw.pack(store, 30))
+    path = plans(store)[0] / name
+    path.unlink() if content is None else path.write_bytes(content)
+    assert rows(bw.pack(store, 30)) == expected
+    store.verify()
+
+
+def test_a_flipped_byte_in_a_plan_fails_at_verify(store):
+    bw.pack(store, 30)
+    path = plans(store)[0] / "shared_documents"
+    path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(bw.BatchwrightError, match=r"saved plan .* Delete that folder"):
+        store.verify()
+
+
+def test_a_killed_writers_remains_are_removed(store):
+    bw.pack(store, 30)
+    [folder] = plans(store)
+    remains = folder.rename(folder.with_name(f".{folder.name}.0123456789ab.partial"))
+    bw.pack(store, 30)
+    assert plans(store) == [folder] and not remains.exists()
+
+
+def test_plans_follow_no_link_out_of_the_store(store, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    store.plans_folder.symlink_to(tmp_path / "elsewhere")
+    assert rows(bw.pack(store, 30))
+    assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_pickled_dataset_finds_its_plan_or_makes_it_again(store):
+    data = bw.pack(store, 30)
+    expected, pickled = rows(data), pickle.dumps(data)
+    assert len(pickled) < 1200
+    shutil.rmtree(store.plans_folder)
+    assert rows(pickle.loads(pickled)) == expected
+
+
+RANK_SCRIPT = """
+import sys, batchwright as bw
+from batchwright._engine.packing import plan
+groups = plan._plan_groups
+plan._plan_groups = lambda *given: print("planned") or groups(*given)
+store = bw.open(sys.argv[1])
+print(",".join(str(piece["document"]) for piece in bw.Loader(bw.pack(store, 2048), 8).explain(1000)))
+"""
+
+
+def test_of_racing_ranks_one_plans(large):
+    with ThreadPoolExecutor(4) as threads:
+        words = "".join(threads.map(lambda _: run_python("-c", RANK_SCRIPT, large).stdout, range(4))).split()
+    assert words.count("planned") == 1
+    assert len(words) == 5 and len(set(words)) == 2
+
+
+def test_racing_writers_need_no_lock(tmp_path):
+    """Some network file systems lock only within one machine."""
+
+    def overtaken():
+        yield {"a": np.arange(3)}
+        save_arrays(tmp_path / "plan", [{"a": np.arange(3)}])
+
+    save_arrays(tmp_path / "plan", overtaken())
+    assert load_arrays(tmp_path / "plan")["a"].tolist() == [0, 1, 2]
+    assert list(tmp_path.iterdir()) == [tmp_path / "plan"]
+
+
+READ_ONLY_SCRIPT = """
+import os, batchwright as bw
+from batchwright._engine.packing import plan
+plan.SAVE_ABOVE_DOCUMENTS = 0
+assert not os.access("store", os.W_OK)
+store = bw.prepare("in.jsonl", "store", tokenizer="bytes")
+store.verify()
+print([batch["input_ids"].tolist() for batch in bw.Loader(bw.pack(store, 30), 4)])
+"""
+
+
+@pytest.mark.parametrize("cache", ["cache", "store/cache"], ids=["writable cache", "read-only cache"])
+def test_a_read_only_store(store, tmp_path, cache):
+    # Root ignores permissions, except in a user namespace.
+    if (sandbox := namespace("--user") if os.geteuid() == 0 else []) is None:
+        pytest.skip("needs a user whom permissions bind")
+    folders = [store.path, store.path / store.manifest.folder]
+    (folders[1] / "job.json").touch()  # As if tidying had been cut short.
+    try:
+        for folder in folders:
+            folder.chmod(0o555)
+        command = [*sandbox, sys.executable, "-c", READ_ONLY_SCRIPT]
+        environment = os.environ | {"BATCHWRIGHT_CACHE": cache}
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    finally:
+        for folder in folders:
+            folder.chmod(0o755)
+    assert result.returncode == 0, result.stderr
+    assert not plans(store)
+    assert len(list((tmp_path / cache).glob("plans/[!.]*"))) == (cache == "cache")
+    assert result.stdout.strip() == str(rows(bw.pack(store, 30)))
+
+
+MANY_SHARDS_SCRIPT = """
+import resource, sys, numpy as np, batchwright as bw
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+store = bw.open(sys.argv[1])
+for data in (bw.pack(store, 16), bw.pack(store, 16, method="concat")):
+    print(sum(np.count_nonzero(batch["segment_ids"]) for batch in bw.Loader(data, 512)))
+"""
+
+
+def test_5000_shards_under_256_descriptors(tmp_path):
+    write_sparse_store(tmp_path, [[3, 7]] * 5000)
+    assert run_python("-c", MANY_SHARDS_SCRIPT, tmp_path).stdout.split() == ["50000"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_maps_are_bounded_and_end_with_their_store(store, monkeypatch):
+    def maps():
+        return Path("/proc/self/maps").read_text().count(str(store.path))
+
+    expected = documents(bw.open(store.path))
+    assert maps() == 0
+    monkeypatch.setattr(shards, "MAX_MAPS", 3)
+    monkeypatch.setattr(shards, "_mapped", type(shards._mapped)())
+    assert documents(store) == documents(store) == expected
+    assert maps() == 3
+
+
+@pytest.mark.parametrize("method", ["best_fit", "concat", "pad"])
+def test_offsets_past_32_bits(tmp_path, method):
+    write_sparse_store(tmp_path, [[5], [2**31, 2**31 + 2**20 - 5, 4]])
+    with (tmp_path / BUILD / "s1.input_ids.bin").open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        assert file.tell() > 2**33
+        file.write(np.array([6, 7, 8, 9], "<u2").tobytes())
+    store, length = bw.open(tmp_path), 2**20
+    assert store[3]["input_ids"].tolist() == [6, 7, 8, 9]
+    data = bw.pad(store, length, overflow="split") if method == "pad" else bw.pack(store, length, method=method)
+    assert data.stats["tokens"] == 2**32 + 2**20 + 4
+    pieces = data.locate(np.arange(len(data)))
+    row = np.arange(len(data)).repeat(pieces.counts)[pieces.documents == 3].item()
+    ids = bw.Loader(data, 1, shuffle=False)[row]["input_ids"]
+    assert ids[ids > 0].tolist() == [6, 7, 8, 9]
+
+
+def test_a_killed_reader_blocks_nobody(store):
+    script = "import sys, batchwright as bw; store = bw.open(sys.argv[1]); print(store[0], flush=True); input()"
+    command = [sys.executable, "-c", script, store.path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+        assert b"input_ids" in reader.stdout.readline()
+        meanwhile = documents(bw.open(store.path))
+        reader.kill()
+    assert documents(bw.open(store.path)) == meanwhile == documents(store)
+
+
+FORK_SCRIPT = """
+import os, sys, psutil, batchwright as bw
+def private():
+    return sum(entry.private_dirty for entry in psutil.Process().memory_maps() if "build-" not in entry.path)
+store = bw.open(sys.argv[1])
+data = bw.pack(store, 2048)
+if os.fork() == 0:
+    before = private()
+    for batch in bw.Loader(bw.pad(store, 1, overflow="truncate"), 1024, steps=60):
+        pass
+    for batch in bw.Loader(data, 8, steps=50):
+        pass
+    print(private() - before, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's account of memory")
+def test_a_forked_worker_copies_nothing_for_each_document(large):
+    # Reading at random would copy most pages of a million Python objects, which take more than 100 MB.
+    assert int(run_python("-c", FORK_SCRIPT, large).stdout) < 40e6
+
+
+@pytest.mark.parametrize("size", [1, 7, 64, 1000, 1003])
+def test_the_windowed_shuffle_gives_every_row_once_and_stays_in_its_windows(size):
+    data = bw.pad(bw.from_tokens(np.arange(size)[:, None]))
+    loader = bw.Loader(data, size, steps=2, shuffle=bw.WindowedShuffle(block_rows=10, window_blocks=4))
+    epochs = [batch["input_ids"][:, 0] for batch in loader]
+    for order in epochs:
+        assert sorted(order) == list(range(size))
+        assert all(len(set(order[start : start + 40] // 10)) <= 4 for start in range(0, size, 40))
+    if size >= 1000:
+        assert set(epochs[0][:40]) != set(epochs[1][:40])
+        assert np.ptp(epochs[0][:200]) > size / 2
+        assert np.mean(np.diff(epochs[0] // 10) != 0) > 0.6
