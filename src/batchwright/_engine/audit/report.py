@@ -91,6 +91,7 @@ def _render(numbers: dict[str, Any], rows: dict[str, RowView]) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {
+        "basename": lambda path: Path(path).name,  # Pages get passed around; folders are private.
         "number": lambda value: "–" if value is None else f"{value:,.0f}",
         "percent": lambda value: "–" if value is None else f"{value:.1%}",
     }
