@@ -136,7 +136,7 @@ def _default_losses(model: nn.Module, output: Any, step: Step) -> Tensor:
         )
     labels = labels.to(logits.device)
     if logits.shape[1] == 1:
-        return (logits[:, 0] - labels).square()
+        return torch.square(logits[:, 0] - labels)
     if labels.is_floating_point() or labels.min() < 0 or labels.max() >= logits.shape[1]:
         raise ArgumentError(
             f"The labels are {brief(labels.tolist())}, but the model has the classes 0 to {logits.shape[1] - 1}. "
