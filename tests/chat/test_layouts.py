@@ -117,7 +117,8 @@ def test_tables_do_not_give_a_call_the_arguments_of_other_rows(prepare, tiny, qw
         store = prepare(table, chat_template=qwen)
         assert documents(store) == expected
         assert targets(tiny, store[0]) == [WEATHER]
-    assert prepare(pa.Table.from_pylist(records).to_pylist(), chat_template=qwen).stats["null_argument_calls"] == 2
+    exported = prepare(pa.Table.from_pylist(records).to_pylist(), chat_template=qwen)
+    assert (documents(exported), exported.stats["null_argument_calls"]) == (expected, 2)
 
 
 def test_a_null_argument_that_is_meant_stays(prepare, tiny, qwen):
@@ -133,6 +134,11 @@ def test_csv_cells_and_arrays_hold_messages_under_any_spelling_of_the_column(pre
     expected = documents(prepare([{"messages": [system("Be brief"), *messages]}]))
     assert documents(prepare(tmp_path / "chats.csv")) == expected
     assert documents(prepare([{"MESSAGES": np.array(messages), "system": "Be brief"}])) == expected
+
+
+def test_a_column_that_only_names_a_conversation_does_not_make_a_chat(prepare):
+    assert prepare([{"conversation": "c17", "text": "Hello"}]).stats["schema"] == "text"
+    assert prepare([chat("a", "b") | {"text": "Hello"}]).stats["schema"] == "chat"
 
 
 def test_an_answer_that_is_json_stays_text(prepare, tiny):

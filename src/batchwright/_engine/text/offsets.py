@@ -69,7 +69,7 @@ class SpanMasker:
         straddles[owners[borders[first] < bases[owners] + starts]] = True
         masked = Masked(ids, Ragged(mask, ids.offsets), straddles)
         if len(odd := np.flatnonzero(~adds_up)):
-            redone = self._one_by_one([texts[i] for i in odd], [spans[i] for i in odd], ledger)
+            redone = self._one_by_one([texts[i] for i in odd.tolist()], [spans[i] for i in odd.tolist()], ledger)
             if not np.array_equal(redone.ids.values, ids.take(odd).values):
                 raise EngineMismatchError("fastokens and tokenizers disagree on a text that loses bytes")
             masked = masked.replace(odd, redone)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
-from batchwright._engine.preparation.schemas.base import Schema, SchemaOptions, find_column
+from batchwright._engine.preparation.schemas.base import Schema, SchemaOptions, find_column, optional_field
 from batchwright._engine.preparation.schemas.text import TextSchema
 from batchwright._engine.preparation.schemas.tokens import TokensSchema
 from batchwright._engine.store.columns import token_type
@@ -66,10 +66,18 @@ def choose_schema(options: SchemaOptions, tokenizer: TokenizerSpec | None, sampl
                 "name one of them in columns."
             )
     layouts = _candidates(options)
-    for layout in layouts:
-        if (columns := _match(layout, options, present)) is not None:
-            return _build(layout, columns, options, tokenizer, records)
+    matches = [(layout, columns) for layout in layouts if (columns := _match(layout, options, present)) is not None]
+    if len(matches) > 1 and _is_label(matches[0][1].get("messages"), records):
+        del matches[0]
+    if matches:
+        return _build(*matches[0], options, tokenizer, records)
     raise InputError(f"{place}: {_what_is_missing(layouts, options, list(present))}")
+
+
+def _is_label(column: str | None, records: list[dict[Any, Any]]) -> bool:
+    """A column named "conversation" may only say which one a text is from."""
+    cells = [optional_field(record, column) for record in records]
+    return all(isinstance(cell, int | str) and not str(cell).lstrip().startswith("[") for cell in cells)
 
 
 def _candidates(options: SchemaOptions) -> list[_Layout]:

@@ -49,8 +49,8 @@ class SupervisedSchema(Schema, Generic[Draft]):
         """Ids and masks."""
 
     def encode(self, records: Records, context: Context) -> Encoded:
-        ledger, drafts, numbers = context.ledger, [], []
-        counts, noted = Ledger(), {}
+        ledger, counts, numbers, noted = context.ledger, Ledger(), [], {}
+        drafts: list[list[Draft]] = []
         for record, number in zip(records.values, records.numbers, strict=True):
             counts.counts.clear()
             try:
@@ -71,7 +71,7 @@ class SupervisedSchema(Schema, Generic[Draft]):
             numbers.append(number)
         if not drafts:
             return Encoded({name: Ragged.from_arrays([], kind) for name, kind in self.stored.items()}, [])
-        columns = {}
+        columns: dict[str, Ragged] = {}
         for side, prefix in enumerate(self.prefixes):
             ids, mask = self.tokenise([sides[side] for sides in drafts], context)
             if self.supervise == "all":

@@ -52,7 +52,7 @@ def _templates(given: str | None, tokenizer: TokenizerSpec) -> dict[str, str]:
     own = tokenizer.chat_template or {}
     named = {"default": own} if isinstance(own, str) else own
     if given is None or given == "default":
-        if usual := {name: named[name] for name in ("default", "tool_use") if name in named}:
+        if usual := {name: text for name, text in named.items() if name in ("default", "tool_use")}:
             return usual
         others = f" by default, only {sorted(named)}" if named else ""
         raise ArgumentError(

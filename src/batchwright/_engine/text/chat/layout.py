@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from batchwright._engine.text.chat.markers import Marked, Skeleton
+from batchwright._engine.text.chat.markers import Kind, Marked, Skeleton
 from batchwright._engine.text.chat.turns import Run, SpanError
 from batchwright._engine.text.offsets import Span, shared_length
 
@@ -90,7 +90,7 @@ def _move(offset: int, glue: str, real: str, *, is_end: bool) -> int:
 def omissions(skeleton: Skeleton, marked: Marked) -> Counter[str]:
     """What the template left out."""
     shown = set(marked.numbers)
-    seen: dict[tuple[int, str], list[bool]] = {}
+    seen: dict[tuple[int, Kind], list[bool]] = {}
     for number, (index, kind, text) in enumerate(skeleton.marks):
         if text or kind == "call":
             seen.setdefault((index, kind), []).append(number in shown)

@@ -25,7 +25,8 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     trained: list[int] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
-    # A table gives each object the keys of all others, as nulls. Only there is a null argument not meant.
+    # A table gives each object the keys of all others, as nulls. A user's turn with null tool calls betrays an
+    # export of one, and only there is a null argument not meant.
     from_table: bool = False
     nulls_removed: int = 0
 
@@ -56,14 +57,12 @@ class Conversation:
         if not tools:
             return
         tools = [tools] if isinstance(tools, dict) else tools
+        tools = _without_nulls(tools) if self.from_table and not exact else tools
         if isinstance(tools, list):
-            tools = [parse_json(t, "tools") if isinstance(t, str) else t if exact else self._tidy(t) for t in tools]
+            tools = [parse_json(tool, "tools") if isinstance(tool, str) else tool for tool in tools]
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise ChatError(f"tools is {brief(given)}, not a list of function definitions")
         self.variables["tools"] = [t if "type" in t or "function" in t else _as_function(t) for t in tools]
-
-    def _tidy(self, tool: Any) -> Any:
-        return _without_nulls(tool, () if self.from_table else ("default", "const"))
 
     def _read(self, raw: Any) -> tuple[Message, bool]:
         if not isinstance(raw, dict):
@@ -103,12 +102,13 @@ class Conversation:
             function = call["function"]
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 raise ChatError(f"has the tool call {brief(raw)}, which names no function")
-            arguments = function.get("arguments") or {}
+            function = dict(function)
+            arguments = function.get("arguments") or function.pop("parameters", None) or {}
             if isinstance(arguments, str):
                 # OpenAI's files hold JSON text here, which a template would quote a second time.
                 arguments = parse_json(arguments, "has a tool call whose 'arguments'")
             elif self.from_table and not exact:
-                given_arguments, arguments = arguments, _without_nulls(arguments, ())
+                given_arguments, arguments = arguments, _without_nulls(arguments)
                 self.nulls_removed += arguments != given_arguments
             calls.append(call | {"function": function | {"arguments": arguments}})
         return calls
@@ -136,10 +136,10 @@ def _text_of(part: Any) -> str | None:
     return part if isinstance(part, str) else None
 
 
-def _without_nulls(value: Any, meant: tuple[str, ...]) -> Any:
+def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item, meant) for key, item in value.items() if item is not None or key in meant}
-    return [_without_nulls(item, meant) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def parse_json(text: str, subject: str) -> Any:

@@ -7,9 +7,10 @@ from functools import cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, meta, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 Message = dict[str, Any]
@@ -59,7 +60,9 @@ def _with_reasoning(message: Message) -> Message:
 
 @cache
 def _compile(source: str) -> Template:
-    return _environment().from_string(source)
+    template = _environment().from_string(source)
+    template.globals = dict(template.globals)  # Every rendering copies them, which is slow for a ChainMap.
+    return template
 
 
 @cache
