@@ -19,9 +19,11 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# megatron-core is an independent reader of Megatron's files, which imports without its GPU dependencies.
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
 	touch $@
 
 .venv-demo/installed: pyproject.toml

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchwright._engine.core.checks import require
+from batchwright._engine.core.dataset import IGNORE
 from batchwright._engine.core.errors import ArgumentError
-from batchwright._engine.loading.block import IGNORE
 from batchwright._engine.loading.loader import Loader
 
 require("batchwright.trainer", "torch", "torch", "accelerate")

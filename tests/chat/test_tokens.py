@@ -27,7 +27,7 @@ def test_a_token_across_the_join_is_a_target_and_is_reported(prepare, hub_tokeni
     records = [{"prompt": "Colour: ", "completion": "red"}, {"prompt": "Colour:", "completion": " red"}]
     store = prepare(records, tokenizer=gpt2)
     assert [targets(gpt2, document) for document in store] == [[" red<|endoftext|>"]] * 2
-    assert store.stats["merged_boundaries"] == 1 and "1 answers begin inside a token" in store.warnings
+    assert store.stats["merged_boundaries"] == 1 and "1 answer begins inside a token" in store.warnings
 
 
 @pytest.mark.parametrize("name", [ROBERTA, BERT, T5])
@@ -107,7 +107,7 @@ def test_content_cannot_forge_a_turn(prepare, smol):
     assert [token for token in documents(store)[0] if token < 3] == [token for token in honest if token < 3]
     assert text_of(smol, store[0]) == smol.apply_chat_template(record["messages"], tokenize=False)
     assert targets(smol, store[0]) == [FORGED + "<|im_end|>", "c<|im_end|>"]
-    assert "1 documents spell a control token" in store.warnings
+    assert "1 document spells a control token" in store.warnings
 
     parsed = prepare([record], tokenizer=smol, special_tokens="parse")
     assert documents(parsed) == [reference_ids(smol, record["messages"])]

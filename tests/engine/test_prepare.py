@@ -112,7 +112,7 @@ def test_bad_records_raise_with_their_line_or_are_listed(tmp_path):
         prepare(path, tmp_path / "out", part_bytes=1000, workers=1)
     with pytest.warns(bw.BatchwrightWarning) as caught:
         store = prepare(path, tmp_path / "out", part_bytes=1000, on_error="skip")
-    assert [str(warning.message)[:21] for warning in caught] == ["Skipped 3 bad records", "1 records were null o"]
+    assert [str(warning.message)[:21] for warning in caught] == ["Skipped 3 bad records", "1 record was null or "]
     assert [(bad.file, bad.record) for bad in store.skipped()] == [(str(path), n) for n in (101, 201, 261)]
     assert (len(store), store.stats["skipped_records"], store.stats["empty_records"]) == (296, 3, 1)
     with pytest.raises(bw.BatchwrightError, match="on_error='skip'"):

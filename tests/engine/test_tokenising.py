@@ -71,7 +71,7 @@ def test_a_very_long_run_gives_the_reference_ids(hub_tokenizer, tmp_path):
 )
 def test_text_that_spells_a_control_token_stays_text(name, spelling, hub_tokenizer, tmp_path):
     tokenizer, texts = hub_tokenizer(name), ["plain", f"type {spelling} here", "also plain"]
-    with pytest.warns(bw.BatchwrightWarning, match="1 documents spell a control token.*'parse'"):
+    with pytest.warns(bw.BatchwrightWarning, match="1 document spells a control token.*'parse'"):
         store = prepare(texts, tmp_path, tokenizer)
     plain, spelled, last = documents(store)
     assert [plain, last] == reference(tokenizer, texts[::2])

@@ -148,7 +148,7 @@ def test_a_stray_quotation_mark_never_takes_the_rest_of_the_file(read, monkeypat
 
 def test_prepare_matches_names_loosely_and_counts_empty_cells(tmp_path, prepare):
     (tmp_path / "a.csv").write_text(" Review Text ,n\nnan,1\n,2\n1.50,3\n")
-    with pytest.warns(bw.BatchwrightWarning, match="1 records were null or empty"):
+    with pytest.warns(bw.BatchwrightWarning, match="1 record was null or empty"):
         assert texts(prepare(tmp_path / "a.csv", columns={"text": "review_text"})) == ["nan", "1.50"]
     with pytest.raises(bw.BatchwrightError, match=r"header_line.*'Review Text', 'n'"):
         prepare(tmp_path / "a.csv")

@@ -8,10 +8,10 @@ import torch
 
 from batchwright._engine.collate.padding import pad_flat, real_mask
 from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.dataset import IGNORE
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array, Ragged
 
-IGNORE = -100
 LABEL = "label"
 TOKEN_MASK = "token_mask"
 

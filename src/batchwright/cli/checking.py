@@ -6,19 +6,18 @@ from typing import Annotated
 
 import typer
 
-import batchwright
 from batchwright._engine.core.errors import counted, printable
-
-StoreArgument = Annotated[str, typer.Argument(metavar="STORE", help="The folder or URL of a store.")]
+from batchwright.cli.options import StorageOptions, StoreArgument, open_store
 
 
 def stats(
     path: StoreArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     skipped: Annotated[bool, typer.Option("--skipped", help="List every skipped record instead.")] = False,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Count a store's documents and tokens, and all that was skipped or repaired."""
-    store = batchwright.open(path)
+    store = open_store(path, storage_options)
     if skipped:
         for bad in store.skipped():
             print(json.dumps(asdict(bad)) if as_json else printable(f"{bad.file}:{bad.record}: {bad.reason}", keep=""))
@@ -36,8 +35,8 @@ def stats(
         print(printable("skipped {file}:{record}: {reason}".format(**bad), keep=""))
 
 
-def verify(path: StoreArgument) -> None:
+def verify(path: StoreArgument, storage_options: StorageOptions = None) -> None:
     """Read a whole store, and check it against its hashes."""
-    store = batchwright.open(path)
+    store = open_store(path, storage_options)
     store.verify()
     print(f"OK: {counted(len(store), 'document')}, fingerprint {store.fingerprint}")

@@ -8,35 +8,33 @@ import batchwright
 from batchwright._engine.core.errors import counted, printable
 from batchwright._engine.store.exporting import ExportFormat
 from batchwright._engine.store.places import place_of
-from batchwright.cli.preparing import parse_pairs
+from batchwright.cli.options import StorageOptions, StoreArgument, open_store, parse_storage_options
 
-_Store = Annotated[str, Argument(metavar="STORE", help="The folder or URL of a store, or a Megatron pair.")]
 _Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run wrote there.")]
-_StorageOptions = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="For fsspec; repeatable.")]
 
 
 def export(
-    path: _Store,
+    path: StoreArgument,
     out: Annotated[str, Argument(metavar="OUT", help="The prefix of the .bin and .idx, or the Parquet file.")],
     format: Annotated[ExportFormat | None, Option(help="By default megatron, unless OUT ends in .parquet.")] = None,
     overwrite: _Overwrite = False,
-    storage_options: _StorageOptions = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write a store's documents as a Megatron .bin/.idx pair, or as Parquet."""
-    store = batchwright.open(path, storage_options=parse_pairs("--storage-options", storage_options))
+    store = open_store(path, storage_options)
     format = format or ("parquet" if out.lower().endswith(".parquet") else "megatron")
     files = batchwright.export(store, out, format=format, overwrite=overwrite)
     print(printable(f"Wrote {counted(len(store), 'document')} to {' and '.join(map(str, files))}"))
 
 
 def copy(
-    path: _Store,
+    path: StoreArgument,
     destination: Annotated[str, Argument(metavar="DESTINATION", help="A folder or a URL.")],
     overwrite: _Overwrite = False,
-    storage_options: _StorageOptions = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Copy a store to a folder or a URL. The same command resumes a copy that was cut short."""
-    options = parse_pairs("--storage-options", storage_options)
+    options = parse_storage_options(storage_options)
     store = batchwright.open(path, storage_options=options)
     batchwright.copy(store, destination, storage_options=options, overwrite=overwrite)
     print(printable(f"Copied {counted(len(store), 'document')} to {place_of('destination', destination, options)}"))

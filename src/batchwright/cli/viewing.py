@@ -10,7 +10,7 @@ from typer import Option
 import batchwright
 from batchwright._engine.core.errors import printable
 from batchwright._engine.packing.overflow import Keep, OverflowChoice
-from batchwright.cli.checking import StoreArgument
+from batchwright.cli.options import StorageOptions, StoreArgument, open_store
 
 
 def show(
@@ -23,9 +23,10 @@ def show(
     keep: Annotated[Keep, Option(help="The end that truncating keeps.")] = "start",
     max_tokens: Annotated[int, Option(min=0, help="Show only the ends of longer documents; 0 shows all.")] = 400,
     color: Annotated[bool | None, Option("--color/--no-color", help="By default, in a terminal.")] = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Print documents or rows, with targets, borders and padding marked."""
-    store = batchwright.open(path)
+    store = open_store(path, storage_options)
     data: Any = store
     if length is not None and method == "pad":
         data = batchwright.pad(store, length, overflow=overflow, keep=keep, fixed_width=True)
@@ -41,10 +42,13 @@ def report(
     as_json: Annotated[bool, Option("--json", help="Print the numbers as JSON.")] = False,
     batch_size: Annotated[int, Option(help="For the fill of padded batches.")] = 8,
     samples: Annotated[int, Option(help="Rows to show on the page.")] = 3,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write a page on lengths, losses, fill and faults at a row length."""
     page = out or (None if as_json else Path("report.html"))
-    numbers = batchwright.report(batchwright.open(path), length, page, batch_size=batch_size, samples=samples)
+    numbers = batchwright.report(
+        open_store(path, storage_options), length, page, batch_size=batch_size, samples=samples
+    )
     if as_json:
         print(json.dumps(numbers, indent=2))
     if page:

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 
 from batchwright._engine.core.checks import check_choice, check_integer
+from batchwright._engine.core.dataset import IGNORE
 from batchwright._engine.core.errors import ArgumentError, InputError, brief, counted, warn
-from batchwright._engine.loading.block import IGNORE
 from batchwright.gradients._edits import Marked, Swaps, mark_differences
 
 Objective = Literal["masked", "causal"]

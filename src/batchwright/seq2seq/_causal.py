@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from batchwright._engine.collate.segmenting import infer_segments
+from batchwright._engine.core.dataset import IGNORE
 from batchwright._engine.core.errors import ArgumentError, warn
-from batchwright._engine.loading.block import IGNORE
 
 
 def make_causal(batch: dict[str, Any]) -> None:

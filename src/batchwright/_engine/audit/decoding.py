@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from batchwright._engine.core.dataset import Dataset, Origin
+from batchwright._engine.core.dataset import IGNORE, Dataset, Origin
 from batchwright._engine.core.errors import BatchIndexError
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loading.block import IGNORE
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.store.store import Store
 from batchwright._engine.text.spec import BYTES

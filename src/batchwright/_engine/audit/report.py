@@ -11,6 +11,7 @@ from batchwright._engine.audit.statistics import count_faults, length_statistics
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, printable
 from batchwright._engine.core.files import write_atomically
+from batchwright._engine.core.notices import notices
 from batchwright._engine.packing.packed import pack
 from batchwright._engine.packing.padded import pad
 from batchwright._engine.packing.planned import check_store
@@ -18,16 +19,6 @@ from batchwright._engine.store.store import Store
 
 _SAMPLE_TOKENS = 300
 _SAMPLE_SEGMENTS = 4
-_WARNINGS = {
-    "no_targets": "documents have no target, so they teach nothing.",
-    "missing_eos": "documents do not end their targets with an EOS, so they do not teach the model to stop.",
-    "doubled_bos": "documents start with two BOS tokens. The text may have been rendered with one already.",
-    "truncation_leaves_no_targets": "documents would lose every target if truncated to the row length.",
-    "truncation_cuts_the_end": "documents would lose their last targets, and so their EOS, if truncated.",
-    "control_token_documents": "documents spell a control token, which was kept as text.",
-    "skipped_records": "bad records were skipped.",
-    "empty_records": "records were null or empty, and were left out.",
-}
 
 
 def report(
@@ -44,7 +35,6 @@ def report(
         raise ArgumentError(f"out is {os.fspath(out)!r}; give a file name in a folder that exists.")
     decoder = Decoder(store, _SAMPLE_TOKENS)
     counts = {**store.stats, **count_faults(store, length, decoder.control_tokens)}
-    messages = {**store.stats.get("notices", {}), **_WARNINGS}
     tokens = store.stats["tokens"]
     lengths = sorted({max(1, length * factor // 4) for factor in (1, 2, 4, 8, 16)})
     numbers = {
@@ -60,9 +50,7 @@ def report(
         "overflow": "drop" if store.has_loss_mask else "split",
         "lengths": length_statistics(store),
         "row_lengths": [row_statistics(store, each, batch_size) for each in lengths],
-        "warnings": {
-            name: {"count": counts[name], "text": text} for name, text in messages.items() if counts.get(name)
-        },
+        "warnings": {name: {"count": counts[name], "text": text} for name, text in notices(counts).items()},
         "skipped": store.stats.get("skipped", []),
     }
     if out is not None:

@@ -11,6 +11,8 @@ import numpy as np
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array
 
+IGNORE = -100  # The label of a token that is no target.
+
 Side = Literal["left", "right"]
 
 

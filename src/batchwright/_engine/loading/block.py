@@ -9,12 +9,10 @@ import numpy as np
 from batchwright._engine.collate.padding import pad_flat, padded_width, real_mask
 from batchwright._engine.collate.segmenting import number_segments, segment_tokens
 from batchwright._engine.collate.shifting import shift
-from batchwright._engine.core.dataset import Documents, RowShape
+from batchwright._engine.core.dataset import IGNORE, Documents, RowShape
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.loading.stream import Located
-
-IGNORE = -100
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from batchwright._engine.collate.segmenting import segment_starts
 from batchwright._engine.core.checks import check_choice, require
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ragged import Array
@@ -105,9 +106,7 @@ def _model_inputs(batch: dict[str, Array]) -> tuple[dict[str, Array], dict[str, 
     if "attention_mask" in batch:
         return arrays | {"attention_mask": batch["attention_mask"]}, {}
     segments = batch["segment_ids"]
-    opens = np.ones(segments.shape, bool)
-    np.not_equal(segments[:, 1:], segments[:, :-1], out=opens[:, 1:])
-    borders = np.append(np.flatnonzero(opens), segments.size).astype(np.int32)
+    borders = np.append(np.flatnonzero(segment_starts(segments)), segments.size).astype(np.int32)
     longest = int(np.diff(borders).max())
     arrays |= {"cu_seq_lens_q": borders, "cu_seq_lens_k": borders.copy()}
     # With a cache, transformers ignores the restarts in position_ids and documents attend to each other.

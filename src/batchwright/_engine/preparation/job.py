@@ -69,7 +69,7 @@ class Preparation:
             raise StoreError(
                 f"Cannot {failed}: {error.strerror or error}. Put that right and run the same command again{kept}."
             ) from error
-        self.reporter.summarise(store, self.schema.notices, outcome)
+        self.reporter.summarise(store, outcome)
         return store
 
     def _identity(self) -> dict[str, Any]:

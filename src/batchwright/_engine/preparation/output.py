@@ -182,7 +182,7 @@ def _remove_abandoned(build: Path) -> None:
 
 def _difference(old: dict[str, Any], new: dict[str, Any], skipped: int) -> str | None:
     if new["inputs"] is None or old.get("inputs") is None:
-        return "there is no telling whether a generator's records are the same"
+        return "there is no telling whether its input is the same, as with a generator or a URL without an ETag"
     if old["inputs"] != new["inputs"]:
         return "the inputs have changed since"
     if skipped and new["on_error"] == "raise":

@@ -147,7 +147,9 @@ def _as_dict(name: str, given: Mapping[str, Any] | None, value_type: type = obje
     if not isinstance(given, Mapping) or not all(
         isinstance(key, str) and isinstance(value, value_type) for key, value in given.items()
     ):
-        raise ArgumentError(f"{name} is {brief(given)}; give a dict from names to values.")
+        # Storage options hold keys and passwords, and messages end up in logs.
+        shown = f"a {type(given).__name__}" if name == "storage_options" else brief(given)
+        raise ArgumentError(f"{name} is {shown}; give a dict from names to values.")
     return dict(given)
 
 

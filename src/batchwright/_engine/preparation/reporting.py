@@ -1,16 +1,13 @@
 """What a job tells its user: progress, warnings and a summary. All of it goes to standard error."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from batchwright._engine.core.errors import counted, printable, warn
+from batchwright._engine.core.notices import notices
 from batchwright._engine.preparation.inputs import Part
-from batchwright._engine.readers import spans
 from batchwright._engine.store.folder import FolderStore
-from batchwright._engine.text import encoder
-
-_NOTICES = {"empty_records": "records were null or empty, and were left out"} | spans.NOTICES | encoder.NOTICES
 
 
 class Reporter:
@@ -44,10 +41,12 @@ class Reporter:
 
             yield advance
 
-    def summarise(self, store: FolderStore, notices: Mapping[str, str], outcome: str) -> None:
+    def summarise(self, store: FolderStore, outcome: str) -> None:
         stats = store.stats
         columns = ", ".join(f"{role}={column}" for role, column in stats["columns"].items())
-        tokenizer = f"; {store.tokenizer.name} on {stats['engine']}" if store.tokenizer and stats["engine"] else ""
+        tokenizer = f"; tokenizer {store.tokenizer.name}" if store.tokenizer and stats["engine"] else ""
+        if tokenizer and stats["engine"] != "bytes":
+            tokenizer += f" on {stats['engine']}"
         if batches := stats.get("fallback_batches"):
             tokenizer += f", and on tokenizers for {batches:,} of the batches"
         targets = f", {stats['supervised_tokens']:,} supervised" if "supervised_tokens" in stats else ""
@@ -59,6 +58,6 @@ class Reporter:
                 f"Skipped {counted(stats['skipped_records'], 'bad record')}, the first at {first['file']}:"
                 f"{first['record']}: {first['reason']}. `batchwright stats --skipped` and store.skipped() list all."
             )
-        for name, meaning in {**_NOTICES, **notices}.items():
-            if stats.get(name):
-                warn(f"{stats[name]:,} {meaning}.")
+        for name, meaning in notices(stats).items():
+            if name != "skipped_records":
+                warn(f"{stats[name]:,} {meaning}")

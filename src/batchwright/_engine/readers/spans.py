@@ -10,25 +10,6 @@ from batchwright._engine.readers.locations import is_http, is_url, open_file
 from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span
 from batchwright._engine.readers.streams import open_text, unpacked_copy
 
-# What each of the readers' counts means, as "<count> <text>". The other counts are no cause for a warning.
-NOTICES: dict[str, str] = {
-    "empty_files": "files held no record",
-    "windows_1252_texts": "lines or texts were not UTF-8, and were read as Windows-1252. "
-    "If that is wrong, give encoding",
-    "utf16_files": "files had no byte-order mark, and were read as UTF-16. If that is wrong, give encoding",
-    "cr_files": "files ended their lines with CR alone, which became LF",
-    "guessed_delimiters": "tables were read with another delimiter than their extension names. "
-    "If that is wrong, give delimiter",
-    "title_rows": "rows above a table's header were left out. If that is wrong, give header_line",
-    "repeated_headers": "rows repeated a table's header, and were left out",
-    "renamed_columns": "columns had the name of an earlier one, and got their position added, as in 'text.3'",
-    "spaced_tables": "tables had a space after each delimiter, which was removed",
-    "quoted_tables": "tab-separated tables were read with quotation marks enclosing cells. "
-    "If the marks are text, give quoting='none'",
-    "unquoted_tables": "tab-separated tables were read with quotation marks as text. "
-    "If the marks enclose cells, give quoting='csv'",
-}
-
 
 def split_source(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
     whole = [Span(source, source.size)]

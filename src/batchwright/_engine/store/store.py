@@ -23,7 +23,8 @@ _CHUNK_DOCUMENTS = 1 << 16
 class Store:
     """Tokenised documents. Get one from `prepare`, `open` or `from_tokens`.
 
-    `store[i]` is a dict of arrays: `input_ids`, and every other token-aligned column.
+    `store[i]` is a dict of arrays: `input_ids`, and every other token-aligned column. `docs/reference.md` lists
+    the public members; the others serve the engine.
     """
 
     def __init__(

@@ -15,12 +15,6 @@ from batchwright._engine.text.spec import TokenizerSpec
 
 SpecialTokens = Literal["text", "parse"]
 
-NOTICES = {
-    "control_token_documents": "documents spell a control token, which was kept as text. "
-    "Use special_tokens='parse' to make it that token",
-    "surrogate_documents": "texts held a lone surrogate, which became U+FFFD",
-}
-
 
 def repair_surrogates(text: str, ledger: Ledger) -> str:
     """No tokenizer takes half a UTF-16 pair, which JSON can spell."""

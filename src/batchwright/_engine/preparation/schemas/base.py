@@ -68,8 +68,6 @@ class Schema(ABC):
     """Built once for a job and pickled to its workers."""
 
     name: ClassVar[str]
-    # What each of the schema's counts means, as "<count> <text>".
-    notices: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, columns: dict[str, str], stored: dict[str, ColumnType]) -> None:
         self.columns, self.stored = columns, stored

@@ -8,7 +8,6 @@ from batchwright._engine.preparation.schemas import supervised
 from batchwright._engine.preparation.schemas.base import Context, Supervise
 from batchwright._engine.preparation.schemas.conversations import read_chat, read_pair
 from batchwright._engine.preparation.schemas.templating import Templating
-from batchwright._engine.text.chat import encoder
 from batchwright._engine.text.chat.encoder import ChatEncoder, ChatText
 from batchwright._engine.text.chat.messages import Conversation
 from batchwright._engine.text.chat.renderer import ToolCallError
@@ -17,7 +16,6 @@ from batchwright._engine.text.spec import TokenizerSpec
 
 class ChatSchema(supervised.SupervisedSchema[ChatText]):
     name = "chat"
-    notices = supervised.NOTICES | encoder.NOTICES
 
     def __init__(
         self, columns: dict[str, str], tokenizer: TokenizerSpec, supervise: Supervise, templating: Templating

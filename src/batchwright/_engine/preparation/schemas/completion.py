@@ -5,7 +5,7 @@ from typing import Any
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.preparation.schemas.base import Context, as_text, get_field, optional_field
-from batchwright._engine.preparation.schemas.supervised import NOTICES, SIDES, SupervisedSchema
+from batchwright._engine.preparation.schemas.supervised import SIDES, SupervisedSchema
 from batchwright._engine.text.encoder import repair_surrogates
 from batchwright._engine.text.offsets import shared_length
 
@@ -15,10 +15,6 @@ Joined = tuple[str, int]
 
 class CompletionSchema(SupervisedSchema[Joined]):
     name = "completion"
-    notices = NOTICES | {
-        "merged_boundaries": "answers begin inside a token that also holds the end of the prompt; it is a target. "
-        "A space at the end of a prompt is the usual cause"
-    }
 
     def draft(self, record: dict[Any, Any], context: Context, counts: Ledger) -> list[Joined]:
         return self._join(self._prompt(record, counts), [self._text(record, "completion", counts)], counts)

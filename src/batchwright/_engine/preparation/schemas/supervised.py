@@ -17,13 +17,6 @@ from batchwright._engine.text.spec import TokenizerSpec
 Draft = TypeVar("Draft")
 SIDES = ("chosen", "rejected")
 
-NOTICES = {
-    "records_without_targets": "records have no target, such as an assistant turn with a weight of 1, "
-    "and were left out",
-    "empty_replies": "replies are empty, so they only teach a model to stop",
-    "identical_pairs": "pairs have the same chosen and rejected side",
-}
-
 
 class SupervisedSchema(Schema, Generic[Draft]):
     """Each record gives a draft for each stored prefix: one, or the two sides of a pair."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from batchwright._engine.core.dataset import IGNORE
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.preparation.schemas.base import Context, Encoded, Schema, find_column, get_field
@@ -20,14 +21,11 @@ from batchwright._engine.store.columns import (
 from batchwright._engine.store.manifest import ColumnType
 from batchwright._engine.text.spec import TokenizerSpec
 
-_IGNORE = -100
-
 
 class TokensSchema(Schema):
     """`labels` that are the ids or -100 become the loss mask. Where `attention_mask` is 0, padding is removed."""
 
     name = "tokens"
-    notices = {"padding_tokens_removed": "tokens were padding, going by attention_mask, and were removed"}  # noqa: RUF012
 
     def __init__(self, columns: dict[str, str], tokenizer: TokenizerSpec | None, sample: list[Any]) -> None:
         self._limit = tokenizer.vocabulary_size if tokenizer else ID_LIMIT
@@ -76,7 +74,7 @@ class TokensSchema(Schema):
         if real is not None:
             document = {role: values[real != 0] for role, values in document.items()}
         if (labels := document.pop("labels", None)) is not None:
-            supervised = labels != _IGNORE
+            supervised = labels != IGNORE
             if (labels != document["input_ids"])[supervised].any():
                 raise ValueError(
                     f"column {self.columns['labels']!r} holds {brief(labels.tolist())}: each label must be its "

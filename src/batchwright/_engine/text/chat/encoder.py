@@ -16,17 +16,6 @@ from batchwright._engine.text.chat.template import ChatError, ChatTemplate
 from batchwright._engine.text.encoder import Encoder, repair_surrogates
 from batchwright._engine.text.offsets import Span
 
-NOTICES = {
-    "unrendered_tool_calls": "tool calls are not rendered by the chat template, so their records were skipped. "
-    "Give a chat_template that has tools",
-    "unrendered_tools": "conversations define tools that the chat template does not render. "
-    "Give a chat_template that has tools",
-    "unrendered_turns": "messages have text that the chat template does not render, so no model will see it",
-    "removed_reasoning": "reasoning blocks were removed by the chat template, and are not trained on",
-    "unclosed_turns": "replies have no end-of-turn token in this chat template, so they do not teach a model to stop",
-    "null_argument_calls": "tool calls had null arguments, as a table adds for other rows' keys; these were removed",
-}
-
 
 @dataclass(frozen=True, slots=True)
 class ChatText:
