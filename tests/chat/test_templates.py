@@ -110,7 +110,7 @@ def test_reasoning_that_a_later_turn_removes_is_reported(prepare, tiny, trl_temp
     store = prepare([record], chat_template=trl_templates["qwen3"])
     assert documents(store) == [reference_ids(tiny, record["messages"], chat_template=trl_templates["qwen3"])]
     assert targets(tiny, store[0]) == ["Yes<|im_end|>", "<think>\nsecond\n</think>\n\nNo<|im_end|>"]
-    assert "1 reasoning blocks were removed" in store.warnings
+    assert "1 reasoning block was removed" in store.warnings
 
 
 @pytest.mark.parametrize("supervise", ["assistant", "all"])
@@ -120,7 +120,7 @@ def test_tool_calls_under_a_template_without_tools(prepare, supervise):
         prepare(records, supervise=supervise)
     store = prepare(records, supervise=supervise, on_error="skip")
     assert [len(store), store.stats["unrendered_tool_calls"], store.stats["unrendered_tools"]] == [1, 1, 1]
-    assert "1 tool calls are not rendered" in store.warnings
+    assert "1 tool call is not rendered" in store.warnings
 
 
 def test_a_turn_that_the_template_ignores_is_counted(prepare, tiny):

@@ -1,5 +1,6 @@
 """Segment numbers and positions: which document a token belongs to, and where in it."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,17 @@ def number_segments(counts: Array) -> Array:
     return ranges(1, counts)
 
 
-def segment_tokens(lengths: Array, numbers: Array) -> tuple[Array, Array]:
-    """Segment ids and positions for the tokens of segments that lie back to back."""
-    return np.repeat(numbers, lengths), ranges(0, lengths)
+def segment_tokens(offsets: Array, lengths: Array, numbers: Array) -> tuple[Array, Array]:
+    """Segment ids and positions, in the dtype of `numbers`, for segments that lie back to back from 0."""
+    positions = offsets[:-1].astype(numbers.dtype).repeat(lengths)
+    counting = _counting(len(positions).bit_length(), numbers.dtype)
+    return numbers.repeat(lengths), np.subtract(counting[: len(positions)], positions, out=positions)
+
+
+@lru_cache(maxsize=4)
+def _counting(bits: int, dtype: np.dtype[Any]) -> Array:
+    """`arange` costs more than the rest of the positions."""
+    return np.arange(1 << bits, dtype=dtype)
 
 
 def segment_starts(segments: Any) -> Any:

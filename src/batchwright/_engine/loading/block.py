@@ -29,25 +29,24 @@ class _Column:
     """One column's values for every piece of a block."""
 
     def __init__(self, views: list[memoryview], view_numbers: Array, starts: Array, lengths: Array) -> None:
-        self._views = views
-        self._places = np.stack([view_numbers, starts, starts + lengths])
-        self._dtype = np.dtype(views[0].format) if len({view.format for view in views}) == 1 else None
-        sizes = np.array([len(view) for view in views])
-        if starts.min() < 0 or lengths.min() < 1 or (self._places[2] > sizes[view_numbers]).any():
+        stops, sizes = starts + lengths, np.array([len(view) for view in views])
+        if starts.min() < 0 or lengths.min() < 1 or (stops > sizes[view_numbers]).any():
             raise StoreError("A store or its saved plan is damaged: a row lies outside its shard. Run verify on it.")
+        self._views = np.fromiter(views, object)[view_numbers]
+        # Walking a memoryview is cheaper than making a list of its numbers.
+        self._starts, self._stops = starts.data, stops.data
+        self._dtype = np.dtype(views[0].format) if len({view.format for view in views}) == 1 else None
 
     def read(self, first: int, last: int) -> Array:
-        views = self._views
-        runs = [
-            views[view][start:stop] for view, start, stop in zip(*self._places[:, first:last].tolist(), strict=True)
-        ]
+        places = zip(self._views[first:last].tolist(), self._starts[first:last], self._stops[first:last], strict=True)
+        runs = [view[start:stop] for view, start, stop in places]
         if self._dtype is None:
             return np.concatenate([np.zeros(0, np.int32), *runs])
         return np.frombuffer(b"".join(runs), self._dtype)
 
     def following(self, pieces: Array) -> Array:
         """The value just after each of `pieces`."""
-        return np.array([self._views[view][stop] for view, _, stop in self._places[:, pieces].T.tolist()], np.int64)
+        return np.array([self._views[piece][self._stops[piece]] for piece in pieces.tolist()], np.int64)
 
 
 class Block:
@@ -59,7 +58,7 @@ class Block:
         self._first_pieces = offsets_of(pieces.counts)
         self._first_tokens = offsets_of(self._lengths)
         self._row_lengths = np.diff(self._first_tokens[self._first_pieces])
-        self._segment_numbers = number_segments(pieces.counts).astype(np.int32)
+        self._segment_numbers = number_segments(pieces.counts).astype(spec.dtype)
         self._columns = _open_columns(located, stores, prefix)
 
     @property
@@ -84,18 +83,21 @@ class Block:
     def build(self, start: int, stop: int, width: int) -> dict[str, Array]:
         """The arrays for rows `start` to `stop`."""
         spec, side = self._spec, self._spec.shape.side
-        first, last = self._first_pieces[start], self._first_pieces[stop]
+        first, last = self._first_pieces.item(start), self._first_pieces.item(stop)
         row_lengths = self._row_lengths[start:stop].tolist()
         borders = self._first_tokens[first : last + 1] - self._first_tokens[first]
         values = {name: column.read(first, last) for name, column in self._columns.items()}
+        shape = (stop - start, width)
+        is_full = borders[-1] == shape[0] * width
 
-        def padded(flat: Array, fill: int) -> Array:
-            rows: Array = pad_flat(flat, row_lengths, width, fill, side, spec.dtype)
+        def padded(fresh: Array, fill: int) -> Array:
+            # Most batches of a large packed store need no padding, and so no second copy.
+            rows: Array = fresh.reshape(shape) if is_full else pad_flat(fresh, row_lengths, width, fill, side)
             return rows
 
-        ids, mask = values.pop("input_ids"), values.pop("loss_mask", None)
+        ids, mask = values.pop("input_ids").astype(spec.dtype), values.pop("loss_mask", None)
         batch = {"input_ids": padded(ids, spec.pad_id)}
-        labels = ids.astype(np.int32)
+        labels = ids.copy()
         if mask is not None:
             labels[~mask] = IGNORE
         labels[borders[:-1]] = IGNORE
@@ -103,7 +105,7 @@ class Block:
             batch["labels"] = padded(labels, IGNORE)
         if spec.targets:
             batch["targets"] = padded(self._targets(labels, first, last, borders), IGNORE)
-        segments, positions = segment_tokens(self._lengths[first:last], self._segment_numbers[first:last])
+        segments, positions = segment_tokens(borders, self._lengths[first:last], self._segment_numbers[first:last])
         batch["position_ids"] = padded(positions + spec.first_position if spec.first_position else positions, 0)
         batch["segment_ids"] = padded(segments, 0)
         if not spec.shape.packed:

@@ -29,14 +29,15 @@ class Format:
         if self.name == "jax":
             return {key: self._to_jax(array) for key, array in batch.items()}
         arrays, constants = _model_inputs(batch) if self.name == "transformers" else (batch, {})
-        return {key: self._to_torch(array) for key, array in arrays.items()} | constants
+        return self._to_torch(arrays) | constants
 
-    def _to_torch(self, array: Array) -> Any:
+    def _to_torch(self, arrays: dict[str, Array]) -> dict[str, Any]:
         import torch
 
-        tensor = torch.from_numpy(array)
-        if self.device is None:
-            return tensor
+        tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+        return tensors if self.device is None else {key: self._moved(tensor) for key, tensor in tensors.items()}
+
+    def _moved(self, tensor: Any) -> Any:
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)

@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from batchwright._engine.core.dataset import Extents, Origin
-from batchwright._engine.core.errors import BatchIndexError
+from batchwright._engine.core.errors import BatchIndexError, counted
 from batchwright._engine.core.hashing import DocumentsDigest
 from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
 from batchwright._engine.store.manifest import TokenizerEntry, damaged, prefix_of, prefixes_of
@@ -65,7 +65,7 @@ class Store:
 
     def __repr__(self) -> str:
         # Grain checks a checkpoint against its source's repr, so this names the content and no path.
-        return f"<Store of {len(self):,} documents, fingerprint {self.fingerprint[:16]}>"
+        return f"<Store of {counted(len(self), 'document')}, fingerprint {self.fingerprint[:16]}>"
 
     @cached_property
     def fingerprint(self) -> str:
