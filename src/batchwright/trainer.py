@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchwright._engine.core.checks import require
-from batchwright._engine.core.dataset import IGNORE
-from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.core.dataset import IGNORE, Blend, Dataset
+from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.loading.loader import Loader
+from batchwright._engine.store.store import Store
 
 require("batchwright.trainer", "torch", "torch", "accelerate")
 
@@ -79,21 +80,22 @@ class LoaderMixin(_Base):  # type: ignore[misc]
     The loaders need `format="transformers"`. Their `global_batch_size` replaces the per-device batch sizes.
     """
 
+    eval_dataset: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         given = call.arguments
-        self._train_loader: Loader | None = None
         self._eval_loaders: dict[str, Loader] = {}
         self._eval_totals: torch.Tensor | None = None
-        if isinstance(given.get("train_dataset"), Loader):
-            self._train_loader = given["train_dataset"]
-            given["train_dataset"] = self._placeholder(given)
-        evaluated = given.get("eval_dataset")
-        if _holds_loaders(evaluated):
-            given["eval_dataset"] = self._placeholder(given)
+        loaders = {name: given[name] for name in ("train_dataset", "eval_dataset") if _holds_loaders(given.get(name))}
+        given |= {name: self._placeholder(given) for name in loaders}
         super().__init__(*call.args, **call.kwargs)
-        if _holds_loaders(evaluated):
-            self.eval_dataset: Any = evaluated
+        for name, loader in loaders.items():
+            setattr(self, name, loader)
+
+    @property
+    def _train_loader(self) -> Loader | None:
+        return self.train_dataset if _holds_loaders(self.train_dataset) else None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._train_loader is not None:
@@ -221,10 +223,10 @@ class LoaderMixin(_Base):  # type: ignore[misc]
         settings = given.get("args")
         if not hasattr(settings, "dataset_kwargs"):
             return [{}]
-        from datasets import Dataset
+        import datasets
 
         settings.dataset_kwargs = {**(settings.dataset_kwargs or {}), "skip_prepare_dataset": True}  # type: ignore[union-attr]
-        return Dataset.from_dict({"input_ids": [[0]], "labels": [[IGNORE]]})
+        return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[IGNORE]]})
 
 
 class Trainer(LoaderMixin, transformers.Trainer):
@@ -232,7 +234,14 @@ class Trainer(LoaderMixin, transformers.Trainer):
 
 
 def _holds_loaders(value: object) -> bool:
-    return any(isinstance(item, Loader) for item in (value.values() if isinstance(value, dict) else [value]))
+    items = value.values() if isinstance(value, dict) else [value]
+    for item in items:
+        if isinstance(item, Store | Dataset | Blend):
+            rows = "pack(store, length)" if isinstance(item, Store) else "data"
+            raise ArgumentError(
+                f"A Trainer's data set is {brief(item)}; give Loader({rows}, batch_size, format='transformers')."
+            )
+    return any(isinstance(item, Loader) for item in items)
 
 
 def _first_rows(values: Any, rows: int) -> Any:
@@ -240,6 +249,8 @@ def _first_rows(values: Any, rows: int) -> Any:
 
 
 def _check_checkpoint(checkpoint: Path, identity: dict[str, Any]) -> None:
+    if not checkpoint.is_dir():
+        raise ArgumentError(f"There is no checkpoint folder {checkpoint}. Check the path.")
     fix = "To train on from its weights with the data starting afresh, set ignore_data_skip=True."
     try:
         callbacks = json.loads((checkpoint / "trainer_state.json").read_bytes())["stateful_callbacks"]

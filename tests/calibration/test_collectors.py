@@ -204,3 +204,27 @@ def test_what_cannot_be_measured_is_refused():
             call()
     statistics = collect_covariance(t5.get_encoder(), rows_for("gpt2"))
     assert {layer.count for layer in statistics.values()} == {sum(LENGTHS)}
+
+
+@pytest.mark.parametrize("batch_size", [1, 7])
+def test_relative_positions_are_no_tokens(batch_size):
+    relative = {"relative_attention": True, "share_att_key": True, "position_buckets": 32, "pos_att_type": ["p2c"]}
+    config = transformers.DebertaV2Config(**SIZES, **relative, intermediate_size=8)
+    with pytest.warns(bw.BatchwrightWarning, match="no tokens.*query_proj"):
+        found = collect_covariance(transformers.DebertaV2Model(config), rows_for("gpt2").batches(batch_size))
+    assert {statistics.count for statistics in found.values()} == {sum(LENGTHS)}
+
+
+def test_a_decoders_classifier_gets_its_own_pad_id():
+    config = transformers.AutoConfig.for_model("gpt2", **SIZES, num_labels=3, bos_token_id=1, eos_token_id=1)
+    model = CLASSIFIER.from_config(config).double()
+    ids, labels = [range(1, n + 1) for n in LENGTHS], [[n % 3] * n for n in LENGTHS]
+    rows = sample_documents(bw.from_tokens(ids, pad_id=39, columns={"label": labels}), None)
+    one, many = (collect_fisher(model, rows.batches(size, labels=True)) for size in (1, 7))
+    assert_same(one["score.weight"], many["score.weight"], 1e-5)
+
+
+def test_fused_experts_are_named_in_a_warning():
+    config = transformers.MixtralConfig(**SIZES, intermediate_size=8, num_key_value_heads=2, num_local_experts=2)
+    with pytest.warns(bw.BatchwrightWarning, match="experts.*not measured"):
+        collect_covariance(transformers.MixtralModel(config), rows_for("gpt2"))

@@ -81,7 +81,7 @@ def test_alpaca_is_a_chat_where_there_is_a_template(prepare, tiny):
     assert targets(tiny, store[0]) == ["Yo<|im_end|>", "3<|im_end|>"]
 
     plain = prepare([record], tokenizer="bytes")
-    assert plain.stats["schema"] == "completion" and "['history']" in plain.warnings
+    assert plain.stats["schema"] == "completion" and plain.stats["unused_chat_columns"] == 1
     assert bytes(documents(plain)[0][:-1]).decode().endswith("Add\n\n### Input:\n1, 2\n\n### Response:\n3")
     assert plain[0]["loss_mask"].sum() == 2
 

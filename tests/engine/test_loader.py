@@ -4,6 +4,7 @@ import gc
 import json
 import pickle
 import threading
+import warnings
 from itertools import islice
 
 import numpy as np
@@ -225,6 +226,7 @@ def test_prefetch_stops_when_its_iterator_is_dropped():
 def test_an_old_iterator_cannot_undo_a_loaded_state():
     loader = bw.Loader(numbered(10), 1)
     old, state = iter(loader), loader.state_dict() | {"step": 5, "row": 5}
+    next(old)
     loader.load_state_dict(state)
     list(old)
     assert loader.state_dict() == state
@@ -270,3 +272,31 @@ def test_ranks_come_from_the_environment(monkeypatch):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(bw.BatchwrightError, match=message):
         call()
+
+
+def test_a_peek_in_the_middle_of_a_run_leaves_the_state():
+    loader = bw.Loader(numbered(10), 2, steps=100)
+    for step, _ in enumerate(islice(loader, 50), 1):
+        next(iter(loader))
+        assert loader.state_dict()["step"] == step
+    list(islice(loader, 3))
+    assert loader.state_dict()["step"] == 3
+
+
+def test_batch_numbers_mean_this_epoch_until_its_last_batch_is_done_with():
+    loader = bw.Loader(bw.pad(bw.from_tokens([[n] * n for n in range(1, 12)])), 4)
+    for _ in range(3):
+        for step, batch in enumerate(loader):
+            assert loader.num_targets(step) == (batch["labels"] != -100).sum()
+            assert [segment["document"] + 1 for segment in loader.explain(step)] == rows([batch])
+            assert rows([loader[step]]) == rows([batch])
+        assert rows([loader[0]]) == rows(islice(loader, 1))
+    assert loader.epoch == 3
+
+
+def test_concat_warns_when_it_cuts_documents_that_have_a_mask():
+    store = bw.from_tokens([[1, 2, 3]] * 4, loss_masks=[[0, 1, 1]] * 4)
+    with pytest.warns(bw.BatchwrightWarning, match="cuts 2 documents"):
+        bw.pack(store, 4, method="concat")
+    with warnings.catch_warnings(action="error"):
+        bw.pack(store, 4, method="concat", overflow="split")

@@ -116,3 +116,17 @@ def test_the_real_download_loses_no_line(folder, shared_data):
         for fields, row in zip(lines, rows.to_list(), strict=True):
             assert all(value in fields for value in row.values() if isinstance(value, str))
             assert (row["label"] == -1) == split.startswith("test")
+
+
+def test_a_half_of_mnli_has_its_splits_under_both_names():
+    header, row, _ = DOWNLOADS["MNLI"]
+    write("MNLI/train.tsv", header, row)
+    write("MNLI/dev_mismatched.tsv", header, row, row)
+    for split in ("validation", "validation_mismatched"):
+        assert len(glue.get_calibration_dataloader("mnli-mm", num_samples=None, split=split, strict=True).dataset) == 2
+
+
+def test_strict_does_not_look_past_a_bad_line(words):
+    write("SST-2/dev.tsv", "sentence|label", "A|x")
+    with pytest.raises(bw.BatchwrightError, match=r"dev.tsv:2: the label is 'x'"):
+        glue.load_glue_split("sst2", tokenizer_name=words, strict=True)

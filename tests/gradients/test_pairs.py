@@ -133,3 +133,32 @@ def test_text_never_becomes_a_control_token(hub_tokenizer):
 def test_bad_input(hub_tokenizer, call, message):
     with pytest.raises(BatchwrightError, match=message):
         call(hub_tokenizer(BERT), hub_tokenizer(GPT2))
+
+
+def test_a_batch_holds_one_label_and_a_slice_keeps_the_batch_size(hub_tokenizer):
+    texts = [f"Then {word} left room {n}." for n in range(5) for word in ("he", "she")]
+    with pytest.warns(BatchwrightWarning, match="share 1 row of 2"):
+        pairs = pairs_from_swaps(texts, HE_SHE, hub_tokenizer(BERT), batch_size=2)
+    assert [item["label"] for item in pairs] == [1, 1, -1, -1, 1, 1, -1, -1, 1, -1]
+    assert sorted(item["metadata"]["index"] for item in pairs) == list(range(10))
+    assert len(GradientTrainingDataset(pairs[:8], torch.zeros)) == 4
+
+
+@pytest.mark.parametrize(("text", "swaps"), [("वही आदमी है", {"वह": "यह"}), ("The he\u0301licopter left.", HE_SHE)])
+def test_a_combining_mark_is_part_of_its_word(text, swaps, hub_tokenizer):
+    with pytest.warns(BatchwrightWarning):
+        assert pairs_from_swaps([text], swaps, hub_tokenizer(ROBERTA)).stats == {"no_match": 1}
+
+
+def test_without_spaces_each_character_is_a_word(hub_tokenizer):
+    [item] = pairs_from_sentences([("他是中国人", "她是中国人")], hub_tokenizer(ROBERTA))
+    assert item["metadata"] == {"index": 0, "factual_words": ["他"], "alternative_words": ["她"]}
+
+
+def test_the_cache_warns_of_a_subclass_with_its_own_call(tmp_path):
+    class Scaled(ModelGradients):
+        def __call__(self, side):
+            return super().__call__(side) * 2
+
+    with pytest.warns(BatchwrightWarning, match="Scaled.*cache_version"):
+        GradientTrainingDataset([], Scaled(torch.nn.Linear(1, 1)), cache_dir=tmp_path, cache_key_fields=["text"])

@@ -262,3 +262,9 @@ def test_dim_names_are_kept_and_compared():
     config = InputConfig((1,), (4,), dim_names=("length",))
     assert dataclasses.replace(config) == config != InputConfig((1,), (4,))
     assert dataclasses.replace(config, max_value=2).dim_names == ("length",)
+
+
+def test_the_keys_of_a_mapping_are_no_samples():
+    with pytest.raises(TypeError, match="pick one split"):
+        samples.ensure_enough_samples({"train": [1], "test": [2]}, 4)
+    assert samples.ensure_enough_samples({0: "a", 1: "b"}, 3) == ["a", "b", "a"]

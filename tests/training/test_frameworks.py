@@ -25,8 +25,10 @@ def test_a_dataloader_with_workers_gives_each_batch_once_in_order():
         assert [batch["input_ids"].tolist() for batch in wrapped] == [b["input_ids"].tolist() for b in expected]
 
 
-@pytest.mark.parametrize("stop", [4, 6, 8])
-def test_lightning_resumes_in_any_epoch(stop, tmp_path):
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 18}])
+@pytest.mark.parametrize(("every", "stop"), [(2, 4), (2, 6), (2, 8), (None, 6), (None, 12)])
+def test_lightning_resumes_in_any_epoch(every, stop, limit, tmp_path):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -42,11 +44,13 @@ def test_lightning_resumes_in_any_epoch(stop, tmp_path):
             return torch.optim.SGD(self.parameters(), lr=0.05)
 
     def fit(checkpoint=None):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=every, save_top_k=-1
+        )
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         module, loader = Module(), bw.Loader(DATA, 4, format="transformers")
         assert len(loader) == 6
-        lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], **quiet).fit(
+        lightning.Trainer(accelerator="cpu", callbacks=[saver], **limit, **quiet).fit(
             module, loader, ckpt_path=checkpoint
         )
         return module

@@ -98,3 +98,17 @@ def test_the_mixin_drives_trl(tmp_path, hub_tokenizer):
     assert tuner.evaluate()["eval_loss"] == expected
     assert tuner.evaluate(loader(5))["eval_loss"] == expected
     assert tuner.train().training_loss == expected
+
+
+def test_ordinary_mistakes_are_explained(tmp_path):
+    for data in (STORE, bw.pack(STORE, 16)):
+        with pytest.raises(bw.BatchwrightError, match="give Loader"):
+            trainer(tmp_path, data)
+    with pytest.raises(bw.BatchwrightError, match="no checkpoint folder"):
+        trainer(tmp_path, loader()).train(str(tmp_path / "checkpoint-7"))
+
+
+def test_the_loader_can_be_replaced(tmp_path):
+    own = trainer(tmp_path, loader(steps=2), save_strategy="no")
+    own.train_dataset = loader(steps=3)
+    assert own.train().global_step == 3

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.errors import brief, warn
 from batchwright.calibration._probing import Batches, Layers, find_layers, steps, warn_of_idle, watching
 
 # The product is symmetric, so only its upper triangle is computed, in strips this high.
@@ -38,9 +39,13 @@ def collect_covariance(
     """
     check_choice("dtype", dtype, (torch.float32, torch.float64))
     found, totals = find_layers(model, layers), _Totals()
+    tables: set[str] = set()
 
     def observe(name: str, inputs: Tensor, output: Tensor) -> None:
         mask = step.vector_mask(step.counted, inputs)
+        if mask is None and inputs.ndim > 2 and len(inputs) == 1 and inputs.shape[1] != step.real.shape[1]:
+            tables.add(name)  # One input for all rows, such as DeBERTa's relative positions.
+            return
         if mask is None and not step.counted.all():
             raise step.unknown_layout(name, inputs)
         vectors = inputs.reshape(-1, inputs.shape[-1])
@@ -51,6 +56,8 @@ def collect_covariance(
             step.run(model)
             totals.flush()
     statistics = totals.finish()
+    if tables:
+        warn(f"Some layers also get inputs that are no tokens, which are not counted: {brief(sorted(tables), 300)}.")
     warn_of_idle(found, statistics)
     return {name: statistics[name] for name in found if name in statistics}
 

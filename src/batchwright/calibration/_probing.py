@@ -33,6 +33,9 @@ def find_layers(model: nn.Module, patterns: Layers) -> dict[str, nn.Module]:
     for pattern in wanted or [""]:
         if not any(fnmatchcase(name, pattern) for name in linear):
             raise ArgumentError(f"No linear layer matches {brief(pattern)}; the model has {brief(list(linear), 300)}.")
+    fused = [name for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name]
+    if patterns is None and fused:
+        warn(f"The experts' weights are no linear layers, so they are not measured: {brief(fused, 200)}.")
     return {name: m for name, m in linear.items() if any(fnmatchcase(name, pattern) for pattern in wanted)}
 
 
@@ -105,10 +108,19 @@ def steps(model: nn.Module, batches: Batches, *, labels: bool = False) -> Iterat
                 raise ArgumentError(f"A batch's {key} has the shape {tuple(batch[key].shape)}; give (rows, tokens).")
         batch = _padded_right(batch)
         real = batch["attention_mask"] != 0 if "attention_mask" in batch else torch.ones(shape, device=device).bool()
+        if "attention_mask" in batch and (pad_id := _pad_id(model)) is not None:
+            # A decoder's classifier finds each row's last token by this id, and not by the mask.
+            batch["input_ids"] = batch["input_ids"].masked_fill(~real, pad_id)
         yield Step(batch, real, real & (batch[TOKEN_MASK] != 0) if TOKEN_MASK in batch else real)
         empty = False
     if empty:
         raise ArgumentError("There are no batches; give a CalibrationSet, or an iterable that is not used up.")
+
+
+def _pad_id(model: nn.Module) -> int | None:
+    config = getattr(model, "config", None)
+    pad_id = getattr(config, "pad_token_id", None)
+    return pad_id if isinstance(pad_id, int) and 0 <= pad_id < getattr(config, "vocab_size", 0) else None
 
 
 def _padded_right(batch: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def load_glue_split(
         if not found.is_known:
             raise ArgumentError(unknown_task(task))
         check_choice("on_error", on_error, ("raise", "skip"))
-        dataset = _search_split(found, split, base_path, on_error)
+        dataset = _search_split(found, split, base_path, on_error, strict)
         texts, labels = read_texts(dataset, found.text_columns(dataset.column_names)), _labels(dataset, found)
         if labels is None:
             raise ArgumentError(f"The split {split!r} has the columns {brief(dataset.column_names)}; add 'label'.")
@@ -138,8 +138,8 @@ def _first_source_split(task: Task, split: str, base_path: BasePath, on_error: O
     return splits[name]()
 
 
-def _search_split(task: Task, split: str, base_path: BasePath, on_error: OnError) -> Any:
-    """Go on to the next place when a folder is unreadable or lacks the split."""
+def _search_split(task: Task, split: str, base_path: BasePath, on_error: OnError, strict: bool) -> Any:
+    """Go on to the next place when a folder lacks the split or, unless `strict`, is unreadable."""
     seen: list[str] = []
     for folder in local_folders(task, base_path):
         try:
@@ -148,6 +148,8 @@ def _search_split(task: Task, split: str, base_path: BasePath, on_error: OnError
                 return splits[name]()
             seen += splits
         except Exception as error:
+            if strict:
+                raise
             logger.warning("Cannot read %s, so looking elsewhere. %s", folder, printable(str(error)))
     if task.find_split(split, task.hub_splits) is None:
         seen += task.hub_splits

@@ -64,6 +64,7 @@ class Task:
 
     def find_split(self, split: str, available: Collection[str]) -> str | None:
         spellings = [split, f"{split}_{self.half or 'matched'}"] if self.name == "mnli" else [split]
+        spellings += [split.removesuffix(f"_{self.half}")] if self.half else []
         return next((spelling for spelling in spellings if spelling in available), None)
 
     def text_columns(self, columns: Collection[str]) -> list[str]:

@@ -1,13 +1,15 @@
 """Finding where the two texts of a pair differ, in characters."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+import regex
+
 from batchwright._engine.core.errors import ArgumentError, brief
 
-_WORD = re.compile(r"\w+|[^\w\s]")
+# Unlike in `re`, a combining mark is part of its word. In scripts without spaces, each character is a word.
+_WORD = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|(?=\S)\X")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +73,8 @@ class Swaps:
         if not table:
             raise ArgumentError("swaps is empty; give pairs of words, such as {'he': 'she'}.")
         self._swaps = [list(table[word].values()) for word in sorted(table, key=len, reverse=True)]
-        choices = "|".join(f"({re.escape(options[0].word)})" for options in self._swaps)
-        self._pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE)
+        choices = "|".join(f"({regex.escape(options[0].word)})" for options in self._swaps)
+        self._pattern = regex.compile(rf"(?<!\w)(?:{choices})(?!\w)", regex.IGNORECASE)
 
     def apply(self, text: str) -> Iterator[tuple[Marked, Marked, int] | None]:
         """For each word found, both texts and the label; `None` if the word has several counterparts."""

@@ -25,6 +25,8 @@ def opaque_part(creator: Any) -> Any:
     owner = owner_of(creator)
     if not isinstance(owner, ModelGradients):
         return None if isinstance(owner, nn.Module) else creator
+    if type(owner).__call__ is not ModelGradients.__call__:
+        return creator
     custom = owner.criterion if owner.loss is None else owner.loss
     is_plain_function = inspect.isfunction(custom) and not custom.__closure__
     return None if is_plain_function or isinstance(custom, nn.Module) else custom

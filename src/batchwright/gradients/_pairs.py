@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -35,6 +36,9 @@ class Pairs(Sequence[dict[str, Any]]):
         return len(self.items)
 
     def __getitem__(self, index: Any) -> Any:
+        """A slice keeps the batch size."""
+        if isinstance(index, slice):
+            return Pairs(items := self.items[index], self.batch_size, Counter(pairs=len(items)))
         return self.items[index]
 
 
@@ -49,7 +53,8 @@ def pairs_from_swaps(
 ) -> Pairs:
     """One pair for each place where a text has a word of `swaps`: the model must predict it, or its counterpart.
 
-    With `{"he": "she"}`, the label is 1 where the text says "he" and -1 where it says "she".
+    With `{"he": "she"}`, the label is 1 where the text says "he" and -1 where it says "she". Opposite labels cancel in
+    a gradient, so batches get one label each, and the pairs that are left over come last.
     A pair longer than `max_length`, by default the tokenizer's limit, is skipped and counted.
     """
     if isinstance(texts, str):
@@ -64,6 +69,7 @@ def pairs_from_swaps(
                 builder.skip(index, "ambiguous")
             else:
                 builder.add(index, *swap)
+    builder.pairs.items = _batched_by_label(builder.pairs.items, batch_size)
     return builder.finish()
 
 
@@ -95,6 +101,16 @@ def pairs_from_sentences(
         factual, alternative = (_checked_text(text, f"A sentence of pair {index}") for text in pair)
         builder.add(index, *mark_differences(factual, alternative), label)
     return builder.finish()
+
+
+def _batched_by_label(items: list[dict[str, Any]], batch_size: int) -> list[dict[str, Any]]:
+    ordered: list[dict[str, Any]] = []
+    waiting: dict[int, list[dict[str, Any]]] = {}
+    for item in items:
+        waiting.setdefault(item["label"], []).append(item)
+        if len(waiting[item["label"]]) == batch_size:
+            ordered += waiting.pop(item["label"])
+    return ordered + [item for rest in waiting.values() for item in rest]
 
 
 def _checked_text(text: object, place: str) -> str:
@@ -174,6 +190,13 @@ class _Builder:
         if reasons := Counter(reason for _, reason in self.pairs.skipped):
             listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
             warn(f"Made {counted(len(self.pairs), 'pair')} and skipped {listed}. The result's `skipped` lists them.")
+        labels, size = [item["label"] for item in self.pairs.items], self.pairs.batch_size
+        batches = (labels[start : start + size] for start in range(0, len(labels) - size + 1, size))
+        if mixed := sum({1, -1} <= {label for label in batch if isinstance(label, Real)} for batch in batches):
+            warn(
+                f"The labels 1 and -1 share {counted(mixed, 'row')} of {size} pairs, where their gradients cancel in "
+                "part. Give each label a multiple of batch_size pairs, side by side."
+            )
         return self.pairs
 
     def _tokenise(self, marked: Marked) -> _Tokens:

@@ -54,10 +54,7 @@ class DataLoaderFactory:
         elif size == 0:
             raise ArgumentError("The dataset is empty; give at least one sample.")
         elif isinstance(dataset, Mapping) and 0 not in dataset:
-            raise TypeError(
-                f"The dataset is a mapping with the keys {brief(list(dataset))}; "
-                "pick one split of it, or put a single sample in a list."
-            )
+            raise _is_mapping(dataset)
         elif size < batch_size:
             indexable = list(dataset) if isinstance(dataset, IterableDataset) else dataset
             dataset = SingleBatchDatasetWrapper(indexable, batch_size)
@@ -66,6 +63,13 @@ class DataLoaderFactory:
         return DataLoader(
             dataset, batch_size, collate_fn=self.collate_fn, num_workers=self.num_workers, drop_last=self.drop_last
         )
+
+
+def _is_mapping(dataset: Mapping[Any, Any]) -> TypeError:
+    return TypeError(
+        f"The dataset is a mapping with the keys {brief(list(dataset))}; "
+        "pick one split of it, or put a single sample in a list."
+    )
 
 
 def _make_dataloader_factory(datasetlike: DatasetLike | DataLoaderFactory) -> DataLoaderFactory:
@@ -121,7 +125,10 @@ def ensure_enough_samples(dataset: Any, number_of_samples: int) -> Any:
         return [dataset] * wanted
     if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
         raise TypeError(f"dataset is {brief(dataset)}; give a tensor, an iterable, a dataset or a DataLoaderFactory.")
-    samples = islice(cycle(dataset if isinstance(dataset, Iterable) else _by_index(dataset)), wanted)
+    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+        raise _is_mapping(dataset)
+    is_iterable = isinstance(dataset, Iterable) and not isinstance(dataset, Mapping)
+    samples = islice(cycle(dataset if is_iterable else _by_index(dataset)), wanted)
     return DynamicShapeDataset(samples) if isinstance(dataset, DynamicShapeDataset) else list(samples)
 
 

@@ -31,6 +31,10 @@ _MEANINGS = {
     # Loss masks
     "records_without_targets": "[record has|records have] no target, such as an assistant turn with a weight of 1, "
     "and [was|were] left out",
+    "unused_texts": "[record has|records have] an input, context, completion or response that is in no column that "
+    "was used. To use it, give columns={'instruction': 'prompt'} or {'prompt': 'messages'}",
+    "unused_chat_columns": "[record has|records have] a system prompt, history, tools or template arguments, which "
+    "only a chat template can render, so they were left out. Use schema='chat' for them",
     "empty_replies": "[reply is|replies are] empty, which only teaches a model to stop",
     "identical_pairs": "[pair has|pairs have] the same chosen and rejected side",
     "merged_boundaries": "[answer begins|answers begin] inside a token that also holds the end of the prompt; "

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from batchwright._engine.loading.batches import BatchBuilder, Steps
 from batchwright._engine.loading.block import BatchSpec
 from batchwright._engine.loading.formats import FormatName, make_format
 from batchwright._engine.loading.prefetch import prefetched
+from batchwright._engine.loading.progress import Progress
 from batchwright._engine.loading.ranks import resolve_ranks
 from batchwright._engine.loading.state import MAX_ROWS, Position, load_state, save_state
 from batchwright._engine.loading.stream import RowStream
@@ -87,16 +88,20 @@ class Loader:
         dtype = np.int32 if format == "jax" else np.int64
         spec = BatchSpec(leading.shape, leading.store.pad_id, for_model or not shift, shift, self.first_position, dtype)
         self._builder = BatchBuilder(stream, spec, size, rows, with_num_targets or for_model)
-        self._anchor = self._reached = Position()
+        self._progress = Progress(Position())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy stands where this loader does, and moves on its own."""
+        return vars(self) | {"_progress": Progress(self._progress.anchor, self._progress.reached)}
 
     def __len__(self) -> int:
         """Batches in the whole pass, the same on all ranks."""
-        return self._anchor.step + self._steps_left(self._anchor)
+        return self._progress.current.step + self._steps_left(self._progress.current)
 
     def __iter__(self) -> Iterator[Batch]:
         """Start at the anchor, which only `load_state_dict`, `set_epoch` and an epoch's last batch move."""
-        self._reached = self._anchor
-        return self._deliver(self._anchor, self._steps(self._anchor.step, len(self)))
+        self._progress.restart()
+        return self._deliver()
 
     def __getitem__(self, step: SupportsIndex) -> Batch:
         """Build batch `step` of the pass, and move nothing."""
@@ -108,24 +113,30 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next pass belongs to. It stays 0 with `steps`."""
-        return self._anchor.epoch
+        return self._progress.anchor.epoch
+
+    @property
+    def sampler(self) -> Self:
+        """The loader itself. Lightning and many training scripts call `loader.sampler.set_epoch`."""
+        return self
 
     @property
     def dropped_rows(self) -> int:
         """Rows that `drop_last` leaves out of this epoch."""
         if self.steps is not None or not self.drop_last:
             return 0
-        return (self._epoch_rows - self._anchor.row) % self.global_batch_size
+        return (self._epoch_rows - self._progress.current.row) % self.global_batch_size
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of another epoch. With `steps` the run is a single pass, and this moves nothing."""
         epoch = check_integer("epoch", epoch, 0, MAX_ROWS // self._epoch_rows - 1)
-        if self.steps is None and epoch != self._anchor.epoch:
-            self._anchor = self._reached = Position(epoch)
+        if self.steps is None and epoch != self.epoch:
+            self._progress.move(Position(epoch))
+        self._progress.current = self._progress.anchor
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer stands, as small JSON. It is the same on all ranks."""
-        return save_state(self._identity(), self._reached, self.global_batch_size)
+        return save_state(self._identity(), self._progress.reached, self.global_batch_size)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state: on any world size, with more steps or with another global batch size."""
@@ -137,7 +148,7 @@ class Loader:
             raise ArgumentError(f"The loader state is damaged: {asdict(position)} lies outside the data.")
         if self.steps is None and self._steps_left(position) == 0:
             position = Position(position.epoch + 1)
-        self._anchor = self._reached = position
+        self._progress.move(position)
 
     def num_targets(self, step: int, count: int = 1) -> int:
         """Targets on all ranks in batch `step`, or in up to `count` batches from it on. At least 1."""
@@ -196,7 +207,7 @@ class Loader:
         return whole + (rest > 0 and not self.drop_last)
 
     def _steps(self, first: int, stop: int) -> Steps:
-        anchor, size = self._anchor, self.global_batch_size
+        anchor, size = self._progress.current, self.global_batch_size
         if first < anchor.step and anchor.row != anchor.step * size:
             raise ArgumentError(
                 f"Batch {first} came before the run changed its global batch size, by step {anchor.step}; "
@@ -212,16 +223,12 @@ class Loader:
             raise BatchIndexError(f"There is no batch {number}: the pass has {len(self):,}, numbered from 0.")
         return self._steps(number % len(self), number % len(self) + 1)
 
-    def _deliver(self, anchor: Position, steps: Steps) -> Generator[Batch, None, None]:
+    def _deliver(self) -> Generator[Batch, None, None]:
+        # The anchor is read with the first batch, since Lightning sets the epoch after it has made an iterator.
+        self._progress.restart()
+        steps = self._steps(self._progress.anchor.step, len(self))
         # The thread must not refer to the loader, or an abandoned iterator that the loader's owner holds would live on.
         convert = self._format.convert
         batches = (convert(batch) for batch in self._builder.batches(steps))
         with closing(prefetched(batches, self.prefetch) if self.prefetch else batches) as ready:
-            for done, batch in enumerate(ready, 1):
-                # An iterator from before the anchor moved no longer speaks for the loader.
-                if self._anchor is anchor:
-                    row = anchor.row + done * self.global_batch_size
-                    self._reached = Position(anchor.epoch, anchor.step + done, row)
-                    if done == steps.count and self.steps is None:
-                        self._anchor = self._reached = Position(anchor.epoch + 1)
-                yield batch
+            yield from self._progress.follow(ready, self.global_batch_size, None if self.steps else steps.count)

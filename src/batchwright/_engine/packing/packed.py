@@ -6,7 +6,7 @@ import numpy as np
 
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.dataset import Dataset, Extents, Pieces, RowShape
-from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.core.errors import ArgumentError, counted, warn
 from batchwright._engine.core.ragged import Array, ranges
 from batchwright._engine.packing.concatenated import ConcatenatedDataset
 from batchwright._engine.packing.overflow import Keep, Overflow, OverflowChoice, total_counts, warn_of_losses
@@ -34,12 +34,18 @@ def pack(
     check_choice("method", method, ("best_fit", "concat"))
     if store.prefixes != ("",):
         raise ArgumentError("Preference pairs cannot be packed, because their two sides must stay together; use pad.")
+    splits_unasked = method == "concat" and store.has_loss_mask and overflow != "split"
     if overflow is None:
         overflow = "error" if store.has_loss_mask else "split"
     kind = BestFitDataset if method == "best_fit" else ConcatenatedDataset
     dataset = kind(store, RowShape(packed=True, length=length), Overflow(length, overflow, keep))
     if overflow in ("drop", "truncate"):
         warn_of_losses(dataset.stats, length)
+    if splits_unasked and (split := dataset.stats["split_documents"]):
+        warn(
+            f"method='concat' cuts {counted(split, 'document')} with a loss mask at the end of a row, which may part "
+            "an answer from its prompt. Use method='best_fit', or overflow='split' to accept that."
+        )
     return dataset
 
 

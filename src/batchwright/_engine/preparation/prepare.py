@@ -28,7 +28,7 @@ def prepare(
     *,
     tokenizer: Any,
     schema: SchemaName = "auto",
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     special_tokens: SpecialTokens = "text",
     on_error: OnError = "raise",
     workers: int | None = None,
@@ -62,7 +62,7 @@ def prepare(
         tokenizer: A hub name or folder, a transformers tokenizer, a `tokenizer.json`, or `"bytes"`. Records that
             hold ids already may do with None.
         schema: What the columns mean. `"auto"` decides from their names, and the summary says what it chose.
-        columns: Our roles to their columns, such as `{"text": "body"}`.
+        columns: Our roles to their columns, such as `{"text": "body"}`. None leaves an optional role out.
         special_tokens: Whether text that spells a control token stays `"text"`, or is to `"parse"` into it.
         on_error: `"skip"` counts and lists bad records, where `"raise"` stops at one.
         workers: How many tasks run at once. The default is one for each core.
@@ -95,9 +95,11 @@ def prepare(
         require("executor='ray'", "ray", "ray")
     workers = None if workers is None else check_integer("workers", workers)
     part_bytes = None if part_bytes is None else check_integer("part_bytes", part_bytes)
+    roles = _as_dict("columns", columns, str | None)
     schema_options = SchemaOptions(
         schema=schema,
-        columns=_as_dict("columns", columns, str),
+        columns={role: column for role, column in roles.items() if column},
+        absent=frozenset(role for role, column in roles.items() if not column),
         supervise=supervise,
         chat_template=None if chat_template is None else os.fspath(chat_template),
         template_args=_as_dict("template_args", template_args),
@@ -141,7 +143,7 @@ def _executor(name: str, workers: int | None, address: str | None, inputs: Input
     return partial(run_on_ray, workers=workers, address=address, sources=inputs.sources)
 
 
-def _as_dict(name: str, given: Mapping[str, Any] | None, value_type: type = object) -> dict[str, Any]:
+def _as_dict(name: str, given: Mapping[str, Any] | None, value_type: Any = object) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(

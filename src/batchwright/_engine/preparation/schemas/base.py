@@ -1,7 +1,7 @@
 """What every schema provides, and the look-up of a record's columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, Literal, get_args
@@ -16,14 +16,17 @@ from batchwright._engine.text.encoder import Encoder
 
 SchemaName = Literal["auto", "text", "tokens", "completion", "chat", "preference"]
 Supervise = Literal["assistant", "last_turn", "all"]
+# The role of a column that is only checked for text that would be lost.
+DOUBTFUL = "doubtful"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SchemaOptions:
-    """What the user asked for. `columns` maps our roles to their columns."""
+    """What the user asked for. `columns` maps our roles to their columns, and `absent` roles are to have none."""
 
     schema: SchemaName = "auto"
     columns: dict[str, str] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
     supervise: Supervise = "assistant"
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -71,6 +74,8 @@ class Schema(ABC):
 
     def __init__(self, columns: dict[str, str], stored: dict[str, ColumnType]) -> None:
         self.columns, self.stored = columns, stored
+        # Roles by `column_key`: of optional columns that the first records lack, and that later ones may have.
+        self.late_roles: dict[str, str] = {}
 
     @abstractmethod
     def encode(self, records: Records, context: Context) -> Encoded:
@@ -78,11 +83,20 @@ class Schema(ABC):
 
     def describe(self) -> dict[str, Any]:
         """All that decides the documents, apart from the records and the tokenizer."""
-        return {"name": self.name, "columns": self.columns, "stored": self.stored}
+        return {"name": self.name, "columns": self.columns, "stored": self.stored, "late": self.late_roles}
 
     def wanted(self) -> set[str] | None:
         """The `column_key`s that `encode` reads; None for all."""
-        return {column_key(column) for column in self.columns.values()}
+        return {column_key(column) for column in self.columns.values()} | self.late_roles.keys()
+
+    def columns_of(self, record: dict[Any, Any]) -> dict[str, str]:
+        """The job's columns, and the late ones that this record fills."""
+        late = {self.late_roles.get(column_key(name)): name for name, cell in record.items() if is_filled(cell)}
+        return {role: name for role, name in late.items() if role} | self.columns
+
+
+def is_filled(cell: Any) -> bool:
+    return cell is not None and (not isinstance(cell, Sized) or len(cell) > 0)
 
 
 def find_column(record: Mapping[Any, Any], name: str) -> Any | None:

@@ -30,9 +30,11 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
     def describe(self) -> dict[str, Any]:
         return super().describe() | self._templating.describe()
 
-    def draft(self, record: dict[Any, Any], context: Context, counts: Ledger) -> list[ChatText]:
+    def draft(
+        self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger
+    ) -> list[ChatText]:
         drafts = []
-        for conversation in self._read(record):
+        for conversation in self._read(record, columns):
             if self.supervise == "last_turn":
                 conversation.trained = _last_turn(conversation)
             try:
@@ -49,8 +51,8 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
     def tokenise(self, drafts: list[ChatText], context: Context) -> tuple[Ragged, Ragged]:
         return self._encoder(context).encode(drafts, context.ledger)
 
-    def _read(self, record: dict[Any, Any]) -> list[Conversation]:
-        conversation = read_chat(record, self.columns)
+    def _read(self, record: dict[Any, Any], columns: dict[str, str]) -> list[Conversation]:
+        conversation = read_chat(record, columns)
         return [conversation] if conversation.messages else []
 
     def _encoder(self, context: Context) -> ChatEncoder:
@@ -65,8 +67,8 @@ class ChatPairSchema(ChatSchema):
     name = "preference"
     prefixes = tuple(f"{side}_" for side in supervised.SIDES)
 
-    def _read(self, record: dict[Any, Any]) -> list[Conversation]:
-        return read_pair(record, self.columns)
+    def _read(self, record: dict[Any, Any], columns: dict[str, str]) -> list[Conversation]:
+        return read_pair(record, columns)
 
 
 def _last_turn(conversation: Conversation) -> list[int]:

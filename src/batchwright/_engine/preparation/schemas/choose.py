@@ -4,9 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
-from batchwright._engine.preparation.schemas.base import Schema, SchemaOptions, find_column, optional_field
+from batchwright._engine.preparation.schemas.base import (
+    DOUBTFUL,
+    Schema,
+    SchemaOptions,
+    find_column,
+    is_filled,
+    optional_field,
+)
 from batchwright._engine.preparation.schemas.text import TextSchema
-from batchwright._engine.preparation.schemas.tokens import TokensSchema
+from batchwright._engine.preparation.schemas.tokens import MASK_ROLES, TokensSchema
+from batchwright._engine.readers.model import column_key
 from batchwright._engine.store.columns import token_type
 from batchwright._engine.text.spec import TokenizerSpec
 
@@ -22,6 +30,8 @@ class _Layout:
     optional: Roles = field(default_factory=dict)
     # Names that are too vague to decide a schema, but serve once the user has chosen it or named the other roles.
     vague: Roles = field(default_factory=dict)
+    # Names that have no role here, though their text may be a missing half of the record.
+    doubtful: tuple[str, ...] = ()
 
     @property
     def roles(self) -> list[str]:
@@ -38,16 +48,21 @@ _CONTEXT: Roles = {
 _ALPACA: Roles = {"input": ("input", "context"), "history": ("history",), **_CONTEXT}
 _ANSWERS = ("completion", "chat")
 _LAYOUTS = (
-    _Layout(("tokens",), {"input_ids": ("input_ids", "tokens", "token_ids")}),
+    _Layout(
+        ("tokens",),
+        {"input_ids": ("input_ids", "tokens", "token_ids")},
+        {role: (role,) for role in (*MASK_ROLES, "attention_mask")},
+    ),
     _Layout(("preference",), {"instruction": ("instruction",), **_SIDES}, _ALPACA),
     _Layout(("preference",), _SIDES, {"prompt": ("prompt", *_MESSAGES, "question", "input"), **_CONTEXT}),
-    _Layout(("chat",), {"messages": _MESSAGES}, _CONTEXT),
+    _Layout(("chat",), {"messages": _MESSAGES}, _CONTEXT, doubtful=("completion", "response")),
     _Layout(_ANSWERS, {"instruction": ("instruction",), "completion": ("output", "response", "completion")}, _ALPACA),
     _Layout(
         _ANSWERS,
         {"prompt": ("prompt",), "completion": ("completion", "response")},
         _CONTEXT,
         {"prompt": ("question", "input"), "completion": ("answer", "output")},
+        doubtful=("input", "context"),
     ),
     _Layout(("text",), {"text": ("text", "content")}),
 )
@@ -65,19 +80,37 @@ def choose_schema(options: SchemaOptions, tokenizer: TokenizerSpec | None, sampl
                 f"{place}: there is no column {column!r} for {role}. The columns are {brief(list(present), 400)}; "
                 "name one of them in columns."
             )
+    if unknown := sorted(options.absent - {role for layout in _LAYOUTS for role in layout.optional}):
+        raise ArgumentError(f"columns gives no column for {unknown[0]!r}, which is no optional role; name one.")
     layouts = _candidates(options)
     matches = [(layout, columns) for layout in layouts if (columns := _match(layout, options, present)) is not None]
-    if len(matches) > 1 and _is_label(matches[0][1].get("messages"), records):
+    while len(matches) > 1 and _is_namesake(matches[0][1], records):
         del matches[0]
     if matches:
-        return _build(*matches[0], options, tokenizer, records)
+        layout, columns = matches[0]
+        schema = _build(layout, columns, options, tokenizer, records)
+        schema.late_roles = _late_roles(layout, columns, options)
+        return schema
     raise InputError(f"{place}: {_what_is_missing(layouts, options, list(present))}")
 
 
-def _is_label(column: str | None, records: list[dict[Any, Any]]) -> bool:
-    """A column named "conversation" may only say which one a text is from."""
-    cells = [optional_field(record, column) for record in records]
-    return all(isinstance(cell, int | str) and not str(cell).lstrip().startswith("[") for cell in cells)
+def _is_namesake(columns: dict[str, str], records: list[dict[Any, Any]]) -> bool:
+    """A column named "conversation" may only say which one a text is from, and "tokens" may be a count, or words."""
+    if (column := columns.get("messages") or columns.get("input_ids")) is None:
+        return False
+    cells = [cell for record in records if is_filled(cell := optional_field(record, column))]
+    if "input_ids" in columns:
+        cells = [cell[0] if isinstance(cell, list) and isinstance(cell[0], str) else cell for cell in cells]
+    is_scalar = (isinstance(cell, int | float | str) and not str(cell).lstrip().startswith("[") for cell in cells)
+    return bool(cells) and all(is_scalar)
+
+
+def _late_roles(layout: _Layout, columns: dict[str, str], options: SchemaOptions) -> dict[str, str]:
+    open_roles = {role: names for role, names in layout.optional.items() if role not in {*columns, *options.absent}}
+    if not layout.required.keys() <= options.columns.keys():
+        open_roles[DOUBTFUL] = layout.doubtful
+    used = set(map(column_key, columns.values()))
+    return {key: role for role, names in open_roles.items() for key in map(column_key, names) if key not in used}
 
 
 def _candidates(options: SchemaOptions) -> list[_Layout]:
@@ -106,7 +139,7 @@ def _match(layout: _Layout, options: SchemaOptions, present: dict[str, None]) ->
     for role, names in (layout.required | layout.optional).items():
         names += layout.vague.get(role, ()) if guided else ()
         found = (name for name in names if find_column(present, name) not in {None, *taken})
-        if column := options.columns.get(role) or next(found, None):
+        if role not in options.absent and (column := options.columns.get(role) or next(found, None)):
             columns[role] = column
     return columns | options.columns if layout.required.keys() <= columns.keys() else None
 
@@ -144,9 +177,6 @@ def _build(
     if name in ("tokens", "text"):
         options.refuse_chat_options(name, ("assistant",))
     if name == "tokens":
-        if not options.columns:
-            optional = ("loss_mask", "labels", "attention_mask")
-            columns |= {role: role for role in optional if any(find_column(record, role) for record in records)}
         return TokensSchema(columns, tokenizer, records)
     if tokenizer is None:
         raise ArgumentError(f"tokenizer is None, but the {name} schema needs one.")

@@ -1,17 +1,13 @@
 """Whether prompts and answers go through a chat template, or are joined as they are."""
 
-from collections.abc import Sized
 from typing import Any
 
-from batchwright._engine.core.errors import warn
-from batchwright._engine.preparation.schemas.base import Schema, SchemaOptions, optional_field
+from batchwright._engine.preparation.schemas.base import Schema, SchemaOptions, is_filled, optional_field
 from batchwright._engine.preparation.schemas.chat import ChatPairSchema, ChatSchema
-from batchwright._engine.preparation.schemas.completion import CompletionSchema, TextPairSchema
+from batchwright._engine.preparation.schemas.completion import CHAT_ROLES, CompletionSchema, TextPairSchema
 from batchwright._engine.preparation.schemas.conversations import as_messages
 from batchwright._engine.preparation.schemas.templating import resolve_templating
 from batchwright._engine.text.spec import TokenizerSpec
-
-_CHAT_ROLES = {"history", "system", "tools", "template_args"}
 
 
 def choose_supervised(
@@ -21,10 +17,6 @@ def choose_supervised(
         chat = ChatPairSchema if name == "preference" else ChatSchema
         return chat(columns, tokenizer, options.supervise, resolve_templating(options, tokenizer))
     options.refuse_chat_options(name, ("assistant", "all"))
-    unusable = _CHAT_ROLES - ({"system"} if "instruction" in columns else set())
-    if lost := [columns[role] for role in _filled_chat_roles(columns, records) if role in unusable]:
-        warn(f"Only a chat template can render the columns {lost}, so they are left out. Use schema='chat' for them.")
-    columns = {role: column for role, column in columns.items() if role not in unusable}
     return (TextPairSchema if name == "preference" else CompletionSchema)(columns, tokenizer, options.supervise)
 
 
@@ -36,13 +28,8 @@ def _wants_template(
         return True
     # columns={"prompt": ..., "completion": ...} always means a completion, whatever else the records hold.
     plainly_asked = options.columns.keys() == {"prompt", "completion"}
-    if tokenizer.chat_template and not plainly_asked and _filled_chat_roles(columns, records):
+    cells = (optional_field(record, columns[role]) for role in CHAT_ROLES & columns.keys() for record in records)
+    if tokenizer.chat_template and not plainly_asked and any(map(is_filled, cells)):
         return True
     turns = [columns[role] for role in ("prompt", "completion", "chosen", "rejected") if role in columns]
     return any(as_messages(optional_field(record, column)) for record in records for column in turns)
-
-
-def _filled_chat_roles(columns: dict[str, str], records: list[dict[Any, Any]]) -> list[str]:
-    roles = [role for role in columns if role in _CHAT_ROLES]
-    cells = {role: [optional_field(record, columns[role]) for record in records] for role in roles}
-    return [role for role in roles if any(isinstance(cell, Sized) and len(cell) for cell in cells[role])]

@@ -8,7 +8,7 @@ import numpy as np
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged, offsets_of
-from batchwright._engine.preparation.schemas.base import Context, Encoded, Schema, Supervise
+from batchwright._engine.preparation.schemas.base import DOUBTFUL, Context, Encoded, Schema, Supervise, optional_field
 from batchwright._engine.readers.model import Records
 from batchwright._engine.store.columns import token_type
 from batchwright._engine.store.manifest import ColumnType
@@ -34,7 +34,7 @@ class SupervisedSchema(Schema, Generic[Draft]):
         return super().describe() | {"supervise": self.supervise}
 
     @abstractmethod
-    def draft(self, record: dict[Any, Any], context: Context, counts: Ledger) -> list[Draft]:
+    def draft(self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger) -> list[Draft]:
         """Nothing for an empty record. `counts` hold if the record is kept. Raises a ValueError to reject it."""
 
     @abstractmethod
@@ -49,7 +49,10 @@ class SupervisedSchema(Schema, Generic[Draft]):
             try:
                 if not isinstance(record, dict):
                     raise ValueError(f"the record is {brief(record)}, not an object with {list(self.columns.values())}")
-                sides = self.draft(record, context, counts)
+                own = self.columns_of(record)
+                sides = self.draft(record, own, context, counts)
+                if DOUBTFUL in own and _is_lost(record, own):
+                    counts.count("unused_texts")
             except (ValueError, RecursionError) as error:
                 ledger.reject(number, str(error) if isinstance(error, ValueError) else "it is nested too deeply")
                 continue
@@ -74,6 +77,20 @@ class SupervisedSchema(Schema, Generic[Draft]):
         for index in noted.keys() & kept:
             ledger.counts.update(noted[index])
         return encoded
+
+
+def _is_lost(record: dict[Any, Any], columns: dict[str, str]) -> bool:
+    """Many files repeat a part of the prompt, or the last reply, in a column of its own."""
+    text = record[columns[DOUBTFUL]]
+    used = [optional_field(record, column) for role, column in columns.items() if role != DOUBTFUL]
+    return not (isinstance(text, str) and _holds(used, text.strip()))
+
+
+def _holds(value: Any, text: str) -> bool:
+    if isinstance(value, str):
+        return text in value
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(_holds(part, text) for part in parts)
 
 
 def _with_targets(columns: dict[str, Ragged], numbers: list[int], ledger: Ledger) -> tuple[Encoded, list[int]]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from batchwright._engine.core.dataset import IGNORE
 from batchwright._engine.core.errors import brief
@@ -21,6 +22,9 @@ from batchwright._engine.store.columns import (
 from batchwright._engine.store.manifest import ColumnType
 from batchwright._engine.text.spec import TokenizerSpec
 
+# A token is a target if all of these that are present say so. The last two are TRL's names.
+MASK_ROLES = ("loss_mask", "labels", "completion_mask", "assistant_masks")
+
 
 class TokensSchema(Schema):
     """`labels` that are the ids or -100 become the loss mask. Where `attention_mask` is 0, padding is removed."""
@@ -31,7 +35,7 @@ class TokensSchema(Schema):
         self._limit = tokenizer.vocabulary_size if tokenizer else ID_LIMIT
         stored: dict[str, ColumnType] = {"input_ids": token_type(self._limit - 1)}
         for role, column in columns.items():
-            if role in ("loss_mask", "labels"):
+            if role in MASK_ROLES:
                 stored["loss_mask"] = "bool"
             elif role not in ("input_ids", "attention_mask"):
                 check_column_name(role)
@@ -58,29 +62,37 @@ class TokensSchema(Schema):
     def _document(self, record: Any) -> tuple[dict[str, Array], int]:
         """The stored columns, and how many padding tokens were removed."""
         document: dict[str, Array] = {}
-        for role in sorted(self.columns, key=lambda role: role != "input_ids"):
-            column = self.columns[role]
+        columns = self.columns_of(record) if isinstance(record, dict) else self.columns
+        for role in sorted(columns, key=lambda role: role != "input_ids"):
+            column = columns[role]
+            if role in MASK_ROLES and "loss_mask" not in self.stored:
+                raise ValueError(
+                    f"it has the column {column!r}, and the first records have no loss mask. Prepare the two kinds "
+                    f"apart and mix them, or leave it out with columns={{{role!r}: None}}"
+                )
             value = get_field(record, column)
             try:
                 document[role] = values = _numbers(value)
                 if role == "input_ids":
                     check_ids(values, self._limit)
                 else:
-                    kind = {"labels": "int32", "attention_mask": "bool"}.get(role) or self.stored[role]
-                    check_aligned(values, len(document["input_ids"]), kind)  # type: ignore[arg-type]
+                    kind: ColumnType = "int32" if role == "labels" else self.stored.get(role, "bool")
+                    check_aligned(values, len(document["input_ids"]), kind)
             except ValueError as error:
                 raise ValueError(f"column {column!r} {error}") from None
         real = document.pop("attention_mask", None)
         if real is not None:
             document = {role: values[real != 0] for role, values in document.items()}
-        if (labels := document.pop("labels", None)) is not None:
+        if (labels := document.get("labels")) is not None:
             supervised = labels != IGNORE
             if (labels != document["input_ids"])[supervised].any():
                 raise ValueError(
-                    f"column {self.columns['labels']!r} holds {brief(labels.tolist())}: each label must be its "
-                    "token's id or -100, not shifted. To leave it out, name the other columns in columns"
+                    f"column {columns['labels']!r} holds {brief(labels.tolist())}: each label must be its "
+                    "token's id or -100, not shifted. To leave it out, give columns={'labels': None}"
                 )
-            document["loss_mask"] = supervised & (document.get("loss_mask", 1) != 0)
+            document["labels"] = supervised
+        if masks := [document.pop(role) for role in MASK_ROLES if role in document]:
+            document["loss_mask"] = np.all(masks, axis=0)
         return document, 0 if real is None else len(real) - len(document["input_ids"])
 
 
