@@ -26,10 +26,14 @@ def test_a_dataloader_with_workers_gives_each_batch_once_in_order():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
-@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 18}])
-@pytest.mark.parametrize(("every", "stop"), [(2, 4), (2, 6), (2, 8), (None, 6), (None, 12)])
-def test_lightning_resumes_in_any_epoch(every, stop, limit, tmp_path):
+@pytest.mark.parametrize(
+    ("every", "stop", "steps"), [(2, 4, None), (2, 6, None), (2, 8, None), (None, 12, None), (2, 6, 18), (2, 8, 18)]
+)
+def test_lightning_resumes_in_any_epoch(every, stop, steps, tmp_path):
     import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    limit = {"max_steps": steps} if steps else {"max_epochs": 3}
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -44,21 +48,18 @@ def test_lightning_resumes_in_any_epoch(every, stop, limit, tmp_path):
             return torch.optim.SGD(self.parameters(), lr=0.05)
 
     def fit(checkpoint=None):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(
-            tmp_path, "{step}", every_n_train_steps=every, save_top_k=-1
-        )
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=every, save_top_k=-1)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        module, loader = Module(), bw.Loader(DATA, 4, format="transformers")
-        assert len(loader) == 6
+        module, loader = Module(), bw.Loader(DATA, 4, steps=steps, format="transformers")
+        assert len(loader) == (steps or 6)
         lightning.Trainer(accelerator="cpu", callbacks=[saver], **limit, **quiet).fit(
             module, loader, ckpt_path=checkpoint
         )
         return module
 
     unbroken = fit()
-    assert unbroken.rows == [
-        row for epoch in [bw.Loader(DATA, 4)] * 3 for b in epoch for row in b["input_ids"].tolist()
-    ]
+    passes = [bw.Loader(DATA, 4, steps=steps)] * (1 if steps else 3)
+    assert unbroken.rows == [row for loader in passes for batch in loader for row in batch["input_ids"].tolist()]
     resumed = fit(tmp_path / f"step={stop}.ckpt")
     assert resumed.rows == unbroken.rows[4 * stop :]
     assert torch.equal(weights(resumed), weights(unbroken))
