@@ -63,11 +63,13 @@ def check_fill(name: str, fill: float, values: Flat) -> None:
 
 def _join_lists(name: str, rows: Sequence[Any]) -> Array:
     # `bytes` and `struct` read Python's integers faster than NumPy does, and refuse floats where it would round them.
+    kind = type(next((row[0] for row in rows if row), None))
     with suppress(struct.error, TypeError, ValueError):
-        if type(next((row[0] for row in rows if row), None)) is bool:
+        if kind is bool:
             flags = np.frombuffer(b"".join(map(bytes, rows)), np.uint8)
             return flags.astype(bool if flags.max() <= 1 else np.int64)
-        return np.frombuffer(b"".join([struct.Struct(f"{len(row)}q").pack(*row) for row in rows]), np.int64)
+        if kind is not np.bool_:  # In older NumPy, these pass for integers.
+            return np.frombuffer(b"".join([struct.Struct(f"{len(row)}q").pack(*row) for row in rows]), np.int64)
     values = np.concatenate([_as_array(name, index, row) for index, row in enumerate(rows) if row])
     return values.astype(np.float32) if values.dtype.kind == "f" else values
 
