@@ -63,7 +63,7 @@ def check_fill(name: str, fill: float, values: Flat) -> None:
 
 def _join_lists(name: str, rows: Sequence[Any]) -> Array:
     # `bytes` and `struct` read Python's integers faster than NumPy does, and refuse floats where it would round them.
-    kind = type(next((row[0] for row in rows if row), None))
+    kind: type = type(next((row[0] for row in rows if row), None))
     with suppress(struct.error, TypeError, ValueError):
         if kind is bool:
             flags = np.frombuffer(b"".join(map(bytes, rows)), np.uint8)
