@@ -152,6 +152,21 @@ def test_mistaken_places(store, url, options, s3):
     assert "hunter2" not in str(caught.value)
 
 
+def test_errors_hold_no_credentials(store, monkeypatch):
+    def refuse(self, *arguments, **options):
+        raise PermissionError(f"{self.storage_options['token']} has expired")
+
+    for method in ("cat_file", "ls"):
+        monkeypatch.setattr(fsspec.get_filesystem_class("memory"), method, refuse)
+    places = {"nonesuch://me:hun/ter2@bucket/web": "nonesuch://bucket/web: ", "memory://web": r"\*\*\* has expired"}
+    secret = {"token": "t0ken"}
+    for place, message in places.items():
+        for use, arguments in ((bw.open, [place]), (bw.copy, [store, place])):
+            with pytest.raises(bw.BatchwrightError, match=message) as caught:
+                use(*arguments, storage_options=secret)
+            assert not any(text in str(caught.getrepr(style="native")) for text in ("ter2", "t0ken"))
+
+
 def test_an_unusable_cache_is_named(store, url, options, monkeypatch):
     bw.copy(store, url, storage_options=options)
     monkeypatch.setenv("BATCHWRIGHT_CACHE", str(store.path / "manifest.json"))

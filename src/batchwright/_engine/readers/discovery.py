@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from batchwright._engine.core.credentials import is_url, public_name
 from batchwright._engine.core.errors import InputError, brief
-from batchwright._engine.readers.locations import explained, file_system, is_http, is_url, public_name
+from batchwright._engine.readers.locations import explained, file_system, is_http
 from batchwright._engine.readers.model import ReadOptions
 
 _WILDCARD = re.compile(r"[*?\[]")

@@ -3,8 +3,8 @@
 import re
 from pathlib import PurePosixPath
 
+from batchwright._engine.core.credentials import is_url, without_query
 from batchwright._engine.readers.compression import EXTENSIONS
-from batchwright._engine.readers.locations import is_url, without_query
 from batchwright._engine.readers.model import InputFormat
 
 _DATA: dict[str, InputFormat] = {

@@ -9,12 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from batchwright._engine.core.credentials import is_url, public_name
 from batchwright._engine.core.errors import InputError, brief, warn
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.readers import formats
 from batchwright._engine.readers.discovery import Found, discover
 from batchwright._engine.readers.json_lines import holds_lines
-from batchwright._engine.readers.locations import explained, file_system, is_url, public_name
+from batchwright._engine.readers.locations import explained, file_system
 from batchwright._engine.readers.model import ReadOptions, Source, Span
 from batchwright._engine.readers.streams import open_text
 

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Generator, Iterator
 from dataclasses import replace
 
+from batchwright._engine.core.credentials import is_url
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ledger import Ledger, RecordError
 from batchwright._engine.readers import json_arrays, json_lines, parquet, tables, text_files
-from batchwright._engine.readers.locations import is_http, is_url, open_file
+from batchwright._engine.readers.locations import is_http, open_file
 from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span
 from batchwright._engine.readers.streams import open_text, unpacked_copy
 

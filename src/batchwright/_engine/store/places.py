@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import IO, Any
 
+from batchwright._engine.core.credentials import public_name, scrubbed
 from batchwright._engine.core.errors import ArgumentError, BatchwrightError, StoreError, brief
 from batchwright._engine.core.files import (
     TEMPORARY_SUFFIX,
@@ -110,9 +111,9 @@ class Url:
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         from fsspec.core import url_to_fs
 
-        # A URL may hold a password or a signature, and messages end up in logs.
-        self._shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
-        self._url = url
+        # This name identifies nothing, so it does without the user and the query too.
+        self._shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", public_name(url))
+        self._url, self._options = url, storage_options
         with self._reporting("use"):
             self._files, root = url_to_fs(url, **storage_options)
             self._files.invalidate_cache()
@@ -186,8 +187,9 @@ class Url:
         except BatchwrightError:
             raise
         except Exception as error:  # Each file system's client has errors of its own.
-            reason = str(error).replace(self._url, self._shown).rstrip(".") or type(error).__name__
-            raise StoreError(f"Cannot {verb} {self}: {reason}. Check the URL and storage_options.") from error
+            message = scrubbed(str(error).replace(self._url, self._shown), self._url, self._options)
+            reason = message.rstrip(".") or type(error).__name__
+            raise StoreError(f"Cannot {verb} {self}: {reason}. Check the URL and storage_options.") from None
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
