@@ -17,7 +17,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
-from support.faults import finished_shards, litter, prepare, shards, wait_until, write_corpus
+from support.faults import Fatal, finished_shards, litter, prepare, shards, wait_until, write_corpus
 from tokenizers import ByteLevelBPETokenizer
 
 import batchwright as bw
@@ -30,13 +30,6 @@ class ReportSink(BaseHTTPRequestHandler):
     def do_POST(self):
         self.send_response(200)
         self.end_headers()
-
-
-class Fatal(str):
-    """Ends the process that receives it."""
-
-    def __reduce__(self):
-        return os._exit, (9,)
 
 
 def switch_on_loopback():

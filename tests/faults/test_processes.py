@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from support import run_cli, run_python, texts
-from support.faults import finished_shards, litter, namespace, prepare, shards, wait_until, write_corpus
+from support.faults import Fatal, finished_shards, litter, namespace, prepare, shards, wait_until, write_corpus
 
 import batchwright as bw
 
@@ -89,13 +89,6 @@ def test_a_killed_worker_is_replaced(corpus, tmp_path):
         assert job.wait() == 0, job.stderr.read()
     assert bw.open(tmp_path).fingerprint == corpus[1].fingerprint
     assert_resumes(corpus, tmp_path, set())
-
-
-class Fatal(str):
-    """Ends the process that receives it, as a record that exhausts memory would."""
-
-    def __reduce__(self):
-        return os._exit, (9,)
 
 
 def test_a_part_that_kills_every_worker_is_an_error(tmp_path):

@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,12 @@ def documents(store, column="input_ids"):
 def texts(store):
     """The documents of a store that was made with the "bytes" tokenizer."""
     return [bytes(ids[:-1]).decode() for ids in documents(store)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def run_python(*arguments, check=True, **options):

@@ -20,6 +20,13 @@ _WRITES = {"open", "write", "flush", "close", "fsync", "replace", "unlink", "mkd
 _SURVIVED, _REFUSED = 10, 11
 
 
+class Fatal(str):
+    """Ends the process that receives it, as a record that exhausts memory would."""
+
+    def __reduce__(self):
+        return os._exit, (9,)
+
+
 def write_corpus(path, documents, word="text"):
     texts = [f"{word} {number:06d} " + "x" * (number % 23) for number in range(documents)]
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))

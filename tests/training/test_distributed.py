@@ -2,22 +2,15 @@
 
 import json
 import os
-import socket
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, run_python
+from support import ROOT, free_port, run_python
 from support.models import loss_alone, tiny_model
 from training import distributed_run
 
 HERE = Path(__file__).parent
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def torchrun(ranks, folder, *jobs):

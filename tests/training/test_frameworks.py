@@ -1,14 +1,13 @@
 """The loader inside a torch DataLoader, Lightning and JAX."""
 
 import os
-import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, run_python
+from support import ROOT, free_port, run_python
 from support.models import random_store, tiny_model, weights
 
 import batchwright as bw
@@ -99,9 +98,7 @@ def test_jax_on_four_devices_gets_the_same_global_batches():
 
 
 def test_jax_on_two_processes_gets_the_same_global_batches():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     # Gloo's collectives would listen on the host's own address, and this job needs none.
     script = "import jax; jax.config.update('jax_cpu_collectives_implementation', None)\n" + JAX_JOB
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.core.modes import evaluating
 from batchwright.calibration._sets import TOKEN_MASK, CalibrationSet
 
 Batches = CalibrationSet | Iterable[Mapping[str, Any]]
@@ -48,10 +49,7 @@ def watching(
     def hook(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Any:
         return observe(name, args[0] if args else next(iter(kwargs.values())), output)
 
-    with ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
+    with evaluating(model), ExitStack() as undo:
         for name, layer in layers.items():
             undo.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
         yield

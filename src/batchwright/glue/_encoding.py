@@ -33,8 +33,13 @@ def pad_id_of(tokenizer: Any) -> int | None:
     return pad_id
 
 
+def read_column(dataset: Any, name: str) -> list[Any]:
+    values: list[Any] = dataset.with_format(None).select_columns(name)[:][name]
+    return values
+
+
 def read_texts(dataset: Any, columns: list[str]) -> list[list[str]]:
-    texts = [dataset.with_format(None).select_columns(name)[:][name] for name in columns]
+    texts = [read_column(dataset, name) for name in columns]
     for name, values in zip(columns, texts, strict=True):
         for row, value in enumerate(values):
             if not isinstance(value, str):

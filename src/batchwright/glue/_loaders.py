@@ -1,6 +1,6 @@
 """The public loaders: raw splits, tokenised splits, calibration batches and stores."""
 
-from typing import Any, Literal
+from typing import Any
 
 import datasets
 import numpy as np
@@ -9,10 +9,12 @@ from torch.utils.data import DataLoader
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, brief, counted, printable, warn
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.preparation.task import OnError
 from batchwright._engine.store.memory import from_tokens
 from batchwright._engine.store.store import Store
-from batchwright.glue._encoding import encode, encode_padded, own_tokenizer, pad_id_of, read_texts
-from batchwright.glue._sources import BasePath, OnError, first_source, folder_splits, hub_splits, local_folders, logger
+from batchwright._engine.text.encoder import SpecialTokens
+from batchwright.glue._encoding import encode, encode_padded, own_tokenizer, pad_id_of, read_column, read_texts
+from batchwright.glue._sources import BasePath, first_source, folder_splits, hub_splits, local_folders, logger
 from batchwright.glue._tasks import UNLABELLED, Task, find_task, unknown_task
 
 
@@ -94,8 +96,7 @@ def get_calibration_dataloader(
         return DataLoader(dataset.with_format(None), batch_size)
     texts = read_texts(dataset, task.text_columns(dataset.column_names))
     inputs = encode_padded(own_tokenizer(tokenizer), texts, check_integer("seq_len", seq_len))
-    kept = dataset.with_format(None)[:]
-    labels = {name: kept[name] for name in ("label", "labels") if name in kept}
+    labels = {name: read_column(dataset, name) for name in ("label", "labels") if name in dataset.column_names}
     return DataLoader(datasets.Dataset.from_dict(labels | inputs).with_format("torch", list(inputs)), batch_size)
 
 
@@ -106,7 +107,7 @@ def load_glue_store(
     *,
     max_length: int | None = None,
     base_path: BasePath = None,
-    special_tokens: Literal["text", "parse"] = "text",
+    special_tokens: SpecialTokens = "text",
     on_error: OnError = "raise",
 ) -> Store:
     """One split as a store in memory, unpadded, for `batchwright.calibration`. Document `i` is row `i`.
@@ -165,7 +166,7 @@ def _labels(dataset: Any, task: Task) -> Array | None:
     name = next((name for name in ("label", "labels") if name in dataset.column_names), None)
     if name is None:
         return None
-    values = dataset.with_format(None).select_columns(name)[:][name]
+    values = read_column(dataset, name)
     if bad := [row for row, value in enumerate(values) if not isinstance(value, int | float)]:
         raise ArgumentError(f"Row {bad[0]} has {brief(values[bad[0]])} in {name!r}; give a number, or -1 for none.")
     labels = np.array(values)

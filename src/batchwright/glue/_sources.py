@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import datasets
 import pyarrow
@@ -15,6 +15,7 @@ import pyarrow.parquet
 import batchwright.glue
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.errors import InputError, brief, warn
+from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import column_key
 from batchwright.glue._tasks import GLUE_TASK_HF_NAME, MNLI_SPLITS, SPLITS, Task, find_task
 from batchwright.glue._tsv import read_tsv
@@ -22,7 +23,6 @@ from batchwright.glue._tsv import read_tsv
 logger = logging.getLogger("batchwright.glue")
 
 BasePath = str | os.PathLike[str] | None
-OnError = Literal["raise", "skip"]
 # A split is read only when it is asked for: MNLI's training file has 392,702 rows.
 Splits = dict[str, Callable[[], Any]]
 

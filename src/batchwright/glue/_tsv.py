@@ -33,7 +33,7 @@ def read_tsv(path: Path, task: str, split: str, *, skip_bad: bool) -> Any:
     options = ReadOptions(input_format="tsv", quoting="none", header_line=0 if headless else 1)
     columns: dict[str, list[Any]] = {name: [] for name in [*names, "label"]}
     try:
-        (source,) = find_sources([str(path)], options, path / "no output")
+        (source,) = find_sources([str(path)], options)
         for records in read_span(Span(source, source.size), options, None, ledger):
             if records.values and not set(needed) <= records.values[0].keys():
                 raise InputError(

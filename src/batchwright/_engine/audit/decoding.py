@@ -71,10 +71,10 @@ class Decoder:
         if not -len(data) <= index < len(data):
             raise BatchIndexError(f"There is no row {index}: the data has {len(data):,}, numbered from 0.")
         loader = Loader(data, 1, shuffle=False, rank=0, world_size=1)
-        batch, segments = loader[index], []
+        batch, places, segments = loader[index], loader.explain(index), []
         for prefix in self._store.prefixes:
             ids, labels, numbers = (batch[prefix + key][0] for key in ("input_ids", "labels", "segment_ids"))
-            for number, place in enumerate(loader.explain(index), 1):
+            for number, place in enumerate(places, 1):
                 own = numbers == number
                 segments.append(self._segment(place["document"], prefix, ids[own], labels[own] != IGNORE))
         padding = int(np.count_nonzero(numbers == 0))

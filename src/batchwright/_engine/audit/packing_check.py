@@ -8,6 +8,7 @@ import numpy as np
 
 from batchwright._engine.core.checks import check_integer, require
 from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.modes import evaluating
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.packing.packed import pack
@@ -47,14 +48,8 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
         raise ArgumentError(f"model is {brief(model)}; give a torch module.")
     device = next(model.parameters(), torch.empty(0)).device
     segment_ids, batch = _probe(loader, check_integer("max_tokens", max_tokens, 2), device)
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            return _compare(model, batch, torch.from_numpy(segment_ids).to(device), tolerance)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with evaluating(model), torch.no_grad():
+        return _compare(model, batch, torch.from_numpy(segment_ids).to(device), tolerance)
 
 
 def _probe(loader: Loader, max_tokens: int, device: Any) -> tuple[Array, dict[str, Any]]:

@@ -14,8 +14,7 @@ from batchwright._engine.core.files import write_atomically
 from batchwright._engine.core.notices import notices
 from batchwright._engine.packing.packed import pack
 from batchwright._engine.packing.padded import pad
-from batchwright._engine.packing.planned import check_store
-from batchwright._engine.store.store import Store
+from batchwright._engine.store.store import Store, check_store
 
 _SAMPLE_TOKENS = 300
 _SAMPLE_SEGMENTS = 4

@@ -11,8 +11,8 @@ from batchwright._engine.core.ragged import Array, ranges
 from batchwright._engine.packing.concatenated import ConcatenatedDataset
 from batchwright._engine.packing.overflow import Keep, Overflow, OverflowChoice, total_counts, warn_of_losses
 from batchwright._engine.packing.plan import make_plan
-from batchwright._engine.packing.planned import PlannedDataset, check_store
-from batchwright._engine.store.store import Store
+from batchwright._engine.packing.planned import PlannedDataset
+from batchwright._engine.store.store import Store, check_store
 
 
 def pack(

@@ -7,8 +7,8 @@ from batchwright._engine.core.dataset import Dataset, Extents, Pieces, RowShape,
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.packing.overflow import Keep, Overflow, OverflowChoice, groups, total_counts, warn_of_losses
-from batchwright._engine.packing.planned import PlannedDataset, check_store
-from batchwright._engine.store.store import Store
+from batchwright._engine.packing.planned import PlannedDataset
+from batchwright._engine.store.store import Store, check_store
 
 _NO_LIMIT = 2**31 - 1
 

@@ -5,14 +5,8 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from batchwright._engine.core.dataset import Dataset, RowShape
-from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.packing.overflow import Overflow
 from batchwright._engine.store.store import Store
-
-
-def check_store(store: object) -> None:
-    if not isinstance(store, Store):
-        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
 
 
 class PlannedDataset(Dataset):

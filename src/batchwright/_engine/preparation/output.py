@@ -11,19 +11,10 @@ import msgspec
 
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.files import file_lock, remove_leftovers, remove_path, sync_path, write_atomically
+from batchwright._engine.core.store_names import BUILD_NAME, LOCK, MANIFEST, is_by_product, new_build_name
 from batchwright._engine.preparation.task import RECEIPT_SUFFIX, Receipt
 from batchwright._engine.store.folder import FolderStore, check_files
-from batchwright._engine.store.manifest import (
-    BUILD_NAME,
-    FORMAT,
-    LOCK,
-    MANIFEST,
-    PLANS,
-    Manifest,
-    is_by_product,
-    new_build_name,
-    read_manifest,
-)
+from batchwright._engine.store.manifest import PLANS, Manifest, looks_like_manifest, read_manifest
 
 _JOB = "job.json"
 
@@ -147,7 +138,7 @@ class Output:
     def _is_ours(self, entry: Path) -> bool:
         if entry.name == MANIFEST:
             # A damaged manifest is still ours if our builds lie beside it.
-            return entry.is_file() and (bool(self._builds()) or FORMAT.encode() in entry.read_bytes()[:200])
+            return entry.is_file() and (bool(self._builds()) or looks_like_manifest(entry.read_bytes()))
         return is_by_product(entry.name)
 
 

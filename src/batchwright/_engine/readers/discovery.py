@@ -10,15 +10,14 @@ from typing import Any
 
 from batchwright._engine.core.credentials import is_url, public_name
 from batchwright._engine.core.errors import InputError, brief
+from batchwright._engine.core.store_names import BUILD_NAME, BUILD_PREFIX, LOCK, MANIFEST
 from batchwright._engine.readers.locations import explained, file_system, is_http
 from batchwright._engine.readers.model import ReadOptions
 
 _WILDCARD = re.compile(r"[*?\[]")
-_STORE_BUILD = re.compile(r"build-[0-9a-f]{16}")
-_STORE_MANIFEST = "manifest.json"
 _TOOL_FOLDERS = ("__MACOSX", "__pycache__", "_temporary")
 # What a desktop or a job leaves in every folder is not worth a warning.
-_LITTER = re.compile(r"\.DS_Store|\._.*|\..*\.crc|\.batchwright\.lock|_SUCCESS|Thumbs\.db|desktop\.ini")
+_LITTER = re.compile(rf"\.DS_Store|\._.*|\..*\.crc|{re.escape(LOCK)}|_SUCCESS|Thumbs\.db|desktop\.ini")
 
 
 @dataclass
@@ -83,9 +82,9 @@ def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) ->
     if (real := os.path.realpath(folder)) in walked:
         return
     walked.add(real)
-    if exclude is not None and real == os.path.realpath(exclude) and not _STORE_BUILD.fullmatch(folder.name):
+    if exclude is not None and real == os.path.realpath(exclude) and not BUILD_NAME.fullmatch(folder.name):
         return
-    if any(map(_STORE_BUILD.fullmatch, folder.parts)):
+    if any(map(BUILD_NAME.fullmatch, folder.parts)):
         _belongs_to_store(folder, exclude, found)
         return
     with explained(str(folder), ReadOptions()), os.scandir(folder) as listing:
@@ -98,15 +97,15 @@ def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) ->
             found.leave_out(str(entry), "hidden")
         elif is_folder:
             yield from _walk(entry, exclude, found, walked)
-        elif name != _STORE_MANIFEST or not _belongs_to_store(entry, exclude, found):
+        elif name != MANIFEST or not _belongs_to_store(entry, exclude, found):
             yield entry
 
 
 def _belongs_to_store(path: Path, exclude: Path | None, found: Found) -> bool:
     if exclude is not None and path.is_relative_to(exclude):
         return True
-    store = next((own.parent for own in (path, *path.parents) if _STORE_BUILD.fullmatch(own.name)), None)
-    if path.name == _STORE_MANIFEST and any(_STORE_BUILD.fullmatch(own.name) for own in path.parent.glob("build-*")):
+    store = next((own.parent for own in (path, *path.parents) if BUILD_NAME.fullmatch(own.name)), None)
+    if path.name == MANIFEST and any(BUILD_NAME.fullmatch(own.name) for own in path.parent.glob(f"{BUILD_PREFIX}*")):
         store = path.parent
     if store is not None:
         found.leave_out(str(store), "a store")
@@ -141,7 +140,7 @@ def _discover_remote(url: str, options: ReadOptions, found: Found) -> None:
     listed = {name: (detail, found.matched) for name, detail in matches.items() if detail["type"] != "directory"}
     for folder in matches.keys() - listed.keys():
         listed |= {name: (detail, found.inside) for name, detail in system.find(folder, detail=True).items()}
-    stores = {name[: build.start()] for name in listed if (build := _STORE_BUILD.search(name))}
+    stores = {name[: build.start()] for name in listed if (build := BUILD_NAME.search(name))}
     asked = set(path.split("/"))
     for name, (detail, files) in listed.items():
         parts = name.removeprefix(root).split("/")
@@ -151,8 +150,8 @@ def _discover_remote(url: str, options: ReadOptions, found: Found) -> None:
             continue  # An empty name marks a folder.
         if hidden is not None:
             found.leave_out(base + "/".join(parts[: hidden + 1]), "hidden")
-        elif any(map(_STORE_BUILD.fullmatch, parts)) or name.removesuffix(_STORE_MANIFEST) in stores:
-            store = _STORE_BUILD.split(name)[0].removesuffix(_STORE_MANIFEST)
+        elif any(map(BUILD_NAME.fullmatch, parts)) or name.removesuffix(MANIFEST) in stores:
+            store = BUILD_NAME.split(name)[0].removesuffix(MANIFEST)
             found.leave_out(base + store.removeprefix(root), "a store")
         else:
             files.add(location)

@@ -9,24 +9,21 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.checks import check_choice
-from batchwright._engine.core.errors import ArgumentError, StoreError, brief
+from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.core.files import cache_folder
 from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.core.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST, is_by_product
 from batchwright._engine.store.columns import column_type
 from batchwright._engine.store.folder import FolderStore
 from batchwright._engine.store.manifest import (
-    BUILD_NAME,
-    BUILD_PREFIX,
-    FORMAT,
-    MANIFEST,
     ColumnType,
     FileEntry,
     Manifest,
     fingerprint_of,
-    is_by_product,
+    looks_like_manifest,
 )
 from batchwright._engine.store.places import Folder, Url, for_each, place_of
-from batchwright._engine.store.store import Store
+from batchwright._engine.store.store import Store, check_store
 from batchwright._engine.store.writer import ShardWriter
 
 
@@ -42,8 +39,7 @@ def copy(
     Every file is checked against its checksum and the manifest goes last, so the copy is whole or absent. The same
     call resumes a copy that was cut short. `overwrite` replaces another store, or repairs a copy of this one.
     """
-    if not isinstance(store, Store):
-        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
+    check_store(store)
     check_choice("overwrite", overwrite, (False, True))
     target = place_of("destination", destination, storage_options)
     try:
@@ -66,7 +62,7 @@ def _refuse_foreign(target: Folder | Url) -> None:
     names = target.names()
     has_builds = any(map(BUILD_NAME.fullmatch, names))
     foreign = sorted(name for name in names if not is_by_product(name))
-    if foreign and not (MANIFEST in names and (has_builds or FORMAT.encode() in (target.read_manifest() or b"")[:200])):
+    if foreign and not (MANIFEST in names and (has_builds or looks_like_manifest(target.read_manifest() or b""))):
         raise StoreError(
             f"The destination {target} holds something else ({brief(foreign)}). "
             "Give a new or empty folder; even overwrite replaces only a store."

@@ -12,7 +12,7 @@ from batchwright._engine.core.errors import ArgumentError, StoreError, brief, wa
 from batchwright._engine.core.files import atomic_file, atomic_path, remove_leftovers, sync_path
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.store.megatron_index import GROUP, MAX_SEQUENCE_TOKENS, pair_paths, write_index
-from batchwright._engine.store.store import Store
+from batchwright._engine.store.store import Store, check_store
 
 ExportFormat = Literal["megatron", "parquet"]
 
@@ -25,8 +25,7 @@ def export(
     `"megatron"` writes `<path>.bin` and `<path>.idx`. They hold token ids alone, and a warning names any column that
     is left out. `"parquet"` writes the file `path`, with every column as lists.
     """
-    if not isinstance(store, Store):
-        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
+    check_store(store)
     check_choice("format", format, ("megatron", "parquet"))
     check_choice("overwrite", overwrite, (False, True))
     files = _files(path, format)

@@ -1,7 +1,5 @@
 """The manifest: the one file that makes a folder a store. `docs/store-format.md` describes it."""
 
-import re
-import secrets
 import stat
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,15 +9,11 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from batchwright._engine.core.errors import StoreError, brief
-from batchwright._engine.core.files import TEMPORARY_SUFFIX
 from batchwright._engine.core.hashing import DocumentsDigest, hash_json
+from batchwright._engine.core.store_names import BUILD_PREFIX, MANIFEST
 
-MANIFEST = "manifest.json"
 FORMAT = "batchwright-store"
 VERSION = 1
-BUILD_PREFIX = "build-"
-BUILD_NAME = re.compile(rf"{BUILD_PREFIX}[0-9a-f]{{16}}")
-LOCK = ".batchwright.lock"
 TOKENIZER_FILE = "tokenizer.json"
 PLANS = "plans"
 RECORDS = "records"
@@ -86,14 +80,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return msgspec.json.encode({**tree, "checksum": hash_json(tree)})
 
 
-def new_build_name() -> str:
-    return f"{BUILD_PREFIX}{secrets.token_hex(8)}"
-
-
-def is_by_product(name: str) -> bool:
-    """Whether an entry of a folder is one that writing a store leaves there, or that the system puts anywhere."""
-    is_temporary = name.startswith(f".{MANIFEST}.") and name.endswith(TEMPORARY_SUFFIX)
-    return is_temporary or name in (LOCK, ".DS_Store", "lost+found") or bool(BUILD_NAME.fullmatch(name))
+def looks_like_manifest(content: bytes) -> bool:
+    """Whether a manifest is ours, even if it is damaged."""
+    return FORMAT.encode() in content[:200]
 
 
 def prefixes_of(columns: dict[str, Any]) -> tuple[str, ...]:

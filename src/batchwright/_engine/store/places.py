@@ -20,7 +20,8 @@ from batchwright._engine.core.files import (
     write_atomically,
 )
 from batchwright._engine.core.hashing import checksum_file, new_checksum
-from batchwright._engine.store.manifest import LOCK, MANIFEST, FileEntry, damaged
+from batchwright._engine.core.store_names import LOCK, MANIFEST
+from batchwright._engine.store.manifest import FileEntry, damaged
 
 _THREADS = 8
 _BLOCK_BYTES = 1 << 23

@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from batchwright._engine.core.dataset import Extents, Origin
-from batchwright._engine.core.errors import BatchIndexError, counted
+from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted
 from batchwright._engine.core.hashing import DocumentsDigest
 from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
 from batchwright._engine.store.manifest import TokenizerEntry, damaged, prefix_of, prefixes_of
@@ -185,3 +185,8 @@ class Store:
         number %= len(self)
         shard = int(self._first_documents.searchsorted(number, side="right")) - 1
         return self._shards[shard], number - int(self._first_documents[shard])
+
+
+def check_store(store: object) -> None:
+    if not isinstance(store, Store):
+        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")

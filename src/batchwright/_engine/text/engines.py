@@ -1,6 +1,5 @@
 """Engines turn texts into ids. They add no special tokens, and parse those that a text spells."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -10,6 +9,7 @@ import numpy as np
 from batchwright._engine.core.errors import BatchwrightError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged, offsets_of
+from batchwright._engine.text.literal import any_of
 
 # The reference is some 40 times slower, so it sees the first characters of a job and then one in 512.
 _FIRST_SAMPLE = 1 << 15
@@ -43,6 +43,7 @@ class PythonEngine:
 
     def __init__(self, tokenizer: Any, aliases: Mapping[str, int] | None = None) -> None:
         self._tokenizer, self._aliases = tokenizer, aliases
+        self._any_alias = any_of(aliases or ())
 
     def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
         return Ragged.from_lists([self._encode(text) for text in texts], np.uint32)
@@ -51,7 +52,7 @@ class PythonEngine:
         aliases = self._aliases or {}
         options = {"add_special_tokens": False, "split_special_tokens": self._aliases is not None, "verbose": False}
         ids: list[int] = []
-        for piece in re.split(f"({'|'.join(map(re.escape, aliases))})", text) if aliases else [text]:
+        for piece in self._any_alias.split(text) if aliases else [text]:
             ids += [aliases[piece]] if piece in aliases else self._tokenizer.encode(piece, **options)
         return ids
 

@@ -4,8 +4,9 @@
 to aliases that no input can foresee.
 """
 
+import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -14,6 +15,11 @@ def make_aliases(control_tokens: Mapping[int, str]) -> dict[str, str]:
     """From each control token's spelling to an alias."""
     salt = secrets.token_hex(8)
     return {text: f"<{salt}.{number}>" for number, text in control_tokens.items()}
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of `texts` at each place, as a group, so that `split` keeps it. Without any it finds none."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def rename_tokens(pipeline: str, aliases: Mapping[str, str]) -> str:

@@ -91,8 +91,9 @@ class Schema(ABC):
 
     def columns_of(self, record: dict[Any, Any]) -> dict[str, str]:
         """The job's columns, and the late ones that this record fills."""
-        late = {self.late_roles.get(column_key(name)): name for name, cell in record.items() if is_filled(cell)}
-        return {role: name for role, name in late.items() if role} | self.columns
+        roles = self.late_roles
+        late = {role: name for name in record if (role := roles.get(column_key(name))) and is_filled(record[name])}
+        return late | self.columns
 
 
 def is_filled(cell: Any) -> bool:

@@ -8,6 +8,7 @@ from batchwright._engine.preparation.schemas import supervised
 from batchwright._engine.preparation.schemas.base import Context, Supervise
 from batchwright._engine.preparation.schemas.conversations import read_chat, read_pair
 from batchwright._engine.preparation.schemas.templating import Templating
+from batchwright._engine.store.manifest import PAIR_PREFIXES
 from batchwright._engine.text.chat.encoder import ChatEncoder, ChatText
 from batchwright._engine.text.chat.messages import Conversation
 from batchwright._engine.text.chat.renderer import ToolCallError
@@ -65,7 +66,7 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
 
 class ChatPairSchema(ChatSchema):
     name = "preference"
-    prefixes = tuple(f"{side}_" for side in supervised.SIDES)
+    prefixes = PAIR_PREFIXES
 
     def _read(self, record: dict[Any, Any], columns: dict[str, str]) -> list[Conversation]:
         return read_pair(record, columns)

@@ -6,6 +6,7 @@ from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.preparation.schemas.base import Context, as_text, get_field, is_filled, optional_field
 from batchwright._engine.preparation.schemas.supervised import SIDES, SupervisedSchema
+from batchwright._engine.store.manifest import PAIR_PREFIXES
 from batchwright._engine.text.encoder import repair_surrogates
 from batchwright._engine.text.offsets import shared_length
 
@@ -35,7 +36,7 @@ class CompletionSchema(SupervisedSchema[Joined]):
 
 class TextPairSchema(CompletionSchema):
     name = "preference"
-    prefixes = tuple(f"{side}_" for side in SIDES)
+    prefixes = PAIR_PREFIXES
 
     def draft(self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger) -> list[Joined]:
         _count_unrendered(record, columns, counts)

@@ -1,6 +1,5 @@
 """Keeping the control tokens that messages spell apart from those that the template prints."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -8,6 +7,7 @@ from itertools import pairwise
 from batchwright._engine.text.chat.messages import Conversation, map_strings
 from batchwright._engine.text.chat.renderer import Rendered
 from batchwright._engine.text.chat.template import ChatError, Message
+from batchwright._engine.text.literal import any_of
 from batchwright._engine.text.offsets import Span
 
 
@@ -16,7 +16,7 @@ class ControlGuard:
 
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self._swaps = {**aliases, **{alias: spelling for spelling, alias in aliases.items()}}
-        self._spellings, self._either = _any_of(aliases), _any_of(self._swaps)
+        self._spellings, self._either = any_of(aliases), any_of(self._swaps)
 
     def spelled_in(self, conversation: Conversation, strings: str) -> bool:
         """`strings` holds all of the conversation's."""
@@ -55,7 +55,3 @@ class ControlGuard:
 
 def _joined(message: Message) -> str:
     return "".join(part["text"] for part in message["content"])
-
-
-def _any_of(texts: Mapping[str, str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,21 @@
+"""The names at the top of a store's folder. Readers need them too, to keep stores out of their inputs."""
+
+import re
+import secrets
+
+from batchwright._engine.core.files import TEMPORARY_SUFFIX
+
+MANIFEST = "manifest.json"
+BUILD_PREFIX = "build-"
+BUILD_NAME = re.compile(rf"{BUILD_PREFIX}[0-9a-f]{{16}}")
+LOCK = ".batchwright.lock"
+
+
+def new_build_name() -> str:
+    return f"{BUILD_PREFIX}{secrets.token_hex(8)}"
+
+
+def is_by_product(name: str) -> bool:
+    """Whether an entry of a folder is one that writing a store leaves there, or that the system puts anywhere."""
+    is_temporary = name.startswith(f".{MANIFEST}.") and name.endswith(TEMPORARY_SUFFIX)
+    return is_temporary or name in (LOCK, ".DS_Store", "lost+found") or bool(BUILD_NAME.fullmatch(name))
