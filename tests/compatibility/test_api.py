@@ -32,10 +32,14 @@ def test_the_lock_tells_breaks_from_additions(now, broken):
 
 def test_every_public_name_has_a_docstring_and_a_page():
     pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    # Only code counts, since "open" and "copy" are words of any prose.
+    spans = re.findall(r"`([^`\n]+)`", pages)
+    imports = re.findall(r"^from batchwright\S* import (.*)", pages, re.MULTILINE)
+    named = set(re.findall(r"\w+", " ".join([*spans, *imports]))) | set(re.findall(r"\bbw\.(\w+)", pages))
     for module in (importlib.import_module(f"batchwright{suffix}") for suffix in MODULES):
         for name in (name for name in module.__all__ if name[0] != "_"):
             value = getattr(module, name)
-            assert re.search(rf"\b{name}\b", pages), name
+            assert name in named, name
             assert value.__doc__ or not (inspect.isclass(value) or inspect.isfunction(value)), name
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -150,3 +151,44 @@ def test_a_lone_surrogate_is_repaired_and_counted(hub_tokenizer, tmp_path):
     with pytest.warns(bw.BatchwrightWarning, match="surrogate"):
         store = prepare(["ab\ud83dcd"], tmp_path, hub_tokenizer(GPT2))
     assert documents(store) == reference(hub_tokenizer(GPT2), ["ab\ufffdcd"])
+
+
+@pytest.fixture
+def spoil_fastokens(monkeypatch):
+    """Make fastokens give a wrong first id for each text that `is_spoilt` picks."""
+    import fastokens
+
+    real = fastokens.Tokenizer
+
+    def spoil(is_spoilt):
+        class Spoilt:
+            def __init__(self, pipeline):
+                self.right = real.from_json_str(pipeline)
+
+            def encode_batch_flat(self, texts, *flags):
+                values, offsets = self.right.encode_batch_flat(texts, *flags)
+                ids = np.frombuffer(values, "<u4").copy()
+                ids[np.frombuffer(offsets, "<i8")[:-1][[is_spoilt(text) for text in texts]]] ^= 1
+                return ids.tobytes(), offsets
+
+        monkeypatch.setattr(fastokens, "Tokenizer", SimpleNamespace(from_json_str=Spoilt))
+
+    return spoil
+
+
+def test_an_engine_that_goes_wrong_late_in_a_job_is_caught(hub_tokenizer, tmp_path, spoil_fastokens):
+    texts = [f"{'early' if n < 9000 else 'late'} text number {n}. " * 10 for n in range(18_000)]
+    spoil_fastokens(lambda text: text.startswith("late"))
+    with pytest.warns(bw.BatchwrightWarning, match="disagree"):
+        store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1)
+    assert store[-1]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[-1:])[0]
+
+
+def test_parts_that_a_caught_engine_had_finished_are_redone(hub_tokenizer, tmp_path, spoil_fastokens):
+    # One wrong text among 9,000 escapes the sample, so its part gets a receipt before the engine is caught.
+    texts = [f"{'late' if n == 4321 or n >= 9000 else 'early'} text number {n}. " * 10 for n in range(18_000)]
+    spoil_fastokens(lambda text: text.startswith("late"))
+    with pytest.warns(bw.BatchwrightWarning, match=r"disagree on 'late text number (?!4321)"):
+        store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1, part_bytes=1 << 20)
+    assert store[4321]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[4321:4322])[0]
+    assert store.stats["engine"] == "tokenizers"

@@ -37,7 +37,9 @@ def arguments(source, out, workers=2, part_bytes=256):
 
 @contextmanager
 def running(*given):
-    command = [sys.executable, "-m", "batchwright", *map(str, given)]
+    # A background shell ignores SIGINT, and its children would inherit that.
+    program = "import signal; signal.signal(2, signal.default_int_handler); from batchwright.cli import main; main()"
+    command = [sys.executable, "-c", program, *map(str, given)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as job:
         try:
             yield job

@@ -202,14 +202,26 @@ def test_offsets_past_32_bits(tmp_path, method):
     assert ids[ids > 0].tolist() == [6, 7, 8, 9]
 
 
-def test_a_killed_reader_blocks_nobody(store):
-    script = "import sys, batchwright as bw; store = bw.open(sys.argv[1]); print(store[0], flush=True); input()"
-    command = [sys.executable, "-c", script, store.path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
-        assert b"input_ids" in reader.stdout.readline()
-        meanwhile = documents(bw.open(store.path))
-        reader.kill()
-    assert documents(bw.open(store.path)) == meanwhile == documents(store)
+KILLED_PLANNER_SCRIPT = """
+import sys, batchwright as bw
+def wait_in_mid_plan(event, arguments):
+    if event == "open" and ".partial/" in str(arguments[0]):
+        print("planning", flush=True)
+        input()
+store = bw.open(sys.argv[1])
+sys.addaudithook(wait_in_mid_plan)
+bw.pack(store, 4096)
+"""
+
+
+def test_a_rank_that_is_killed_while_it_plans_blocks_nobody(large):
+    command = [sys.executable, "-c", KILLED_PLANNER_SCRIPT, large]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as planner:
+        assert planner.stdout.readline() == b"planning\n"
+        planner.kill()
+    script = "import sys, batchwright as bw; print(bw.pack(bw.open(sys.argv[1]), 4096).stats['tokens'])"
+    assert int(run_python("-c", script, large, timeout=120).stdout) == bw.open(large).stats["tokens"]
+    assert not list(large.rglob("*.partial"))
 
 
 FORK_SCRIPT = """
