@@ -1,7 +1,9 @@
 """Templates of the user's own, their arguments, and what they leave out."""
 
 import copy
+import itertools
 import re
+import sys
 from datetime import datetime
 
 import pytest
@@ -208,3 +210,26 @@ def test_any_text_in_any_order_of_turns(tiny, qwen_encoder, turns):
     assert re.sub(r"^.*?<\|im_end\|>\n", "", text_of(tiny, document), count=1, flags=re.DOTALL) == (
         tiny.apply_chat_template(messages, tokenize=False)
     )
+
+
+def test_the_work_on_a_chat_grows_with_its_turns_and_no_faster(tmp_path):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+
+    def lines_run(turns):
+        """A count of Python's steps, which unlike a time is the same on every run."""
+        messages = [{"role": ("user", "assistant")[n % 2], "content": f"turn {n}"} for n in range(turns)]
+        steps = itertools.count()
+
+        def trace(frame, event, argument):
+            next(steps)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            bw.prepare([{"messages": messages}], tmp_path / str(turns), tokenizer="bytes", chat_template=template)
+        finally:
+            sys.settrace(None)
+        return next(steps)
+
+    lines_run(2)
+    assert lines_run(2000) < 11 * lines_run(200)

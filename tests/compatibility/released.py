@@ -78,14 +78,17 @@ _TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor 
 _CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 _JOBS = {
     "text": ([{"text": "One."}, {"text": "Two."}], {}),
-    "tokens": ([{"input_ids": [5, 6], "labels": [-100, 6], "w": [1.5, 2]}], {"columns": {"input_ids": "input_ids", "weight": "w"}}),
+    "tokens": (
+        [{"input_ids": [5, 6], "labels": [-100, 6], "w": [1.5, 2]}],
+        {"columns": {"input_ids": "input_ids", "weight": "w"}},
+    ),
     "completion": ([{"prompt": "2 + 2 =", "completion": " 4"}], {}),
     "alpaca": ([{"instruction": "Add.", "input": "2, 2", "output": "4"}], {}),
     "chat": ([{"messages": _CHAT}], {"chat_template": _TEMPLATE, "supervise": "last_turn"}),
     "preference": ([{"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 5"}], {}),
     "unigram": ([{"text": "abc cab"}], {"tokenizer": unigram_tokenizer, "eos_token": "</s>"}),
     "file": ("notes.csv", {"delimiter": ";"}),
-}  # fmt: skip
+}
 JOBS = list(_JOBS)
 
 

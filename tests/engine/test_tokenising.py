@@ -192,3 +192,12 @@ def test_parts_that_a_caught_engine_had_finished_are_redone(hub_tokenizer, tmp_p
         store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1, part_bytes=1 << 20)
     assert store[4321]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[4321:4322])[0]
     assert store.stats["engine"] == "tokenizers"
+
+
+@pytest.mark.parametrize("length", [2000, 300_000])
+def test_an_engine_that_is_wrong_only_on_long_texts_is_caught(length, hub_tokenizer, tmp_path, spoil_fastokens):
+    texts = [*(f"short text {n}" for n in range(20_000)), "many words " * (length // 11)]
+    spoil_fastokens(lambda text: len(text) >= length - 11)
+    with pytest.warns(bw.BatchwrightWarning, match="disagree"):
+        store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1)
+    assert store[-1]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[-1:])[0]

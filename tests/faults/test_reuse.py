@@ -11,7 +11,7 @@ from support.faults import finished_shards, litter, prepare, shards, write_corpu
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import batchwright as bw
-from batchwright._engine.preparation import job, task
+from batchwright._engine.preparation import task
 
 
 @pytest.fixture
@@ -131,13 +131,6 @@ def test_a_tokenizer_edited_in_place_never_gives_the_old_store(tmp_path):
     with pytest.raises(bw.BatchwrightError, match="another tokenizer"):
         run({"?": 0, "a": 2, "b": 1})
     assert run({"?": 0, "a": 2, "b": 1}, overwrite=True) == [[2, 1]]
-
-
-def test_a_release_with_other_rules_does_not_reuse(tmp_path, monkeypatch):
-    prepare([{"text": "a"}], tmp_path)
-    monkeypatch.setattr(job, "_RULES_VERSION", job._RULES_VERSION + 1)
-    with pytest.raises(bw.BatchwrightError, match="another release"):
-        prepare([{"text": "a"}], tmp_path)
 
 
 def test_a_generator_is_never_taken_for_the_same(tmp_path):

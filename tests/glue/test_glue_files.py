@@ -130,3 +130,10 @@ def test_strict_does_not_look_past_a_bad_line(words):
     write("SST-2/dev.tsv", "sentence|label", "A|x")
     with pytest.raises(bw.BatchwrightError, match=r"dev.tsv:2: the label is 'x'"):
         glue.load_glue_split("sst2", tokenizer_name=words, strict=True)
+
+
+@pytest.mark.parametrize(("row", "reason"), [("Total||||19.9", "outside 0 to 5"), ("Mean||||2.5", "has no text")])
+def test_a_spreadsheets_total_is_a_bad_record(row, reason):
+    write("STS-B/dev.tsv", *DOWNLOADS["STS-B"][:2], row)
+    with pytest.raises(bw.BatchwrightError, match=f"dev.tsv:3: .*{reason}"):
+        glue.load_glue_dataset("stsb")

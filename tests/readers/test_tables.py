@@ -211,3 +211,22 @@ def test_crows_pairs(shared_data, read_path):
     path = shared_data / "pairs" / "crows_pairs_anonymized.csv"
     with path.open(newline="", encoding="utf-8") as file:
         assert [list(row.values()) for row in read_path(path).values] == list(csv.reader(file))[1:]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id,text\n1,"Stop\n2,b\n3,c\n4,a pipe of 5"\n5,e\n',
+        'text,label\n"Stop,0\nb,1\nc,0\na pipe of 5",1\ne,0\n',
+        'text\n"Stop\nb\nc\na pipe of 5"\ne\n',
+    ],
+)
+def test_rows_between_stray_quotation_marks_are_counted(read, table):
+    assert read("a.csv", table).counts["merged_rows"] == 3
+    assert not read("a.csv", table, quoting="csv").counts["merged_rows"]
+    assert len(read("a.csv", table, quoting="none").values) == 5
+
+
+def test_texts_of_several_lines_are_no_merged_rows(read):
+    table = 'id,text\n1,"Hello\nyes, sir"\n2,"One,\ntwo"\n3,"a\n\nb"\n'
+    assert not read("a.csv", table).counts["merged_rows"]

@@ -142,12 +142,12 @@ def test_mistaken_places(store, url, options, s3):
         bw.copy(store, url, storage_options=options, overwrite=True)
     with pytest.raises(bw.BatchwrightError, match="No store at"):
         bw.open(url, storage_options=options)
-    with pytest.raises(bw.BatchwrightError, match="Cannot write to s3://misspelt/web"):
+    with pytest.raises(bw.BatchwrightError, match="s3://misspelt/web cannot be written to"):
         bw.copy(store, "s3://misspelt/web", storage_options=options)
     assert not s3.exists("misspelt")
     with pytest.raises(bw.BatchwrightError, match="download or mount"):
         bw.open(f"{url}.idx", storage_options=options)
-    with pytest.raises(bw.BatchwrightError, match=r"Cannot use nonesuch://127\.0\.0\.1/web: ") as caught:
+    with pytest.raises(bw.BatchwrightError, match=r"nonesuch://127\.0\.0\.1/web cannot be read") as caught:
         bw.open("nonesuch://me:hunter2@127.0.0.1/web?signature=hunter2")
     assert "hunter2" not in str(caught.value)
 
@@ -156,9 +156,12 @@ def test_errors_hold_no_credentials(store, monkeypatch):
     def refuse(self, *arguments, **options):
         raise PermissionError(f"{self.storage_options['token']} has expired")
 
-    for method in ("cat_file", "ls"):
+    for method in ("info", "ls"):
         monkeypatch.setattr(fsspec.get_filesystem_class("memory"), method, refuse)
-    places = {"nonesuch://me:hun/ter2@bucket/web": "nonesuch://bucket/web: ", "memory://web": r"\*\*\* has expired"}
+    places = {
+        "nonesuch://me:hun/ter2@bucket/web": "nonesuch://bucket/web cannot be read",
+        "memory://web": r"\*\*\* has expired",
+    }
     secret = {"token": "t0ken"}
     for place, message in places.items():
         for use, arguments in ((bw.open, [place]), (bw.copy, [store, place])):

@@ -16,6 +16,7 @@ from batchwright.glue._tasks import CLASSES, GLUE_TASK_KEYS, UNLABELLED
 # The files' names for the text columns and the label, where they are not the hub's.
 _TEXT_COLUMNS = {"mrpc": ["#1 String", "#2 String"], "mnli": ["sentence1", "sentence2"]}
 _LABEL_COLUMNS = {"mrpc": "Quality", "qqp": "is_duplicate", "stsb": "score", "mnli": "gold_label"}
+_HIGHEST_SCORE = 5
 
 
 def read_tsv(path: Path, task: str, split: str, *, skip_bad: bool) -> Any:
@@ -43,6 +44,8 @@ def read_tsv(path: Path, task: str, split: str, *, skip_bad: bool) -> Any:
             for line, record in zip(records.numbers, records.values, strict=True):
                 try:
                     row = [*(_text(record, key) for key in text_keys), _label(record, label_key, task)]
+                    if not any(record[key].strip() for key in text_keys):
+                        raise ValueError("the row has no text, as with a spreadsheet's total")
                 except ValueError as error:
                     ledger.reject(line, str(error))
                     continue
@@ -81,6 +84,8 @@ def _label(record: dict[str, Any], key: str, task: str) -> float:
             score = math.nan
         if not math.isfinite(score):
             raise ValueError(f"the score is {brief(label)}, not a number")
+        if not 0 <= score <= _HIGHEST_SCORE and score != UNLABELLED:
+            raise ValueError(f"the score is {brief(label)}, outside 0 to {_HIGHEST_SCORE}")
         return score
     classes = CLASSES[task]
     if label in classes:

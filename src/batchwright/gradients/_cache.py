@@ -14,7 +14,7 @@ import torch
 from torch.utils.serialization import config as serialization
 
 from batchwright._engine.core.errors import warn
-from batchwright._engine.core.files import TEMPORARY_SUFFIX, atomic_file
+from batchwright._engine.io.files import TEMPORARY_SUFFIX, atomic_file
 
 _ENTRY = re.compile(r"(factual|alternative)_[0-9a-f]{64}\.pt")
 _UNFINISHED = re.compile(rf"\.{_ENTRY.pattern}\..+{re.escape(TEMPORARY_SUFFIX)}")

@@ -11,9 +11,9 @@ from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, brief, warn
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.text.encoder import Encoder, SpecialTokens
-from batchwright._engine.text.engines import ReferenceEngine
 from batchwright._engine.text.literal import rename_tokens
 from batchwright._engine.text.load import load_tokenizer
+from batchwright._engine.text.reference import ReferenceEngine
 from batchwright.seq2seq._types import TransformLayerTestInput, TransformLayerTrainInput
 
 NoiseSpans = Iterable[tuple[int, int] | str] | None

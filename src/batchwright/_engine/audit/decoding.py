@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchwright._engine.core.dataset import IGNORE, Dataset, Origin
@@ -13,6 +14,7 @@ from batchwright._engine.core.errors import BatchIndexError
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.store.store import Store
+from batchwright._engine.text.load import unknown_id
 from batchwright._engine.text.spec import BYTES
 
 
@@ -49,6 +51,7 @@ class Decoder:
         self._store, self._max_tokens = store, max_tokens
         self._is_bytes = store.vocabulary_hash == BYTES.vocabulary_hash
         self._backend: Any = None
+        self.unknown_id: int | None = None
         self.control_tokens = {256: "<eos>", 257: "<pad>"} if self._is_bytes else {}
         if store.tokenizer_file is not None:
             from tokenizers import Tokenizer
@@ -56,6 +59,7 @@ class Decoder:
             self._backend = Tokenizer.from_file(str(store.tokenizer_file))
             added = self._backend.get_added_tokens_decoder().items()
             self.control_tokens = {number: token.content for number, token in added if token.special}
+            self.unknown_id = _unknown_id(store)
 
     def document(self, index: int) -> RowView:
         document, segments = self._store[index], []
@@ -114,3 +118,9 @@ class Decoder:
             utf8 = codecs.getincrementaldecoder("utf-8")("replace")
             return (utf8.decode(bytes([number])) if number < 256 else "" for number in ids)
         return (f"{' ' * (place > 0)}{number}" for place, number in enumerate(ids))
+
+
+def _unknown_id(store: Store) -> int | None:
+    assert store.tokenizer and store.tokenizer_file
+    unknown = unknown_id(msgspec.json.decode(store.tokenizer_file.read_bytes()))
+    return None if unknown in (store.tokenizer.eos_id, store.tokenizer.bos_id) else unknown

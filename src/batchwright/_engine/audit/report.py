@@ -9,9 +9,9 @@ from typing import Any
 from batchwright._engine.audit.decoding import Decoder, RowView
 from batchwright._engine.audit.statistics import count_faults, length_statistics, row_statistics
 from batchwright._engine.core.checks import check_integer
-from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, printable
-from batchwright._engine.core.files import write_atomically
+from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, brief, printable
 from batchwright._engine.core.notices import notices
+from batchwright._engine.io.files import local_path, write_atomically
 from batchwright._engine.packing.packed import pack
 from batchwright._engine.packing.padded import pad
 from batchwright._engine.store.store import Store, check_store
@@ -30,10 +30,11 @@ def report(
     check_store(store)
     length, batch_size = check_integer("length", length, maximum=2**28), check_integer("batch_size", batch_size)
     samples = check_integer("samples", samples, 0)
-    if out is not None and (Path(out).is_dir() or not Path(out).parent.is_dir()):
-        raise ArgumentError(f"out is {os.fspath(out)!r}; give a file name in a folder that exists.")
+    page_path = None if out is None else local_path("out", out, "a file name")
+    if page_path and (page_path.is_dir() or not page_path.parent.is_dir()):
+        raise ArgumentError(f"out is {brief(str(out), 200)}; give a file name in a folder that exists.")
     decoder = Decoder(store, _SAMPLE_TOKENS)
-    counts = {**store.stats, **count_faults(store, length, decoder.control_tokens)}
+    counts = {**store.stats, **count_faults(store, length, decoder.control_tokens, decoder.unknown_id)}
     tokens = store.stats["tokens"]
     lengths = sorted({max(1, length * factor // 4) for factor in (1, 2, 4, 8, 16)})
     numbers = {
@@ -52,9 +53,9 @@ def report(
         "warnings": {name: {"count": counts[name], "text": text} for name, text in notices(counts).items()},
         "skipped": store.stats.get("skipped", []),
     }
-    if out is not None:
+    if page_path:
         page = _render(numbers, _sample_rows(store, decoder, length, numbers["overflow"], samples))
-        write_atomically(Path(out), page.encode())
+        write_atomically(page_path, page.encode())
     return numbers
 
 

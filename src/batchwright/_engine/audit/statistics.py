@@ -82,8 +82,8 @@ def _slots_in_shuffled_batches(tails: Array, whole: int, length: int, batch_size
     return round(int(slots.sum()) * rows / len(sample))
 
 
-def count_faults(store: Store, length: int, control_ids: Collection[int]) -> dict[str, int]:
-    """Count the documents with each fault. A pair has a fault if either side has."""
+def count_faults(store: Store, length: int, control_ids: Collection[int], unknown_id: int | None) -> dict[str, int]:
+    """Count the unknown tokens, and the documents with each fault. A pair has a fault if either side has."""
     counts: Counter[str] = Counter()
     for chunk in store.chunks():
         sides = [
@@ -91,6 +91,8 @@ def count_faults(store: Store, length: int, control_ids: Collection[int]) -> dic
             for p in store.prefixes
         ]
         counts.update({name: int(np.any([side[name] for side in sides], axis=0).sum()) for name in sides[0]})
+        for prefix in store.prefixes if unknown_id is not None else ():
+            counts["unknown_tokens"] += int(np.count_nonzero(chunk[f"{prefix}input_ids"].values == unknown_id))
     return dict(counts)
 
 

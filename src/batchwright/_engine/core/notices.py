@@ -23,7 +23,11 @@ _MEANINGS = {
     "If the marks are text, give quoting='none'",
     "unquoted_tables": "tab-separated [table was|tables were] read with quotation marks as text. "
     "If the marks enclose cells, give quoting='csv'",
+    "merged_rows": "[line|lines] inside quoted cells [looks|look] like rows of the table, as between two stray "
+    "quotation marks. If the marks are text, give quoting='none'; if they enclose cells, quoting='csv'",
     # Tokenising
+    "unknown_tokens": "[token is|tokens are] the unknown token, which stands for text that the vocabulary cannot "
+    "spell. That text is lost; a tokenizer for this script or language would keep it",
     "control_token_documents": "[document spells|documents spell] a control token, which was kept as text. "
     "Use special_tokens='parse' to make it that token",
     "surrogate_documents": "text[|s] held a lone surrogate, which became U+FFFD",
@@ -35,6 +39,7 @@ _MEANINGS = {
     "was used. To use it, give columns={'instruction': 'prompt'} or {'prompt': 'messages'}",
     "unused_chat_columns": "[record has|records have] a system prompt, history, tools or template arguments, which "
     "only a chat template can render, so they were left out. Use schema='chat' for them",
+    "empty_prompts": "[prompt or user turn is|prompts or user turns are] null or empty, so a reply answers nothing",
     "empty_replies": "[reply is|replies are] empty, which only teaches a model to stop",
     "identical_pairs": "[pair has|pairs have] the same chosen and rejected side",
     "merged_boundaries": "[answer begins|answers begin] inside a token that also holds the end of the prompt; "

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.errors import ArgumentError
-from batchwright._engine.core.files import cache_folder
 from batchwright._engine.core.ragged import Array, offsets_of
+from batchwright._engine.io.files import cache_folder
 from batchwright._engine.packing.best_fit import best_fit
 from batchwright._engine.packing.overflow import GROUP_DOCUMENTS, Overflow, groups
 from batchwright._engine.store.saved_arrays import saved_or_made

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchwright._engine.core.errors import InputError
-from batchwright._engine.core.files import write_atomically
 from batchwright._engine.core.hashing import checksum_file
+from batchwright._engine.io.files import write_atomically
 from batchwright._engine.preparation.inputs import Part
 from batchwright._engine.preparation.task import Receipt, Task
 from batchwright._engine.store.manifest import (
@@ -19,6 +19,7 @@ from batchwright._engine.store.manifest import (
     ShardEntry,
     TokenizerEntry,
     fingerprint_of,
+    prefixes_of,
 )
 from batchwright._engine.store.shards import FileShard
 
@@ -35,7 +36,7 @@ def assemble(task: Task, done: list[tuple[Part, Receipt]], job: dict[str, Any]) 
     stats: dict[str, Any] = {
         "documents": sum(shard.documents for shard in shards),
         "tokens": 0,
-        **({"supervised_tokens": 0} if any(name.endswith("loss_mask") for name in stored) else {}),
+        **({"supervised_tokens": 0} if f"{prefixes_of(stored)[0]}loss_mask" in stored else {}),
         "skipped_records": 0,
         "empty_records": 0,
         **dict(sorted(counts.items())),

@@ -19,7 +19,8 @@ from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError, Work
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchwright._engine.core.errors import BatchwrightError, brief
-from batchwright._engine.core.files import write_atomically
+from batchwright._engine.io.files import write_atomically
+from batchwright._engine.preparation.cores import thread_limits
 from batchwright._engine.preparation.inputs import MEMORY, Part
 from batchwright._engine.preparation.pool import Advance, Results
 from batchwright._engine.preparation.task import Receipt, Task
@@ -141,7 +142,8 @@ def _last_line(error: Exception) -> str:
 @functools.lru_cache(maxsize=1)
 def _load(pickled_task: bytes) -> Task:
     """Ray reuses its processes, and so each builds the tokenizer once."""
-    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    for name, limit in thread_limits(1).items():
+        os.environ.setdefault(name, limit)
     task: Task = pickle.loads(pickled_task)
     return task
 

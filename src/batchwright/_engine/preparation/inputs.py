@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from batchwright._engine.core.errors import ArgumentError, InputError, brief
+from batchwright._engine.core.errors import ArgumentError, InputError, as_url, brief
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ledger import Ledger, RecordError
 from batchwright._engine.readers import iterables, text_files
@@ -43,7 +43,7 @@ def open_inputs(inputs: Any, options: ReadOptions, out: Path, part_bytes: int | 
     if not head:
         raise InputError("The input is empty: it holds no path and no record.")
     if all(isinstance(item, str | os.PathLike) for item in head):
-        sources = find_sources([os.fspath(path) for path in chain(head, records)], options, out)
+        sources = find_sources([as_url(path) or os.fspath(path) for path in chain(head, records)], options, out)
         return FileInputs(sources, options, part_bytes)
     return RecordInputs(inputs, head, records, part_bytes)
 

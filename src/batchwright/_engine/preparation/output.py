@@ -1,17 +1,20 @@
 """The output folder: what may be reused, what may be replaced, and what is never touched."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.files import file_lock, remove_leftovers, remove_path, sync_path, write_atomically
-from batchwright._engine.core.store_names import BUILD_NAME, LOCK, MANIFEST, is_by_product, new_build_name
+from batchwright._engine.core.errors import StoreError, warn
+from batchwright._engine.io.files import remove_leftovers, remove_path, sync_path, write_atomically
+from batchwright._engine.io.locks import file_lock
+from batchwright._engine.io.store_names import BUILD_NAME, LOCK, MANIFEST, is_by_product, new_build_name
+from batchwright._engine.preparation.fixes import FIXES, doubts, missed_fixes
+from batchwright._engine.preparation.reuse import Request, changed_settings, difference
 from batchwright._engine.preparation.task import RECEIPT_SUFFIX, Receipt
 from batchwright._engine.store.folder import FolderStore, check_files
 from batchwright._engine.store.manifest import PLANS, Manifest, looks_like_manifest, read_manifest
@@ -20,11 +23,13 @@ _JOB = "job.json"
 
 
 class Job(msgspec.Struct, frozen=True):
-    """What an unfinished build was started with."""
+    """What an unfinished build was started with. `spared` names finished builds whose manifest was not to be seen."""
 
     settings: dict[str, Any]
     started: datetime
     reference_only: bool = False
+    fixes: int = 0
+    spared: list[str] = []
 
 
 class Output:
@@ -47,21 +52,23 @@ class Output:
                 "Give a new or empty folder; even overwrite replaces only a store."
             )
 
-    def reusable(self, job: dict[str, Any]) -> FolderStore | None:
+    def reusable(self, request: Request) -> FolderStore | None:
         """The finished store, if it came from the same inputs and settings. Raises for one that may not be replaced."""
         if not (self.path / MANIFEST).exists():
             return None
         try:
             store = FolderStore(self.path)
-            old = store.manifest.job
-            if difference := _difference(old, job, store.stats.get("skipped_records", 0)):
+            job = store.manifest.job
+            for fix in missed_fixes(store.manifest, request):
+                job = fix.translate(job, request)
+            if reason := difference(job, store.stats.get("skipped_records", 0), request):
                 raise StoreError(
-                    f"{self.path} holds a store already, and {difference}. "
+                    f"{self.path} holds a store already, and {reason}. "
                     "Use overwrite to replace it, or give another folder."
                 )
             if self._overwrite:
                 # Whoever asks to overwrite may doubt the store or its inputs, so reuse needs more proof.
-                if old.get("changes") != job["changes"]:
+                if job.get("changes") != request.changes or doubts(store.manifest, request):
                     return None
                 store.verify()
         except StoreError:
@@ -70,34 +77,47 @@ class Output:
             raise
         return store
 
-    def locked(self, on_wait: Callable[[], None]) -> AbstractContextManager[None]:
+    @contextmanager
+    def locked(self, on_wait: Callable[[], None]) -> Iterator[None]:
         """A second job waits for the first, as the ranks of a training run would want. A crash frees the lock."""
-        return file_lock(self.path / LOCK, on_wait)
+        with file_lock(self.path / LOCK, on_wait):
+            # NFS may remember that there was no manifest before the wait, until this machine changes the folder.
+            with suppress(OSError):
+                os.utime(self.path)
+            yield
 
     def begin(self, settings: dict[str, Any]) -> tuple[Path, Job]:
         """Resume the unfinished build that has these settings, or start one."""
         published = self._published()
         if published and self.needs_tidying(published):
             self.tidy(published)  # Or its build would later pass for an unfinished one.
-        current = published.folder if published else None
-        unfinished = {build: _read_job(build) for build in self._builds() if build.name != current}
-        for build, job in unfinished.items():
-            if job and job.settings == settings:
+        others = [build for build in self._builds() if not published or build.name != published.folder]
+        finished = [build for build in others if _is_finished(build)]
+        unfinished = {build: _read_job(build) for build in others if build not in finished}
+        # Parts from before a fix are not worth keeping, nor an error.
+        resumable = {build: job for build, job in unfinished.items() if job and job.fixes == len(FIXES)}
+        for build, job in resumable.items():
+            if not changed_settings(job.settings, settings):
                 _remove_abandoned(build)
                 return build, job
-        for build, job in unfinished.items():
-            if job and not self._overwrite and any(r.shard.documents for r in _receipts(build).values()):
+        for build, job in resumable.items():
+            if not self._overwrite and any(receipt.shard.documents for receipt in _receipts(build).values()):
                 raise StoreError(
-                    f"{self.path} holds an unfinished job, and {_changed_setting(job.settings, settings)}. "
+                    f"{self.path} holds an unfinished job, and {changed_settings(job.settings, settings)}. "
                     "Repeat its settings to resume it, or use overwrite to start again."
                 )
         for build in unfinished:
-            (build / _JOB).unlink(missing_ok=True)
-            remove_path(build)
+            _remove_unfinished(build)
+        spared = [] if (self.path / MANIFEST).exists() else [build.name for build in finished]
+        for name in spared:
+            warn(
+                f"{self.path / name} is a finished build, but no {MANIFEST} is to be seen beside it. Another machine "
+                "may be reading it, so it stays, and the store is made again. Delete it once no job uses it."
+            )
         build = self.path / new_build_name()
         build.mkdir()
         sync_path(self.path)
-        job = Job(settings, datetime.now().astimezone())
+        job = Job(settings, datetime.now().astimezone(), fixes=len(FIXES), spared=spared)
         save_job(build, job)
         return build, job
 
@@ -115,8 +135,9 @@ class Output:
         for entry in current.iterdir():
             if entry not in keep and entry.name not in (PLANS, _JOB):
                 remove_path(entry)
+        spared = job.spared if (job := _read_job(current)) else []
         for build in self._builds():
-            if build != current and _read_job(build) is None:
+            if build != current and build.name not in spared and _read_job(build) is None:
                 remove_path(build)
         remove_leftovers(self.path / MANIFEST)
         (current / _JOB).unlink(missing_ok=True)
@@ -171,16 +192,16 @@ def _remove_abandoned(build: Path) -> None:
             remove_path(entry)
 
 
-def _difference(old: dict[str, Any], new: dict[str, Any], skipped: int) -> str | None:
-    if new["inputs"] is None or old.get("inputs") is None:
-        return "there is no telling whether its input is the same, as with a generator or a URL without an ETag"
-    if old["inputs"] != new["inputs"]:
-        return "the inputs have changed since"
-    if skipped and new["on_error"] == "raise":
-        return "it was made with on_error='skip'"
-    return None if old["settings"] == new["settings"] else _changed_setting(old["settings"], new["settings"])
+def _is_finished(build: Path) -> bool:
+    """Only publishing leaves a build with shards, but without its job file and its receipts."""
+    names = [entry.name for entry in build.iterdir()]
+    is_tidied = _JOB not in names and not any(name.endswith(RECEIPT_SUFFIX) for name in names)
+    return is_tidied and any(name.endswith(".bin") for name in names)
 
 
-def _changed_setting(old: dict[str, Any], new: dict[str, Any]) -> str:
-    names = [name for name in new | old if old.get(name) != new.get(name)]
-    return f"it was made with another {' and '.join(names)}"
+def _remove_unfinished(build: Path) -> None:
+    """The job file goes last, so that the remains never pass for a finished build."""
+    for entry in build.iterdir():
+        if entry.name != _JOB:
+            remove_path(entry)
+    remove_path(build)

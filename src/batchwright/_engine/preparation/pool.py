@@ -16,6 +16,7 @@ from itertools import chain, islice
 from multiprocessing.connection import Connection, wait
 
 from batchwright._engine.core.errors import BatchwrightError
+from batchwright._engine.preparation.cores import available_cores, thread_limits
 from batchwright._engine.preparation.inputs import MEMORY, Part
 from batchwright._engine.preparation.task import Receipt, Task
 
@@ -23,10 +24,6 @@ Advance = Callable[[Part, int], None]
 Results = Generator[tuple[Part, Receipt], None, None]
 
 _ATTEMPTS = 2
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_locally(task: Task, parts: Iterator[Part], advance: Advance, workers: int | None) -> Results:
@@ -43,13 +40,13 @@ def run_locally(task: Task, parts: Iterator[Part], advance: Advance, workers: in
 class _Worker:
     def __init__(self, threads: int) -> None:
         ours, theirs = socket.socketpair()
-        limits = {"RAYON_NUM_THREADS": str(threads), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        paths = {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path)}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "batchwright._engine.preparation.worker", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | limits | {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path)},
+                env=os.environ | thread_limits(threads) | paths,
                 # Ctrl-C then reaches this process alone, which stops the workers itself.
                 process_group=0,
             )

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from batchwright._engine.core.checks import check_choice, check_integer, require
 from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.io.files import local_path
 from batchwright._engine.preparation.inputs import Inputs, open_inputs
 from batchwright._engine.preparation.job import Executor, Preparation
 from batchwright._engine.preparation.output import Output
 from batchwright._engine.preparation.pool import run_locally
 from batchwright._engine.preparation.reporting import Reporter
+from batchwright._engine.preparation.reuse import Request
 from batchwright._engine.preparation.schemas.base import SchemaName, SchemaOptions, Supervise
 from batchwright._engine.preparation.schemas.choose import choose_schema
 from batchwright._engine.preparation.task import OnError
@@ -116,23 +117,23 @@ def prepare(
         max_record_bytes=max_record_bytes,
         storage_options=_as_dict("storage_options", storage_options),
     )
-    output = Output(_output_path(out), overwrite)
+    output = Output(local_path("out", out, "a folder"), overwrite)
     output.check_is_ours()
     opened = open_inputs(inputs, read_options, output.path, part_bytes)
     sample, place = opened.sample()
     spec = None if tokenizer is None else load_tokenizer(tokenizer, eos_token)
-    return Preparation(
+    if spec is not None and special_tokens == "parse":
+        spec.check_parses_control_tokens("special_tokens='parse'")
+    request = Request(
         inputs=opened,
-        output=output,
         schema=choose_schema(schema_options, spec, sample, place),
         tokenizer=spec,
         special_tokens=special_tokens,
         read_options=read_options,
         on_error=on_error,
         reference_only=engine == "tokenizers",
-        executor=_executor(executor, workers, address, opened),
-        reporter=Reporter(quiet),
-    ).run()
+    )
+    return Preparation(request, output, _executor(executor, workers, address, opened), Reporter(quiet)).run()
 
 
 def _executor(name: str, workers: int | None, address: str | None, inputs: Inputs) -> Executor:
@@ -153,9 +154,3 @@ def _as_dict(name: str, given: Mapping[str, Any] | None, value_type: Any = objec
         shown = f"a {type(given).__name__}" if name == "storage_options" else brief(given)
         raise ArgumentError(f"{name} is {shown}; give a dict from names to values.")
     return dict(given)
-
-
-def _output_path(out: object) -> Path:
-    if not isinstance(out, str | os.PathLike) or not os.fspath(out) or "://" in os.fspath(out):
-        raise ArgumentError(f"out is {brief(out)}; give a folder on a local or mounted file system.")
-    return Path(os.path.abspath(Path(out).expanduser()))  # noqa: PTH100 (unlike resolve, this follows no links)

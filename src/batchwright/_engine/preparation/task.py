@@ -12,17 +12,18 @@ import msgspec
 import numpy as np
 
 from batchwright._engine.core.errors import InputError
-from batchwright._engine.core.files import write_atomically
 from batchwright._engine.core.ledger import Ledger, RecordError
+from batchwright._engine.io.files import write_atomically
 from batchwright._engine.preparation.inputs import MEMORY, Part, place_word
 from batchwright._engine.preparation.schemas.base import Context, Schema
 from batchwright._engine.readers.model import ReadOptions, Records, Span
 from batchwright._engine.readers.sources import current_stamp
 from batchwright._engine.readers.spans import read_span, records_before
-from batchwright._engine.store.manifest import ShardEntry
+from batchwright._engine.store.manifest import ShardEntry, prefixes_of
 from batchwright._engine.store.writer import ShardWriter
 from batchwright._engine.text.encoder import Encoder, SpecialTokens
 from batchwright._engine.text.spec import BYTES, TokenizerSpec
+from batchwright._engine.text.witness import Specimen
 
 OnError = Literal["raise", "skip"]
 RECEIPT_SUFFIX = ".receipt"
@@ -36,6 +37,7 @@ class Receipt(msgspec.Struct, frozen=True):
     reached: list[int]
     counts: dict[str, int]
     engine: str | None
+    specimens: list[Specimen] = []
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Task:
                 except RecordError as error:
                     raise InputError(f"Record {error.number} of the input: {error.reason}. {_FIX}") from None
             engine = None if self.schema.name == "tokens" else self._encoder.engine.name
-            receipt = Receipt(writer.finish(), reached, dict(ledger.counts), engine)
+            receipt = Receipt(writer.finish(), reached, dict(ledger.counts), engine, self._encoder.specimens.take())
         write_atomically(self._receipt_path(part), msgspec.json.encode(receipt))
         return receipt
 
@@ -115,11 +117,12 @@ class Task:
             encoded = self.schema.encode(records, context)
             if encoded.numbers:
                 writer.append(encoded.columns, np.array(encoded.numbers, np.int64))
-                for name, column in encoded.columns.items():
-                    if name.endswith("input_ids"):
-                        ledger.count("tokens", len(column.values))
-                    elif name.endswith("loss_mask"):
-                        ledger.count("supervised_tokens", int(np.count_nonzero(column.values)))
+                for prefix in prefixes_of(self.schema.stored):
+                    ids = encoded.columns[f"{prefix}input_ids"]
+                    ledger.count("tokens", len(ids.values))
+                    self._encoder.count_unknown(ids, ledger)
+                    if (mask := encoded.columns.get(f"{prefix}loss_mask")) is not None:
+                        ledger.count("supervised_tokens", int(np.count_nonzero(mask.values)))
             reached = records.reached
             advance(records.consumed)
         return reached

@@ -1,6 +1,5 @@
 """Finding the files that paths, globs, folders and URLs stand for."""
 
-import glob
 import os
 import re
 from collections.abc import Iterator
@@ -8,13 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchwright._engine.core.credentials import is_url, public_name
 from batchwright._engine.core.errors import InputError, brief
-from batchwright._engine.core.store_names import BUILD_NAME, BUILD_PREFIX, LOCK, MANIFEST
-from batchwright._engine.readers.locations import explained, file_system, is_http
+from batchwright._engine.core.urls import is_url, is_web
+from batchwright._engine.io.hub import Commits
+from batchwright._engine.io.remote import WILDCARD, Listing, Remote, is_folder
+from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, LOCK, MANIFEST
+from batchwright._engine.readers.globbing import expand
+from batchwright._engine.readers.locations import explained
 from batchwright._engine.readers.model import ReadOptions
 
-_WILDCARD = re.compile(r"[*?\[]")
 _TOOL_FOLDERS = ("__MACOSX", "__pycache__", "_temporary")
 # What a desktop or a job leaves in every folder is not worth a warning.
 _LITTER = re.compile(rf"\.DS_Store|\._.*|\..*\.crc|{re.escape(LOCK)}|_SUCCESS|Thumbs\.db|desktop\.ini")
@@ -32,6 +33,7 @@ class Found:
     inside: set[str] = field(default_factory=set)
     details: dict[str, dict[str, Any]] = field(default_factory=dict)
     left_out: dict[str, set[str]] = field(default_factory=dict)
+    commits: Commits = field(default_factory=Commits)
 
     def leave_out(self, location: str, reason: str) -> None:
         self.left_out.setdefault(reason, set()).add(location)
@@ -42,10 +44,9 @@ def discover(given: str, options: ReadOptions, exclude: Path | None, found: Foun
     if not given or "\0" in given:
         raise _no_match(given)
     if given.startswith(("file://", "local://")):
-        given = file_system(given, ReadOptions())[1]
+        given = Remote(given, {}).path
     if is_url(given):
-        with explained(given, options):
-            _discover_remote(given, options, found)
+        _discover_remote(given, options, found)
     else:
         _discover_local(given, exclude, found)
 
@@ -57,10 +58,7 @@ def _discover_local(given: str, exclude: Path | None, found: Found) -> None:
     else:
         # Brackets in the name of a folder that exists are no pattern.
         base = next(parent for parent in path.parents if os.path.lexists(parent))
-        with explained(str(base), ReadOptions()):
-            names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-            if not names and base.is_dir():
-                next(base.iterdir(), None)  # It may be unreadable.
+        names = {str(match.relative_to(base)) for match in expand(base, path.relative_to(base).parts) if match != base}
         if not names:
             raise _no_match(given)
         matches, files = [], found.matched
@@ -87,15 +85,15 @@ def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) ->
     if any(map(BUILD_NAME.fullmatch, folder.parts)):
         _belongs_to_store(folder, exclude, found)
         return
-    with explained(str(folder), ReadOptions()), os.scandir(folder) as listing:
+    with explained(folder), os.scandir(folder) as listing:
         entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    for name, is_folder in entries:
+    for name, is_directory in entries:
         entry = folder / name
         if _LITTER.fullmatch(name):
             continue
         if _is_hidden(name):
             found.leave_out(str(entry), "hidden")
-        elif is_folder:
+        elif is_directory:
             yield from _walk(entry, exclude, found, walked)
         elif name != MANIFEST or not _belongs_to_store(entry, exclude, found):
             yield entry
@@ -113,33 +111,37 @@ def _belongs_to_store(path: Path, exclude: Path | None, found: Found) -> bool:
 
 
 def _discover_remote(url: str, options: ReadOptions, found: Found) -> None:
-    system, path = file_system(url, options)
-    system.invalidate_cache()
-    if is_http(url):  # The web has no listings, and its ? begins a query.
+    if is_web(url):  # The web has no listings, and its ? begins a query.
         found.named.add(url)
         return
-    first, chained, rest = url.partition("::")
-    wildcard = _WILDCARD.search(path)
-    if wildcard and not system.exists(path):
+    pinned = found.commits.pinned(url, options.storage_options)
+    remote = Remote(pinned, options.storage_options)
+    if pinned == url:
+        remote.system.invalidate_cache()
+    path, (first, chained, rest) = remote.path, url.partition("::")
+    wildcard = WILDCARD.search(path)
+    matches: Listing
+    if wildcard and (pinned != url or not remote.system.exists(path)):
         root = path[: path.rfind("/", 0, wildcard.start()) + 1]
-        matches = system.glob(path, detail=True)
-    elif system.isdir(path):
-        root, matches = path.rstrip("/") + "/" * bool(path), {path: {"type": "directory"}}
+        matches = remote.matches(root, path)
+    elif (details := remote.details(path)) is None:
+        raise _no_match(url)
+    elif is_folder(details):
+        wildcard = None
+        root, matches = path.rstrip("/") + "/" * bool(path), {path: details}
     else:
-        try:
-            system.info(path)
-        except FileNotFoundError:
-            raise _no_match(url) from None
         found.named.add(url)
+        found.details[url] = details
         return
     if not matches:
         raise _no_match(url)
     # A listing's names lack the protocol, and often the host and the login.
     base = first.rstrip("/").removesuffix(path.rstrip("/")[len(root) :]) if wildcard else first
     base += "" if base.endswith("/") else "/"
-    listed = {name: (detail, found.matched) for name, detail in matches.items() if detail["type"] != "directory"}
+    listed = {name: (detail, found.matched) for name, detail in matches.items() if not is_folder(detail)}
     for folder in matches.keys() - listed.keys():
-        listed |= {name: (detail, found.inside) for name, detail in system.find(folder, detail=True).items()}
+        inside = remote.tree(folder).items()
+        listed |= {name: (detail, found.inside) for name, detail in inside if not is_folder(detail)}
     stores = {name[: build.start()] for name in listed if (build := BUILD_NAME.search(name))}
     asked = set(path.split("/"))
     for name, (detail, files) in listed.items():
@@ -163,5 +165,5 @@ def _is_hidden(name: str) -> bool:
 
 
 def _no_match(given: str) -> InputError:
-    name = brief(public_name(given), 200)
+    name = brief(given, 200)
     return InputError(f"No file matches {name}. Check the path, or give texts as {{'text': ...}}.")

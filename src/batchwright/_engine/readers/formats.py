@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from batchwright._engine.core.credentials import is_url, without_query
+from batchwright._engine.core.urls import is_url, without_secrets
 from batchwright._engine.readers.compression import EXTENSIONS
 from batchwright._engine.readers.model import InputFormat
 
@@ -29,7 +29,7 @@ _DESCRIPTION = re.compile(r"(readme|licen[cs]e|copying|notice)(\.\w+)?|dataset_(
 
 
 def file_name(location: str) -> str:
-    return PurePosixPath(without_query(location.partition("::")[0]) if is_url(location) else location).name
+    return PurePosixPath(without_secrets(location).partition("::")[0] if is_url(location) else location).name
 
 
 def extensions(location: str) -> tuple[str, str | None]:

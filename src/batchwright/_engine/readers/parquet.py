@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import IO, Any
 
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.urls import is_web
 from batchwright._engine.readers.arrow_values import restorer
 from batchwright._engine.readers.batching import Bad, Item, batched, too_large
 from batchwright._engine.readers.compression import check_expansion, detect_compression
-from batchwright._engine.readers.locations import open_file
+from batchwright._engine.readers.locations import can_seek, open_file
 from batchwright._engine.readers.model import BATCH_BYTES, FileError, ReadOptions, Records, Source, Span, column_key
 from batchwright._engine.readers.streams import named, unpacked_copy
 
@@ -19,7 +20,7 @@ _UNREADABLE_VALUE = (ValueError, OverflowError)
 
 def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
     with named(source), open_file(source, options) as file:
-        if detect_compression(file.read(16), source):
+        if _needs_copy(file, source, options):
             return [Span(source, source.size)]
     with _opened(source, options) as parquet:
         metadata = parquet.metadata
@@ -69,7 +70,7 @@ def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
     import pyarrow.parquet
 
     with named(source), open_file(source, options) as file, ExitStack() as stack:
-        if detect_compression(file.read(16), source):
+        if _needs_copy(file, source, options):
             file = stack.enter_context(stack.enter_context(unpacked_copy(source, options)).open("rb"))
         try:
             # Without a buffer size, a whole column of a row group is read at once.
@@ -81,6 +82,13 @@ def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
                 raise
             reason = brief(str(error).strip(), 200)
             raise FileError(f"it is damaged, or is not Parquet ({reason}). Fetch or write it again") from None
+
+
+def _needs_copy(file: IO[bytes], source: Source, options: ReadOptions) -> bool:
+    """Parquet is read from its end, which neither a compressed file nor every web server allows."""
+    return bool(detect_compression(file.read(16), source)) or (
+        is_web(source.location) and not can_seek(source, options)
+    )
 
 
 def _sizes(group: Any, names: list[str] | None) -> tuple[int, int]:

@@ -2,20 +2,22 @@
 
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from batchwright._engine.core.credentials import is_url, public_name
 from batchwright._engine.core.errors import InputError, brief, warn
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.urls import is_url, public_name
+from batchwright._engine.io.hub import is_in_repository
+from batchwright._engine.io.remote import Remote
 from batchwright._engine.readers import formats
 from batchwright._engine.readers.discovery import Found, discover
 from batchwright._engine.readers.json_lines import holds_lines
-from batchwright._engine.readers.locations import explained, file_system
+from batchwright._engine.readers.locations import explained
 from batchwright._engine.readers.model import ReadOptions, Source, Span
 from batchwright._engine.readers.streams import open_text
 
@@ -32,20 +34,23 @@ def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | Non
     for path in paths:
         discover(path, options, exclude, found)
     # Sorted and told apart by their public names, so that credentials decide nothing.
-    chosen = {public_name(location): location for location in sorted(_data_files(found, options))}
+    locations = sorted(_data_files(found, options), key=lambda location: (public_name(location), location))
     _report(found.left_out)
 
-    def describe(name: str) -> Source:
-        return _source(name, chosen[name], found.details.get(chosen[name], {}), options)
+    def describe(location: str) -> Source:
+        pinned = found.commits.pinned(location, options.storage_options)
+        return _source(public_name(location), pinned, found.details.get(location, {}), options)
 
-    if not any(map(is_url, chosen)):
-        return list(map(describe, sorted(chosen)))
+    if not any(map(is_url, locations)):
+        return list(map(describe, locations))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(describe, sorted(chosen)))
+        return _without_twins(pool.map(describe, locations))
 
 
 def current_stamp(source: Source, options: ReadOptions) -> tuple[int, str]:
     """The file's size and stamp as they are now."""
+    if is_in_repository(source.location):
+        return source.size, source.stamp  # It is pinned to a commit.
     return _size_and_stamp(source.location, {}, options)
 
 
@@ -73,6 +78,19 @@ def _data_files(found: Found, options: ReadOptions) -> set[str]:
         else:
             files.add(location)
     return files
+
+
+def _without_twins(sources: Iterable[Source]) -> list[Source]:
+    """URLs that differ only in their credentials are one file, unless the server says otherwise."""
+    named: dict[str, Source] = {}
+    for source in sources:
+        twin = named.setdefault(source.path, source)
+        if twin is not source and (twin != source or not source.stamp):
+            raise InputError(
+                f"Two URLs of {source.path} differ only in their login or signature, but may be different files. "
+                "Give one of them, or add a parameter to each that tells them apart."
+            )
+    return list(named.values())
 
 
 def _report(left_out: Mapping[str, set[str]]) -> None:
@@ -104,19 +122,18 @@ def _size_and_stamp(location: str, listed: Mapping[str, Any], options: ReadOptio
     if not is_url(location):
         status = _status(location)
         return status.st_size, str(status.st_mtime_ns)
-    # Only an ETag is sure to be spelt alike in a listing and in a file's own details.
-    if not listed.get("ETag"):
-        with explained(location, options):
-            system, path = file_system(location, options)
-            system.invalidate_cache()
-            listed = system.info(path)
+    # Only these are sure to be spelt alike in a listing and in a file's own details.
+    if not (listed.get("ETag") or listed.get("blob_id")):
+        remote = Remote(location, options.storage_options)
+        remote.system.invalidate_cache()
+        listed = remote.attempt(lambda: remote.system.info(remote.path))
     details = {str(key).lower(): value for key, value in listed.items()}
     stamp = next((details[key] for key in (*_STAMP_KEYS, *_LAST_RESORT_KEYS) if details.get(key)), "")
     return details.get("size") or 0, str(stamp.timestamp() if isinstance(stamp, datetime) else stamp)
 
 
 def _status(path: str) -> os.stat_result:
-    with explained(path, ReadOptions()):
+    with explained(path):
         status = Path(path).stat()
         if not stat.S_ISREG(status.st_mode):
             raise InputError(

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Generator, Iterator
 from dataclasses import replace
 
-from batchwright._engine.core.credentials import is_url
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ledger import Ledger, RecordError
+from batchwright._engine.core.urls import is_url
 from batchwright._engine.readers import json_arrays, json_lines, parquet, tables, text_files
-from batchwright._engine.readers.locations import is_http, open_file
+from batchwright._engine.readers.locations import can_seek, open_file
 from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span
 from batchwright._engine.readers.streams import open_text, unpacked_copy
 
@@ -22,7 +22,7 @@ def split_source(source: Source, target_bytes: int, options: ReadOptions) -> lis
         from batchwright._engine.readers import array_records
 
         return whole if _needs_copy(source) else array_records.split(source, target_bytes, options)
-    if not _has_a_record_a_line(source, options) or not _serves_ranges(source, options):
+    if not _has_a_record_a_line(source, options) or not can_seek(source, options):
         return whole
     starts = range(0, source.size, target_bytes)
     return [Span(source, min(target_bytes, source.size - start), start, start + target_bytes) for start in starts]
@@ -99,14 +99,3 @@ def _has_a_record_a_line(source: Source, options: ReadOptions) -> bool:
         is_lines = source.format == "text" or json_lines.holds_lines(stream.head, in_doubt=True)
         # Only a whole file can be counted as empty.
         return stream.is_verbatim and is_lines and bool(stream.head.decode(errors="replace").strip())
-
-
-def _serves_ranges(source: Source, options: ReadOptions) -> bool:
-    if not is_http(source.location):
-        return "::" not in source.path  # A file in an archive is unpacked from its start.
-    try:
-        with open_file(source, options) as file:
-            file.seek(source.size - 1)
-            return len(file.read(1)) == 1
-    except InputError:
-        return False

@@ -142,7 +142,7 @@ class TextStream:
 
 @contextmanager
 def open_text(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[TextStream]:
-    with named(span.source), open_file(span.source, options, seekable=span.stop is not None) as file:
+    with named(span.source), open_file(span.source, options, in_order=span.stop is None) as file:
         yield TextStream(file, span, options, ledger)
 
 
@@ -150,7 +150,7 @@ def open_text(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[Text
 def unpacked_copy(source: Source, options: ReadOptions) -> Iterator[Path]:
     """A local, uncompressed file, for formats that cannot be read as a stream."""
     with tempfile.NamedTemporaryFile(prefix="batchwright-") as copy:
-        with named(source), open_file(source, options, seekable=False) as file:
+        with named(source), open_file(source, options, in_order=True) as file:
             head, chunks = peek(iter(lambda: file.read(BATCH_BYTES), b""))
             compression = detect_compression(head, source)
             copy.writelines(decompress(chunks, compression) if compression else chunks)

@@ -37,6 +37,7 @@ def _records(stream: TextStream) -> Iterator[Item]:
         undecided &= not (dialect.quoted and (line.startswith('"') or '\t"' in line))
         needed = max((column for column, name in enumerate(header, 1) if name.strip()), default=0)
     names, width = _names(header, ledger), len(header)
+    spanning = _SpanningCells(dialect.delimiter, width)
     while (line := lines.take()) is not None:
         if undecided and '"' in line:
             lines.put_back([line])
@@ -54,7 +55,34 @@ def _records(stream: TextStream) -> Iterator[Item]:
         elif width > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0] and any(header):
             ledger.count("repeated_headers")
         else:
+            if lines.number > number:
+                spanning.note(cells)
             yield number, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + 64 * width
+    if options.quoting == "auto":
+        ledger.count("merged_rows", spanning.merged_rows)
+
+
+class _SpanningCells:
+    """Two stray quotation marks make one cell of all rows between them. Its lines then have a row's delimiters."""
+
+    def __init__(self, delimiter: str, width: int) -> None:
+        self._delimiter, self._width = delimiter, width
+        self._cells = self._suspects = self._suspect_lines = 0
+
+    def note(self, row: list[str]) -> None:
+        for column, cell in enumerate(row):
+            if "\n" not in cell:
+                continue
+            first, *middle, last = (line.count(self._delimiter) for line in cell.split("\n"))
+            self._cells += 1
+            if column + first == self._width - 1 and last == column and set(middle) <= {self._width - 1}:
+                self._suspects += 1
+                self._suspect_lines += len(middle) + 1
+
+    @property
+    def merged_rows(self) -> int:
+        """Among many texts of several lines, a few look like rows by chance."""
+        return self._suspect_lines if 2 * self._suspects >= self._cells else 0
 
 
 def _go_to_first_row(stream: TextStream, lines: Lines) -> Dialect:

@@ -10,9 +10,9 @@ import numpy as np
 
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.errors import StoreError, brief
-from batchwright._engine.core.files import cache_folder
 from batchwright._engine.core.hashing import hash_json
-from batchwright._engine.core.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST, is_by_product
+from batchwright._engine.io.files import cache_folder
+from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST, is_by_product
 from batchwright._engine.store.columns import column_type
 from batchwright._engine.store.folder import FolderStore
 from batchwright._engine.store.manifest import (

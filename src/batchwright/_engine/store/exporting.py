@@ -9,8 +9,9 @@ import numpy as np
 
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, warn
-from batchwright._engine.core.files import atomic_file, atomic_path, remove_leftovers, sync_path
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.io.files import atomic_file, atomic_path, local_path, remove_leftovers, sync_path
+from batchwright._engine.io.locks import passing_lock
 from batchwright._engine.store.megatron_index import GROUP, MAX_SEQUENCE_TOKENS, pair_paths, write_index
 from batchwright._engine.store.store import Store, check_store
 
@@ -37,13 +38,14 @@ def export(
     if any(lengths.max() > MAX_SEQUENCE_TOKENS for lengths in _lengths(store)):
         raise ArgumentError(f"A document has more than {MAX_SEQUENCE_TOKENS:,} tokens; split it before exporting.")
     try:
-        files[0].parent.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            remove_leftovers(file)
-        if format == "megatron":
-            _write_megatron(store, *files)
-        else:
-            _write_parquet(store, *files)
+        # Every rank of a job may export. They take turns, or one would remove another's work as a leftover.
+        with passing_lock(files[0].with_name(f".{files[0].name[:100]}.lock")):
+            for file in files:
+                remove_leftovers(file)
+            if format == "megatron":
+                _write_megatron(store, *files)
+            else:
+                _write_parquet(store, *files)
     except OSError as error:
         raise StoreError(
             f"Cannot write {files[0]}: {error.strerror or error}. Put that right and try again."
@@ -52,12 +54,11 @@ def export(
 
 
 def _files(path: object, format: ExportFormat) -> list[Path]:
-    given = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-    if "://" in given or given.rpartition("/")[2] in ("", ".", ".."):
+    place, given = local_path("path", path, "a name such as 'out/web'"), str(path)
+    if given.rpartition("/")[2] in ("", ".", ".."):
         raise ArgumentError(f"path is {brief(path)}; give a name on a local or mounted file system, as in 'out/web'.")
     if format == "megatron" and given.lower().endswith(".parquet"):
         raise ArgumentError(f"path is {brief(given)}, and format is 'megatron'; give format='parquet'.")
-    place = Path(given).expanduser().absolute()
     return list(pair_paths(place)) if format == "megatron" else [place]
 
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.core.hashing import DocumentsDigest, hash_json
-from batchwright._engine.core.store_names import BUILD_PREFIX, MANIFEST
+from batchwright._engine.io.store_names import BUILD_PREFIX, MANIFEST
 
 FORMAT = "batchwright-store"
 VERSION = 1

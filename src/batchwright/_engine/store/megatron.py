@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.files import cache_folder, map_file
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.io.files import cache_folder, map_file
 from batchwright._engine.store.columns import check_ids
 from batchwright._engine.store.megatron_index import Index, broken, pair_paths
 from batchwright._engine.store.saved_arrays import saved_or_made

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError
-from batchwright._engine.core.store_names import BUILD_PREFIX, MANIFEST
+from batchwright._engine.io.store_names import BUILD_PREFIX, MANIFEST
 from batchwright._engine.store.columns import ID_LIMIT
 from batchwright._engine.store.folder import FolderStore
 from batchwright._engine.store.megatron import MegatronStore

@@ -1,26 +1,27 @@
 """Where a store's files can be copied from and to: a folder, or a URL."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from batchwright._engine.core.credentials import public_name, scrubbed
-from batchwright._engine.core.errors import ArgumentError, BatchwrightError, StoreError, brief
-from batchwright._engine.core.files import (
+from batchwright._engine.core.errors import ArgumentError, StoreError, as_url, brief
+from batchwright._engine.core.hashing import checksum_file, new_checksum
+from batchwright._engine.core.urls import without_secrets
+from batchwright._engine.io.files import (
     TEMPORARY_SUFFIX,
     atomic_file,
-    file_lock,
     remove_leftovers,
     remove_path,
     sync_path,
     write_atomically,
 )
-from batchwright._engine.core.hashing import checksum_file, new_checksum
-from batchwright._engine.core.store_names import LOCK, MANIFEST
+from batchwright._engine.io.locks import file_lock
+from batchwright._engine.io.remote import Remote
+from batchwright._engine.io.store_names import LOCK, MANIFEST
 from batchwright._engine.store.manifest import FileEntry, damaged
 
 _THREADS = 8
@@ -32,7 +33,7 @@ def place_of(argument: str, given: object, storage_options: Mapping[str, Any] | 
         raise ArgumentError(f"{argument} is {brief(given)}; give the folder or URL of a store.")
     if not isinstance(storage_options, Mapping | None):
         raise ArgumentError("storage_options is no dict; give a dict from names to values.")
-    text = os.fspath(given).removeprefix("file://")
+    text = (as_url(given) or os.fspath(given)).removeprefix("file://")
     return Url(text, storage_options or {}) if "://" in text else Folder(Path(text).expanduser().absolute())
 
 
@@ -110,21 +111,15 @@ class Url:
     """A folder of any fsspec file system."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
-        from fsspec.core import url_to_fs
-
-        # This name identifies nothing, so it does without the user and the query too.
-        self._shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", public_name(url))
-        self._url, self._options = url, storage_options
-        with self._reporting("use"):
-            self._files, root = url_to_fs(url, **storage_options)
-            self._files.invalidate_cache()
-        self._root: str = root.rstrip("/")
+        self._remote = Remote(url, storage_options, StoreError)
+        self._files, self._root = self._remote.system, self._remote.path.rstrip("/")
+        self._files.invalidate_cache()
         # The clients of object stores are asynchronous. Others, such as FTP's, may not be shared among threads.
         self._is_object_store: bool = self._files.async_impl
         self.threads = _THREADS if self._is_object_store else 1
 
     def __str__(self) -> str:
-        return self._shown
+        return without_secrets(self._remote.url)
 
     def locked(self) -> AbstractContextManager[None]:
         """Object stores have no locks."""
@@ -134,27 +129,26 @@ class Url:
         return list(self._sizes(self._root))
 
     def read_manifest(self) -> bytes | None:
-        with self._reporting("read"), suppress(FileNotFoundError):
-            return bytes(self._files.cat_file(f"{self._root}/{MANIFEST}"))
-        return None
+        path = f"{self._root}/{MANIFEST}"
+        if (details := self._remote.details(path)) is None:
+            return None
+        with self._remote.open(path, details["size"] or 0, in_order=True) as file:
+            return file.read()
 
     def write_manifest(self, content: bytes) -> None:
-        with self._reporting("write to"):
-            self._files.pipe_file(f"{self._root}/{MANIFEST}", content)
+        self._remote.attempt(partial(self._files.pipe_file, f"{self._root}/{MANIFEST}", content), "written to")
 
     def blocks(self, name: str) -> Iterator[bytes]:
-        with self._reporting("read"):
-            try:
-                with self._files.open(f"{self._root}/{name}", "rb", block_size=_BLOCK_BYTES) as file:
-                    yield from _blocks(file)
-            except FileNotFoundError:
-                raise damaged(self, f"{name} is missing") from None
+        path = f"{self._root}/{name}"
+        if (details := self._remote.details(path)) is None:
+            raise damaged(self, f"{name} is missing")
+        with self._remote.open(path, details["size"] or 0, in_order=True) as file:
+            yield from _blocks(file)
 
     def begin(self, build: str) -> dict[str, int]:
         # An object store has no folders, and would make a bucket of a misspelt name.
         if not self._is_object_store:
-            with self._reporting("write to"):
-                self._files.makedirs(f"{self._root}/{build}", exist_ok=True)
+            self._remote.attempt(partial(self._files.makedirs, f"{self._root}/{build}", exist_ok=True), "written to")
         return {f"{build}/{name}": size for name, size in self._sizes(f"{self._root}/{build}").items()}
 
     def is_proven(self, name: str, entry: FileEntry) -> bool:
@@ -164,33 +158,18 @@ class Url:
     def receive(self, source: Folder, name: str, entry: FileEntry) -> None:
         if not source.is_proven(name, entry):
             raise damaged(source, f"{name} does not match its checksum")
-        with self._reporting("write to"):
-            self._files.put_file(str(source.path / name), f"{self._root}/{name}")
+        send = partial(self._files.put_file, str(source.path / name), f"{self._root}/{name}")
+        self._remote.attempt(send, "written to")
 
     def remove(self, name: str) -> None:
-        with self._reporting("tidy"):
+        with self._remote.explained("tidied"):
             for path in self._files.find(f"{self._root}/{name}"):
                 self._files.rm_file(path)
             with suppress(OSError):
                 self._files.rmdir(f"{self._root}/{name}")
 
     def _sizes(self, folder: str) -> dict[str, int]:
-        with self._reporting("list"), suppress(FileNotFoundError):
-            sizes = {entry["name"].rstrip("/"): entry["size"] for entry in self._files.ls(folder, detail=True)}
-            # Consoles mark a folder with an empty object of its name.
-            return {path.rpartition("/")[2]: size for path, size in sizes.items() if path != folder or size}
-        return {}
-
-    @contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except BatchwrightError:
-            raise
-        except Exception as error:  # Each file system's client has errors of its own.
-            message = scrubbed(str(error).replace(self._url, self._shown), self._url, self._options)
-            reason = message.rstrip(".") or type(error).__name__
-            raise StoreError(f"Cannot {verb} {self}: {reason}. Check the URL and storage_options.") from None
+        return {path.rpartition("/")[2]: entry["size"] for path, entry in self._remote.entries(folder).items()}
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:

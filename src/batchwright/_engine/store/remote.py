@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.files import cache_folder
 from batchwright._engine.core.hashing import hash_chunks
-from batchwright._engine.core.store_names import BUILD_NAME, MANIFEST
+from batchwright._engine.io.files import cache_folder
+from batchwright._engine.io.store_names import BUILD_NAME, MANIFEST
 from batchwright._engine.store.folder import FolderStore
 from batchwright._engine.store.manifest import FileEntry, Manifest, decode_manifest
 from batchwright._engine.store.places import Folder, Url, for_each

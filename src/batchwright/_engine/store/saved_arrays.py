@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.files import atomic_path, file_lock, map_file, remove_leftovers, remove_path
 from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.io.files import atomic_path, map_file, remove_leftovers, remove_path
+from batchwright._engine.io.locks import file_lock
 from batchwright._engine.store.manifest import FileEntry, Name
 
 _INDEX = "index.json"

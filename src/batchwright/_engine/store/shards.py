@@ -12,8 +12,8 @@ import numpy as np
 
 from batchwright._engine.core.dataset import Origin
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.files import map_file
 from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.io.files import map_file
 from batchwright._engine.store.manifest import RECORDS, SKIPPED, ShardEntry, damaged
 
 # Linux allows a process 65,530 maps by default. The oldest are dropped, and mapped again on demand.

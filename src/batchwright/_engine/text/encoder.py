@@ -12,6 +12,7 @@ from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, 
 from batchwright._engine.text.literal import make_aliases, rename_tokens
 from batchwright._engine.text.offsets import Masked, Span, SpanMasker
 from batchwright._engine.text.spec import TokenizerSpec
+from batchwright._engine.text.witness import Specimens
 
 SpecialTokens = Literal["text", "parse"]
 
@@ -31,6 +32,7 @@ class Encoder:
     def __init__(self, spec: TokenizerSpec, special_tokens: SpecialTokens, *, reference_only: bool = False) -> None:
         self.spec, self.special_tokens, self._reference_only = spec, special_tokens, reference_only
         self.aliases = make_aliases(spec.control_tokens)
+        self.specimens = Specimens()
         self._control_ids = np.array(sorted(spec.control_tokens), np.uint32)
 
     @cached_property
@@ -49,6 +51,7 @@ class Encoder:
     def bodies(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
         """The ids of the texts alone."""
         ids = self.engine.encode(texts, ledger)
+        self.specimens.offer(texts, ids)
         if self.special_tokens == "text" and len(spelling := self.with_control_tokens(ids)):
             ledger.count("control_token_documents", len(spelling))
             ids = ids.replace(spelling, self.literal_engine.encode([texts[i] for i in spelling.tolist()], ledger))
@@ -57,7 +60,7 @@ class Encoder:
     def completions(self, texts: Sequence[str], starts: Sequence[int], ledger: Ledger) -> Masked:
         """The same ids as `documents`. The mask covers each text from its start on, and the tokens that end it."""
         spans = [[(start, len(text))] for text, start in zip(texts, starts, strict=True)]
-        body = self._masker(texts, spans, ledger)
+        body = self._masked(texts, spans, ledger)
         if self.special_tokens == "text" and len(spelling := self.with_control_tokens(body.ids)):
             ledger.count("control_token_documents", len(spelling))
             literal = self._literal_masker([texts[i] for i in spelling], [spans[i] for i in spelling], ledger)
@@ -72,7 +75,7 @@ class Encoder:
         self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger, *, literal: Array
     ) -> Masked:
         """The ids of the texts alone, masked by `spans`. Those at the indices `literal` go to the literal engine."""
-        masked = self._masker(texts, spans, ledger)
+        masked = self._masked(texts, spans, ledger)
         if len(literal) == 0:
             return masked
         redone = self._literal_masker([texts[i] for i in literal], [spans[i] for i in literal], ledger)
@@ -100,6 +103,16 @@ class Encoder:
             suspect |= ids.values >= self._control_ids[middle]
         places = np.flatnonzero(suspect)
         return np.unique(ids.owners(places[np.isin(ids.values[places], self._control_ids)])) if len(places) else places
+
+    def count_unknown(self, ids: Ragged, ledger: Ledger) -> None:
+        """Count the tokens that stand for text which the vocabulary cannot spell."""
+        if self.spec.unknown_id is not None:
+            ledger.count("unknown_tokens", int(np.count_nonzero(ids.values == self.spec.unknown_id)))
+
+    def _masked(self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger) -> Masked:
+        masked = self._masker(texts, spans, ledger)
+        self.specimens.offer(texts, masked.ids)
+        return masked
 
     @cached_property
     def _masker(self) -> SpanMasker:

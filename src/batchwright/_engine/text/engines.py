@@ -1,24 +1,15 @@
 """Engines turn texts into ids. They add no special tokens, and parse those that a text spells."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
-from batchwright._engine.core.errors import BatchwrightError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged, offsets_of
+from batchwright._engine.text.checking import EngineMismatchError, RunningCheck
 from batchwright._engine.text.literal import any_of
-
-# The reference is some 40 times slower, so it sees the first characters of a job and then one in 512.
-_FIRST_SAMPLE = 1 << 15
-_SAMPLE_RATE = 512
-_EXCERPT = 1 << 10
-
-
-class EngineMismatchError(BatchwrightError):
-    """fastokens and the reference disagree."""
+from batchwright._engine.text.reference import ReferenceEngine
 
 
 class Engine(Protocol):
@@ -57,23 +48,6 @@ class PythonEngine:
         return ids
 
 
-class ReferenceEngine:
-    name = "tokenizers"
-
-    def __init__(self, pipeline: str) -> None:
-        self.pipeline = pipeline
-
-    @cached_property
-    def backend(self) -> Any:
-        from tokenizers import Tokenizer
-
-        return Tokenizer.from_str(self.pipeline)
-
-    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return Ragged.from_lists([encoding.ids for encoding in encodings], np.uint32)
-
-
 class FastEngine:
     """fastokens, checked against the reference as it goes. Raises on construction if it refuses the tokenizer."""
 
@@ -84,13 +58,12 @@ class FastEngine:
 
         self._fast = fastokens.Tokenizer.from_json_str(pipeline)
         self.reference = ReferenceEngine(pipeline)
-        self._owed: float = _FIRST_SAMPLE
-        self._random = np.random.default_rng(0)
+        self._check = RunningCheck(self.reference)
 
     def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
         try:
             ids = self._encode(texts)
-            self._check(texts, ids, ledger)
+            self._check(texts, ids)
         except (KeyboardInterrupt, SystemExit, EngineMismatchError):
             raise
         except BaseException:  # A panic in Rust is no Exception.
@@ -101,28 +74,6 @@ class FastEngine:
     def _encode(self, texts: Sequence[str]) -> Ragged:
         values, offsets = self._fast.encode_batch_flat(list(texts), False, False)
         return Ragged(np.frombuffer(values, "<u4"), np.frombuffer(offsets, "<i8"))
-
-    def _check(self, texts: Sequence[str], ids: Ragged, ledger: Ledger) -> None:
-        self._owed += len(ids.values) * 3 / _SAMPLE_RATE
-        if self._owed <= 0:
-            return
-        sample, found = [], []
-        for index in self._random.permutation(len(texts)).tolist():
-            text = texts[index]
-            if len(text) <= _EXCERPT:
-                found.append(ids[index])
-            else:
-                start = int(self._random.integers(len(text) - _EXCERPT + 1))
-                text = text[start : start + _EXCERPT]
-                found.append(self._encode([text]).values)
-            sample.append(text)
-            self._owed -= len(text) + 16
-            if self._owed <= 0:
-                break
-        expected = self.reference.encode(sample, ledger)
-        for index, text in enumerate(sample):
-            if not np.array_equal(found[index], expected[index]):
-                raise EngineMismatchError(f"fastokens and tokenizers disagree on {brief(text)}")
 
 
 def make_engine(pipeline: str, *, reference_only: bool) -> Engine:

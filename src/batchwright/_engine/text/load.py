@@ -3,11 +3,11 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
-from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.core.errors import ArgumentError, as_url, brief, warn
 from batchwright._engine.core.hashing import hash_chunks
 from batchwright._engine.text.spec import BYTES, TokenizerSpec
 
@@ -21,6 +21,8 @@ def load_tokenizer(tokenizer: Any, eos_token: str | None = None) -> TokenizerSpe
             raise ArgumentError(f"eos_token is {brief(eos_token)}, but the EOS of 'bytes' is fixed; leave it out.")
         return BYTES
     if isinstance(tokenizer, str | os.PathLike):
+        if as_url(tokenizer):
+            raise ArgumentError(f"tokenizer is {brief(tokenizer)}; download it, and give {_CHOICES}.")
         name = os.path.expanduser(tokenizer)  # noqa: PTH111 (a hub name must keep its spelling)
         if name.endswith(".json"):
             return _from_file(Path(name), eos_token)
@@ -40,7 +42,8 @@ def _auto_tokenizer(name: str) -> Any:
     try:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Where mistral-common is installed, its tokenizer would be chosen, which keeps control tokens as text.
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ArgumentError(f"Cannot load the tokenizer {name!r}: {reason} Give {_CHOICES}.") from error
@@ -54,7 +57,7 @@ def _from_transformers(tokenizer: Any, eos_token: str | None) -> TokenizerSpec:
     name = tokenizer.name_or_path or type(tokenizer).__name__
     backend = getattr(tokenizer, "backend_tokenizer", None)
     spec = _from_python(tokenizer, name, named) if backend is None else _from_backend(backend, name, named)
-    return replace(spec, chat_template=tokenizer.chat_template)
+    return replace(spec, chat_template=getattr(tokenizer, "chat_template", None), loaded=backend and tokenizer)
 
 
 def _from_file(path: Path, eos_token: str | None) -> TokenizerSpec:
@@ -83,7 +86,7 @@ def _from_bare_backend(backend: Any, name: str, config: dict[str, Any], eos_toke
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    return replace(spec, chat_template=template)
+    return replace(spec, chat_template=template, loaded=backend)
 
 
 def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSpec:
@@ -94,12 +97,26 @@ def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSp
     pieces = model["vocab"]
     vocabulary = dict(pieces) if isinstance(pieces, dict) else {piece: i for i, (piece, _) in enumerate(pieces)}
     vocabulary |= {token["content"]: token["id"] for token in tree["added_tokens"]}
-    # The model's unknown token, not `unk_token`: GPT-2 and SmolLM2 give that name to a real control token.
-    unknown = model.get("unk_id", vocabulary.get(model.get("unk_token")))
+    unknown = unknown_id(tree)
     control = {token["id"]: token["content"] for token in tree["added_tokens"] if token["special"]}
     prefix, suffix = _added_by(tree["post_processor"])
     pipeline = msgspec.json.encode(tree | {"post_processor": None, "truncation": None, "padding": None}).decode()
-    return replace(_spec(name, vocabulary, named, control, unknown), prefix=prefix, suffix=suffix, pipeline=pipeline)
+    return replace(
+        _spec(name, vocabulary, named, control, unknown),
+        prefix=prefix,
+        suffix=suffix,
+        model=model["type"],
+        pipeline=pipeline,
+    )
+
+
+def unknown_id(pipeline: dict[str, Any]) -> int | None:
+    """The model's unknown token, not `unk_token`: GPT-2 and SmolLM2 give that name to a real control token."""
+    model = pipeline["model"]
+    if "unk_id" in model:
+        return cast(int | None, model["unk_id"])
+    added = {token["content"]: token["id"] for token in pipeline["added_tokens"]}
+    return cast(int | None, added.get(model.get("unk_token"), model["vocab"].get(model.get("unk_token"))))
 
 
 def _added_by(post_processor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -139,6 +156,7 @@ def _spec(
         pad_id=next(token for token in (pad_id, eos_id, 0) if token is not None),
         eos_id=eos_id,
         bos_id=bos_id,
+        unknown_id=next(iter(ordinary), None),
         # A single character has no other spelling, so it cannot be told from text.
         control_tokens={number: text for number, text in control.items() if number not in ordinary and len(text) > 1},
         named_tokens=named,

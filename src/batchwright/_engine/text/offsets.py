@@ -10,7 +10,9 @@ import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
-from batchwright._engine.text.engines import BytesEngine, Engine, EngineMismatchError, FastEngine, ReferenceEngine
+from batchwright._engine.text.checking import EngineMismatchError
+from batchwright._engine.text.engines import BytesEngine, Engine, FastEngine
+from batchwright._engine.text.reference import ReferenceEngine
 
 Span = tuple[int, int]
 _UNKNOWN_LENGTH = 1 << 31
@@ -92,28 +94,30 @@ class SpanMasker:
         if self._reference is None:
             found = [self._by_prefixes(text, own, ledger) for text, own in pairs]
         else:
-            encodings = self._reference.backend.encode_batch(list(texts), add_special_tokens=False)
-            found = [self._by_offsets(encoding, *pair) for encoding, pair in zip(encodings, pairs, strict=True)]
-        ids = Ragged.from_lists([own for own, _, _ in found], np.uint32)
+            encoded = self._reference.with_offsets(texts)
+            found = [self._by_offsets(*tokens, *pair) for tokens, pair in zip(encoded, pairs, strict=True)]
+        ids = Ragged.from_arrays([own for own, _, _ in found], np.uint32)
         mask = Ragged.from_arrays([own for _, own, _ in found], bool)
         return Masked(ids, mask, np.array([own for _, _, own in found], bool))
 
-    def _by_offsets(self, encoding: Any, text: str, spans: Sequence[Span]) -> tuple[list[int], Array, bool]:
-        ids = encoding.ids
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+    def _by_offsets(self, ids: Array, offsets: Array, text: str, spans: Sequence[Span]) -> tuple[Array, Array, bool]:
+        starts, ends = offsets.T
         for index in np.flatnonzero(np.isin(ids, list(self._stripping))).tolist() if self._stripping else ():
             # A header that swallows the whitespace of a reply is still a header.
             covered = text[starts[index] : ends[index]]
             starts[index] += len(covered) - len(covered.lstrip())
             ends[index] = starts[index] + len(covered.strip())
         mask, straddles = np.zeros(len(ids), bool), False
+        # Only the tokens near a span are looked at, or a chat of many turns would take quadratic time.
+        furthest_ends, nearest_starts = np.maximum.accumulate(ends), np.minimum.accumulate(starts[::-1])[::-1].copy()
         for start, end in spans:
-            inside = (starts < end) & (ends > start) & (start < end)
-            mask |= inside
-            straddles |= bool((starts[inside] < start).any())
+            near = slice(furthest_ends.searchsorted(start, side="right"), nearest_starts.searchsorted(end))
+            inside = (starts[near] < end) & (ends[near] > start) & (start < end)
+            mask[near] |= inside
+            straddles |= bool((starts[near][inside] < start).any())
         return ids, mask, straddles
 
-    def _by_prefixes(self, text: str, spans: Sequence[Span], ledger: Ledger) -> tuple[list[int], Array, bool]:
+    def _by_prefixes(self, text: str, spans: Sequence[Span], ledger: Ledger) -> tuple[Array, Array, bool]:
         """For a tokenizer without offsets: the tokens before a place are those that its prefix also gives."""
         encoded = self._engine.encode([text, *(text[:place] for span in spans for place in span)], ledger)
         ids, *prefixes = (encoded[index].tolist() for index in range(len(encoded)))
@@ -123,7 +127,7 @@ class SpanMasker:
                 first, last = shared_length(ids, before), shared_length(ids, through)
                 mask[first : last + (last < len(through))] = True
                 straddles |= first < len(before)
-        return ids, mask, straddles
+        return encoded[0], mask, straddles
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.hashing import hash_chunks
 
 
@@ -13,6 +14,7 @@ class TokenizerSpec:
 
     The ids that the post-processor would add are `prefix` and `suffix`. `python_tokenizer` is set in place of
     `pipeline` for the few transformers tokenizers that have no Rust backend; `"bytes"` has neither.
+    `loaded` is the object that `pipeline` was taken from. It stays in the process that loaded it.
     """
 
     name: str
@@ -21,13 +23,29 @@ class TokenizerSpec:
     pad_id: int
     eos_id: int | None = None
     bos_id: int | None = None
+    unknown_id: int | None = None
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
     control_tokens: dict[int, str] = field(default_factory=dict)
+    model: str | None = None  # "BPE", "Unigram" and so on.
     pipeline: str | None = field(default=None, repr=False)
     python_tokenizer: Any = field(default=None, repr=False)
+    loaded: Any = field(default=None, repr=False, compare=False)
     chat_template: str | dict[str, str] | None = field(default=None, repr=False)
     named_tokens: dict[str, Any] = field(default_factory=dict, repr=False)  # bos_token and the like, for templates.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loaded": None}
+
+    def check_parses_control_tokens(self, purpose: str) -> None:
+        """A tokenizer in Python may have control tokens that no text can give."""
+        for number, text in self.control_tokens.items() if self.python_tokenizer is not None else ():
+            if number not in (ids := self.python_tokenizer.encode(text, add_special_tokens=False)):
+                raise ArgumentError(
+                    f"The tokenizer {self.name} encodes its control token {brief(text)} as the text {brief(ids)}, "
+                    f"and {purpose} needs the id {number}. Give its name or folder in place of the object, or load "
+                    "it with mistral_format=False."
+                )
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from batchwright._engine.store.manifest import PAIR_PREFIXES
 from batchwright._engine.text.chat.encoder import ChatEncoder, ChatText
 from batchwright._engine.text.chat.messages import Conversation
 from batchwright._engine.text.chat.renderer import ToolCallError
+from batchwright._engine.text.chat.template import Message
 from batchwright._engine.text.spec import TokenizerSpec
 
 
@@ -34,8 +35,10 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
     def draft(
         self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger
     ) -> list[ChatText]:
-        drafts = []
-        for conversation in self._read(record, columns):
+        drafts, conversations = [], self._read(record, columns)
+        if conversations:  # The sides of a pair share their prompt.
+            counts.count("empty_prompts", sum(m["role"] == "user" and _is_blank(m) for m in conversations[0].messages))
+        for conversation in conversations:
             if self.supervise == "last_turn":
                 conversation.trained = _last_turn(conversation)
             try:
@@ -43,10 +46,7 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
             except ToolCallError as error:
                 context.ledger.count("unrendered_tool_calls", error.calls)
                 raise
-            for index in conversation.trained:
-                message = conversation.messages[index]
-                if "tool_calls" not in message and isinstance(text := message["content"], str) and not text.strip():
-                    counts.count("empty_replies")
+            counts.count("empty_replies", sum(_is_blank(conversation.messages[i]) for i in conversation.trained))
         return drafts
 
     def tokenise(self, drafts: list[ChatText], context: Context) -> tuple[Ragged, Ragged]:
@@ -70,6 +70,13 @@ class ChatPairSchema(ChatSchema):
 
     def _read(self, record: dict[Any, Any], columns: dict[str, str]) -> list[Conversation]:
         return read_pair(record, columns)
+
+
+def _is_blank(message: Message) -> bool:
+    if "tool_calls" in message:
+        return False
+    content = message["content"]
+    return not (content if isinstance(content, str) else "".join(part["text"] for part in content)).strip()
 
 
 def _last_turn(conversation: Conversation) -> list[int]:

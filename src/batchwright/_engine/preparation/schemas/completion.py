@@ -30,6 +30,7 @@ class CompletionSchema(SupervisedSchema[Joined]):
         return tokens.ids, tokens.mask
 
     def _join(self, prompt: str, answers: list[str], counts: Ledger) -> list[Joined]:
+        counts.count("empty_prompts", not prompt.strip())
         counts.count("empty_replies", sum(not answer.strip() for answer in answers))
         return [(prompt + answer, len(prompt)) for answer in answers] if prompt or any(answers) else []
 

@@ -30,6 +30,7 @@ class Templating:
 
 
 def resolve_templating(options: SchemaOptions, tokenizer: TokenizerSpec) -> Templating:
+    tokenizer.check_parses_control_tokens("a chat template")
     templates = _templates(options.chat_template, tokenizer)
     try:
         read = frozenset().union(*map(variables_read, templates.values()))

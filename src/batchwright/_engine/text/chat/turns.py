@@ -5,7 +5,8 @@ conversation would end if it were the last. Both are found by rendering such sho
 """
 
 import re
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,11 @@ def shared_start(text: str, other: str | None) -> int:
             if atom.end() > length:
                 return min(atom.start(), length)
     return length
+
+
+def _last_before(places: list[int], index: int) -> int | None:
+    count = bisect_left(places, index)
+    return places[count - 1] if count else None
 
 
 class Prober:
@@ -108,33 +114,42 @@ class TurnFinder:
         self._probe, self._ending, self._marked, self._variables = probe, ending, marked, variables
         self._messages, self._marks = skeleton.messages, skeleton.marks
         self._owners = [skeleton.marks[number][0] for number in marked.numbers]
+        self._users, self._replies = (
+            [index for index, message in enumerate(self._messages) if message["role"] == role]
+            for role in ("user", "assistant")
+        )
 
     def runs(self, trained: list[int]) -> list[Run]:
         owners, wanted, first, runs = self._owners, set(trained), 0, []
+        begun: set[int] = set()
         for last, owner in enumerate(owners):
             if owners[last + 1 : last + 2] != [owner]:
                 if owner in wanted:
-                    start = self._start(owner, first) if owners.index(owner) == first else self._marked.places[first]
+                    start = self._marked.places[first] if owner in begun else self._start(owner, first)
+                    begun.add(owner)
                     end = self._marked.places[last] + self._closing_length(owner, last)
                     runs.append(Run(owner, first, last, start, end))
                 first = last + 1
         return runs
 
-    def _histories(self, index: int) -> list[list[Message]]:
-        """The messages before `index`: an excerpt if they are many, then all."""
-        before = self._messages[:index]
-        roles = [message["role"] for message in before]
-        if index <= _WINDOW or "user" not in roles:
-            return [before]
-        user = index - 1 - roles[::-1].index("user")
-        reply = max((place for place in range(user, index) if roles[place] == "assistant"), default=user + 1)
-        return [before[: roles[0] == "system"] + before[user : user + 1] + before[reply:], before]
+    def _histories(self, index: int) -> Iterator[list[Message]]:
+        """The messages before `index`: an excerpt if they are many, then all.
+
+        The excerpt is the system prompt, the last user turn, and all from the last reply to that turn on.
+        """
+        messages = self._messages
+        user = _last_before(self._users, index)
+        if index > _WINDOW and user is not None:
+            reply = max(_last_before(self._replies, index) or 0, user + 1)
+            system = messages[:1] if messages[0]["role"] == "system" else []
+            yield [*system, messages[user], *messages[reply:index]]
+        yield messages[:index]
 
     def _start(self, index: int, first: int) -> int:
         gap, probe, variables = self._marked.gap(first), self._probe, self._variables
         previous = self._marked.numbers[first - 1] if first else None
         reply = [probe.message("assistant", SPARE)]
-        if any(message["role"] == "user" for message in self._messages[index:]):
+        if self._users and self._users[-1] >= index:
             reply.append(probe.message("user", SPARE + 1))  # Many templates print earlier turns differently.
         start = self._marked.places[first] - len(gap)
         for history in self._histories(index):

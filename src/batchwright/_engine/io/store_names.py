@@ -3,7 +3,8 @@
 import re
 import secrets
 
-from batchwright._engine.core.files import TEMPORARY_SUFFIX
+from batchwright._engine.io.files import TEMPORARY_SUFFIX
+from batchwright._engine.io.locks import HELD_SUFFIX
 
 MANIFEST = "manifest.json"
 BUILD_PREFIX = "build-"
@@ -18,4 +19,8 @@ def new_build_name() -> str:
 def is_by_product(name: str) -> bool:
     """Whether an entry of a folder is one that writing a store leaves there, or that the system puts anywhere."""
     is_temporary = name.startswith(f".{MANIFEST}.") and name.endswith(TEMPORARY_SUFFIX)
-    return is_temporary or name in (LOCK, ".DS_Store", "lost+found") or bool(BUILD_NAME.fullmatch(name))
+    return (
+        is_temporary
+        or name in (LOCK, LOCK + HELD_SUFFIX, ".DS_Store", "lost+found")
+        or bool(BUILD_NAME.fullmatch(name))
+    )

@@ -1,4 +1,4 @@
-"""Atomic writing, locks, and memory maps that hold no file descriptor."""
+"""Atomic writing, and memory maps that hold no file descriptor."""
 
 import ctypes
 import errno
@@ -9,7 +9,7 @@ import os
 import secrets
 import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -17,6 +17,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
+from batchwright._engine.core.errors import ArgumentError, as_url, brief
 from batchwright._engine.core.ragged import Array
 
 TEMPORARY_SUFFIX = ".partial"
@@ -79,22 +80,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-@contextmanager
-def file_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Wait for the lock at `path`, and hold it. The system frees it when its holder dies."""
-    from filelock import FileLock, Timeout
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        on_wait()
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def local_path(argument: str, given: object, wanted: str) -> Path:
+    """`given` as an absolute path, with no link followed. `wanted` says what the argument should name."""
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given) or "://" in str(given) or as_url(given):
+        raise ArgumentError(f"{argument} is {brief(given)}; give {wanted} on a local or mounted file system.")
+    return Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
 
 
 def cache_folder() -> Path:

@@ -1,0 +1,40 @@
+"""Pinning `hf://` URLs to a commit, so that what was listed is what is read, with no request for each file."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+from batchwright._engine.io.remote import Remote
+
+_REPOSITORY = re.compile(
+    r"hf://(?!buckets/)(?P<kind>datasets/|spaces/|models/)?(?P<name>[^/@]+/[^/@*?\[]+)"
+    r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?=/|\Z)"
+)
+
+
+def is_in_repository(url: str) -> bool:
+    return _REPOSITORY.match(url) is not None
+
+
+class Commits:
+    """Asks the hub once for each repository and revision."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, str | None] = {}
+
+    def pinned(self, url: str, storage_options: Mapping[str, Any]) -> str:
+        """Any other URL stays as it is."""
+        found = _REPOSITORY.match(url)
+        if found is None:
+            return url
+        kind = found["kind"] or ""
+        if found[0] not in self._known:
+            from huggingface_hub import HfApi
+
+            hub = HfApi(endpoint=storage_options.get("endpoint"), token=storage_options.get("token"))
+            revision = found["revision"] and unquote(found["revision"])
+            ask = partial(hub.repo_info, found["name"], revision=revision, repo_type=kind[:-2] or None)
+            self._known[found[0]] = Remote(url, storage_options).attempt(ask).sha
+        return f"hf://{kind}{found['name']}@{self._known[found[0]]}{url[found.end() :]}"

@@ -1,0 +1,109 @@
+"""`tokenizers`, the library whose ids are right by definition, run in bounded memory."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.ragged import Array, Ragged, offsets_of
+
+# The library holds over 100 bytes for each character of a text, so a longer one is encoded in stretches.
+_STRETCH = 1 << 16
+_STRETCHES_AT_ONCE = 16
+# A cut is tried where a word ends at white space or, in scripts without any, where one begins after punctuation.
+_CUT_PLACES = (re.compile(r"(?<=\S)(?=\s)"), re.compile(r"(?<=[^\w\s])(?=\w)"))
+_CUTS_TRIED = 4
+_CONTEXT = 1 << 8
+
+
+class ReferenceEngine:
+    name = "tokenizers"
+
+    def __init__(self, pipeline: str) -> None:
+        self.pipeline = pipeline
+
+    @cached_property
+    def backend(self) -> Any:
+        from tokenizers import Tokenizer, models
+
+        backend = Tokenizer.from_str(self.pipeline)
+        if isinstance(backend.model, models.Unigram):
+            # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
+            model = msgspec.json.decode(self.pipeline)["model"]
+            scores = [(piece, float(score)) for piece, score in model["vocab"]]
+            backend.model = models.Unigram(scores, model["unk_id"], model.get("byte_fallback", False))
+        return backend
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        if max(map(len, texts), default=0) <= _STRETCH:
+            return self._encode_whole(texts)
+        borders = [self._borders(text) for text in texts]
+        stretches = (
+            text[start:stop] for text, own in zip(texts, borders, strict=True) for start, stop in pairwise(own)
+        )
+        encoded = [self._encode_whole(group) for group in _in_groups(stretches)]
+        ends = offsets_of(np.concatenate([ids.lengths for ids in encoded]))
+        first_stretches = offsets_of([len(own) - 1 for own in borders])
+        return Ragged(np.concatenate([ids.values for ids in encoded]), ends[first_stretches])
+
+    def with_offsets(self, texts: Sequence[str]) -> list[tuple[Array, Array]]:
+        """Each text's ids, and the `(start, stop)` characters of each."""
+        short = [text for text in texts if len(text) <= _STRETCH]
+        encodings = iter(self.backend.encode_batch(short, add_special_tokens=False))
+        return [_arrays(next(encodings)) if len(text) <= _STRETCH else self._long_with_offsets(text) for text in texts]
+
+    def find_cut(self, text: str, start: int) -> int | None:
+        """A place soon after `start` where the text may be cut with no change to its ids."""
+        for pattern in _CUT_PLACES:
+            for found in islice(pattern.finditer(text, start, start + _STRETCH // 2), _CUTS_TRIED):
+                if self._is_safe_cut(text, found.start()):
+                    return found.start()
+        return None
+
+    def _is_safe_cut(self, text: str, place: int) -> bool:
+        """The model never looks across the border of a word, and the steps before it look only a little way."""
+        left, right = text[max(place - _CONTEXT, 0) : place], text[place : place + _CONTEXT]
+        whole, before, after = (
+            self.backend.encode(own, add_special_tokens=False) for own in (left + right, left, right)
+        )
+        count = len(before.ids)
+        if whole.ids != before.ids + after.ids or not 0 < count < len(whole.ids):
+            return False
+        return bool(whole.word_ids[count - 1] != whole.word_ids[count])
+
+    def _borders(self, text: str) -> list[int]:
+        cuts = (self.find_cut(text, start) for start in range(_STRETCH, len(text), _STRETCH))
+        return [0, *(cut for cut in cuts if cut is not None), len(text)]
+
+    def _encode_whole(self, texts: Sequence[str]) -> Ragged:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return Ragged.from_lists([encoding.ids for encoding in encodings], np.uint32)
+
+    def _long_with_offsets(self, text: str) -> tuple[Array, Array]:
+        ids, offsets = [], []
+        for start, stop in pairwise(self._borders(text)):
+            own_ids, own_offsets = _arrays(self.backend.encode(text[start:stop], add_special_tokens=False))
+            ids.append(own_ids)
+            offsets.append(own_offsets + start)
+        return np.concatenate(ids), np.concatenate(offsets)
+
+
+def _arrays(encoding: Any) -> tuple[Array, Array]:
+    return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+
+def _in_groups(stretches: Iterator[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for stretch in stretches:
+        group.append(stretch)
+        size += len(stretch)
+        if size >= _STRETCH * _STRETCHES_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group

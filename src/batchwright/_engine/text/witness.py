@@ -1,0 +1,79 @@
+"""Checking a job against the user's own tokenizer, which the workers have only a copy of."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from batchwright._engine.core.errors import BatchwrightError, brief
+from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.text.checking import EngineMismatchError
+
+# A text, and the ids that were stored for it, less those that are put around every text.
+Specimen = tuple[str, list[int]]
+
+# The parent process checks all workers' specimens, so after a worker's first ones they are few.
+_FIRST_CHARACTERS, _LATER_CHARACTERS = 1 << 14, 1 << 11
+
+
+class Specimens:
+    """Collects some of the texts that a worker encodes."""
+
+    def __init__(self) -> None:
+        self._room = _FIRST_CHARACTERS
+        self._kept: list[Specimen] = []
+
+    def offer(self, texts: Sequence[str], ids: Ragged) -> None:
+        for index, text in enumerate(texts) if self._room > 0 else ():
+            if len(text) <= _FIRST_CHARACTERS:
+                self._kept.append((text, ids[index].tolist()))
+                self._room -= len(text) + 16
+                if self._room <= 0:
+                    return
+
+    def take(self) -> list[Specimen]:
+        """Those of one part of the job."""
+        kept, self._kept = self._kept, []
+        self._room = min(self._room, 0) + _LATER_CHARACTERS
+        return kept
+
+
+def check_specimens(tokenizer: Any, specimens: Sequence[Specimen], engine: str | None) -> None:
+    """`tokenizer` is the object that the user loaded: one of transformers, or of tokenizers."""
+    if not specimens:
+        return
+    with _settings_kept(getattr(tokenizer, "backend_tokenizer", tokenizer)):
+        expected = _encode(tokenizer, [text for text, _ in specimens])
+    for (text, stored), own in zip(specimens, expected, strict=True):
+        if stored == own:
+            continue
+        if engine == "fastokens":
+            raise EngineMismatchError(f"fastokens and the loaded tokenizer disagree on {brief(text)}")
+        raise BatchwrightError(
+            f"The loaded tokenizer gives {brief(own)} for {brief(text)}, and the copy of it that the workers run gives "
+            f"{brief(stored)}. It does something that its tokenizer.json does not say. "
+            "Tokenise with it yourself, and give records that hold input_ids."
+        )
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+        return list(tokenizer(texts, **options)["input_ids"])
+    return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+
+
+@contextmanager
+def _settings_kept(backend: Any) -> Iterator[None]:
+    """Switch off what a job never does. The tokenizer is the user's, and gets its settings back."""
+    truncation, padding, splits = backend.truncation, backend.padding, backend.encode_special_tokens
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = False
+    try:
+        yield
+    finally:
+        backend.encode_special_tokens = splits
+        if truncation:
+            backend.enable_truncation(**truncation)
+        if padding:
+            backend.enable_padding(**padding)
