@@ -67,7 +67,7 @@ def run():
 def mixtures():
     arrays = synthetic.documents(TOKENS // 700, 700)
     single = bw.pack(bw.open(FOLDER / "700"), LENGTH)
-    tokenizer = single.store.tokenizer_file
+    tokenizer = next((FOLDER / "700").glob("*/tokenizer.json"))
     sources = {}
     for number in range(100):
         records = [{"input_ids": ids} for ids in arrays[number::100]]

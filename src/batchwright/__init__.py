@@ -3,15 +3,15 @@
 from batchwright._engine.audit.packing_check import check_packing
 from batchwright._engine.audit.report import report
 from batchwright._engine.audit.terminal import show
-from batchwright._engine.core.dataset import Dataset
+from batchwright._engine.batch.masks import block_diagonal_mask
 from batchwright._engine.core.errors import BatchwrightError, BatchwrightWarning
 from batchwright._engine.loading.loader import Loader
-from batchwright._engine.loading.masks import block_diagonal_mask
-from batchwright._engine.order.shuffle import WindowedShuffle
-from batchwright._engine.packing.mixture import Mixture, mix
-from batchwright._engine.packing.packed import pack
-from batchwright._engine.packing.padded import pad
+from batchwright._engine.order.mixture import Mixture, mix
+from batchwright._engine.order.shuffle import BlockShuffle, WindowedShuffle
 from batchwright._engine.preparation.prepare import prepare
+from batchwright._engine.rows.dataset import Dataset
+from batchwright._engine.rows.packed import pack
+from batchwright._engine.rows.padded import pad
 from batchwright._engine.store.copying import copy
 from batchwright._engine.store.exporting import export
 from batchwright._engine.store.memory import from_tokens
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchwrightError",
     "BatchwrightWarning",
+    "BlockShuffle",
     "Dataset",
     "Loader",
     "Mixture",

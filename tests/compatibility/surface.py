@@ -12,9 +12,9 @@ import batchwright.cli
 
 LOCK = Path(__file__).with_name("api.json")
 MODULES = ["", ".calibration", ".glue", ".gradients", ".samples", ".seq2seq", ".trainer", ".transforms"]
-# These classes also have members that only the engine uses, and only functions construct them.
+# Only functions construct these classes, or they have members that are not ours to promise.
 DOCUMENTED = {
-    "Store": ["fingerprint", "lengths", "origin", "skipped", "verify"],
+    "Store": ["fingerprint", "lengths", "origin", "pad_id", "path", "skipped", "stats", "tokenizer", "verify"],
     "Dataset": ["describe", "fingerprint", "stats"],
     "Mixture": ["describe", "fingerprint", "stats"],
     "LoaderMixin": [],

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchwright as bw
-from batchwright._engine.packing import overflow as overflow_module
-from batchwright._engine.packing.best_fit import best_fit
+from batchwright._engine.rows import overflow as overflow_module
+from batchwright._engine.rows.best_fit import best_fit
 
 PAD = 7
 FIRST_ID = 10

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import write_jsonl
+from support.faults import data_files
 
 import batchwright as bw
-from batchwright._engine.loading.block import Block
 
 
 def numbered(count, first=1):
@@ -58,7 +58,9 @@ def test_each_epoch_is_shuffled_anew_and_set_epoch_returns_to_one():
     loader.set_epoch(0)
     assert rows(loader) == first
     run = bw.Loader(numbered(10), 4, steps=5)
-    assert rows(run) == rows(run) == first + second
+    assert rows(run) == first + second
+    with pytest.warns(bw.BatchwrightWarning, match="come again"):
+        assert rows(run) == first + second
 
 
 def test_peeking_and_indexing_lose_nothing_even_after_a_resume():
@@ -117,11 +119,10 @@ def test_length_stays_exact_after_the_batch_size_changes():
     assert rows([resumed[3], resumed[4]]) == rows(resumed) == rows(loader)[6:]
 
 
-def test_resuming_builds_no_earlier_batch(monkeypatch):
-    loader, built, build = bw.Loader(numbered(7), 2, steps=10**9 + 2), [], Block.build
-    monkeypatch.setattr(Block, "build", lambda *args: built.append(1) or build(*args))
-    loader.load_state_dict(loader.state_dict() | {"step": 10**9, "row": 2 * 10**9})
-    assert len(list(loader)) == len(built) == 2
+def test_resuming_builds_no_earlier_batch():
+    loader = bw.Loader(numbered(7), 2, steps=10**15 + 2)
+    loader.load_state_dict(loader.state_dict() | {"step": 10**15, "row": 2 * 10**15})
+    assert rows(loader) == rows([loader[-2], loader[-1]])
 
 
 @pytest.mark.parametrize(
@@ -203,13 +204,14 @@ def test_targets_are_counted_over_ranks_and_accumulation():
     assert bw.Loader(bw.pad(store), 4, rank=3, world_size=4).num_targets(0, count=5) == 10
 
 
-def test_prefetch_passes_errors_on_in_their_place(monkeypatch):
-    build, calls = Block.build, iter(range(100))
-    monkeypatch.setattr(Block, "build", lambda *args: build(*args) if next(calls) < 2 else 1 / 0)
-    loader, delivered = bw.Loader(numbered(10), 1, prefetch=4), []
-    with pytest.raises(ZeroDivisionError):
+def test_prefetch_passes_errors_on_in_their_place(tmp_path):
+    records = [{"input_ids": [number] * 100} for number in range(10)]
+    store = bw.prepare(records, tmp_path, tokenizer=None, part_bytes=1, workers=1, quiet=True)
+    (tmp_path / next(name for name in data_files(store)[::-1] if name.endswith(".bin"))).unlink()
+    loader, delivered = bw.Loader(bw.pad(store), 1, shuffle=False, prefetch=4), []
+    with pytest.raises(bw.BatchwrightError, match="Cannot map"):
         delivered.extend(loader)
-    assert len(delivered) == loader.state_dict()["step"] == 2
+    assert len(delivered) == loader.state_dict()["step"] == 9
     assert not prefetch_threads()
 
 
@@ -279,7 +281,8 @@ def test_a_peek_in_the_middle_of_a_run_leaves_the_state():
     for step, _ in enumerate(islice(loader, 50), 1):
         next(iter(loader))
         assert loader.state_dict()["step"] == step
-    list(islice(loader, 3))
+    with pytest.warns(bw.BatchwrightWarning, match=r"began at batch 0, but the run had reached batch 50.*seek"):
+        list(islice(loader, 3))
     assert loader.state_dict()["step"] == 3
 
 

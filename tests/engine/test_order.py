@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright import WindowedShuffle
-from batchwright._engine.order.permutation import make_key, permute
+from batchwright._engine.core.permutation import make_key, permute
 from batchwright._engine.order.schedule import Schedule, quotas_of
 from batchwright._engine.order.shuffle import rows_at
 

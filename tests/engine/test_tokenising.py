@@ -125,7 +125,6 @@ def test_added_tokens_past_uint16_widen_the_store(hub_tokenizer, tmp_path):
     tokenizer.add_tokens([AddedToken(f"<w{n}>", normalized=False) for n in range(15_400)])
     store = prepare(["a <w15399>"], tmp_path, tokenizer)
     assert documents(store) == [[64, 220, 50257 + 15399, 50256]]
-    assert store.dtypes["input_ids"] == np.int32
 
 
 def test_a_name_a_folder_and_a_tokenizer_json_agree(hub_tokenizer, tmp_path):

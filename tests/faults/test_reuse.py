@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from support import documents, texts
-from support.faults import finished_shards, litter, prepare, shards, write_corpus
+from support.faults import finished_shards, litter, manifest, prepare, shards, write_corpus
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import batchwright as bw
@@ -33,8 +33,8 @@ def test_only_the_parts_of_changed_files_are_redone(stopped):
     expected["b"] = write_corpus(source / "b.jsonl", 30, "B")
     store = prepare(source, out)
     assert texts(store) == expected["a"] + expected["b"] + expected["c"]
-    for shard in store.manifest.shards:
-        assert (shard.name in finished) == all(run.file.endswith("a.jsonl") for run in shard.runs)
+    for shard in manifest(store)["shards"]:
+        assert (shard["name"] in finished) == all(run["file"].endswith("a.jsonl") for run in shard["runs"])
     assert not litter(store)
 
 
@@ -187,7 +187,7 @@ def test_even_overwrite_leaves_a_foreign_folder_alone(tmp_path, name):
 
 def test_overwrite_keeps_the_users_files_and_follows_no_link(tmp_path):
     out, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
-    build = out / prepare([{"text": "old"}], out).manifest.folder
+    build = out / manifest(prepare([{"text": "old"}], out))["folder"]
     (out / "notes.md").write_text("mine")
     shutil.move(build, elsewhere)
     (elsewhere / "job.json").write_text("mine")

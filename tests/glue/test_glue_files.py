@@ -136,4 +136,4 @@ def test_strict_does_not_look_past_a_bad_line(words):
 def test_a_spreadsheets_total_is_a_bad_record(row, reason):
     write("STS-B/dev.tsv", *DOWNLOADS["STS-B"][:2], row)
     with pytest.raises(bw.BatchwrightError, match=f"dev.tsv:3: .*{reason}"):
-        glue.load_glue_dataset("stsb")
+        glue.load_glue_local("stsb")

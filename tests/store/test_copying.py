@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import pytest
 from support import documents, run_cli, run_python, texts
-from support.faults import litter, prepare, write_corpus
+from support.faults import data_files, litter, prepare, write_corpus
 from support.s3 import s3_server
 
 import batchwright as bw
@@ -54,7 +54,7 @@ def store(tmp_path):
 
 
 def token_file(store):
-    return next(name for name in store.manifest.all_files() if name.endswith("input_ids.bin"))
+    return next(name for name in data_files(store) if name.endswith("input_ids.bin"))
 
 
 def flip(path):
@@ -65,7 +65,7 @@ def flip(path):
 def test_round_trip_with_the_manifest_last(store, url, options, requests):
     bw.copy(store, url, storage_options=options)
     *files, last = requests("PUT")
-    assert (sorted(files), last) == (sorted(store.manifest.all_files()), "manifest.json")
+    assert (sorted(files), last) == (sorted(data_files(store)), "manifest.json")
     remote = bw.open(url + "/", storage_options=options)
     remote.verify()
     assert (remote.fingerprint, remote.stats, texts(remote)) == (store.fingerprint, store.stats, texts(store))
@@ -80,7 +80,7 @@ def test_ranks_share_one_download(store, url, options, requests):
     script = f"import batchwright as bw; print(bw.open({url!r}, storage_options={options}).fingerprint)"
     with ThreadPoolExecutor() as threads:
         assert set(threads.map(lambda _: run_python("-c", script).stdout.strip(), range(3))) == {store.fingerprint}
-    assert sorted(requests("GET")) == sorted([*store.manifest.all_files(), *["manifest.json"] * 3])
+    assert sorted(requests("GET")) == sorted([*data_files(store), *["manifest.json"] * 3])
 
 
 @pytest.mark.parametrize("harm", [flip, os.unlink, lambda path: os.truncate(path, 2)])
@@ -109,7 +109,7 @@ def test_a_damaged_object_never_enters_the_cache_and_overwrite_repairs_it(store,
 
 
 def test_damage_is_not_uploaded_and_the_copy_resumes(store, url, options, requests):
-    last = [name for name in store.manifest.all_files() if name.endswith(".bin")][-1]
+    last = [name for name in data_files(store) if name.endswith(".bin")][-1]
     flip(store.path / last)
     with pytest.raises(bw.BatchwrightError, match="does not match its checksum"):
         bw.copy(store, url, storage_options=options)
@@ -118,7 +118,7 @@ def test_damage_is_not_uploaded_and_the_copy_resumes(store, url, options, reques
         bw.open(url, storage_options=options)
     flip(store.path / last)
     bw.copy(store, url, storage_options=options)
-    assert sent and sorted(sent + requests("PUT")) == sorted([*store.manifest.all_files(), "manifest.json"])
+    assert sent and sorted(sent + requests("PUT")) == sorted([*data_files(store), "manifest.json"])
     bw.copy(store, url, storage_options=options)
     assert requests("PUT") == []
 
@@ -133,7 +133,7 @@ def test_a_replaced_store_is_not_read_from_the_cache(store, url, options, s3):
     new = bw.open(url, storage_options=options)
     assert (documents(new), texts(old)) == ([[1, 2]], texts(store))
     left = {path.partition("/web/")[2] for path in s3.find(url)}
-    assert left == {"README.md", "manifest.json", *new.manifest.all_files()}
+    assert left == {"README.md", "manifest.json", *data_files(new)}
 
 
 def test_mistaken_places(store, url, options, s3):

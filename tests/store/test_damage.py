@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import documents, run_cli
-from support.faults import prepare, write_corpus
+from support.faults import data_files, prepare, write_corpus
 from support.json_trees import mutated
 
 import batchwright as bw
@@ -52,7 +52,7 @@ def use(store):
 
 @pytest.mark.parametrize("change", ["shorter", "longer", "missing", "folder"])
 def test_a_file_of_the_wrong_size_fails_at_open(store, change):
-    for name in store.manifest.all_files():
+    for name in data_files(store):
         path = store.path / name
         content = path.read_bytes()
         path.unlink()
@@ -67,7 +67,7 @@ def test_a_file_of_the_wrong_size_fails_at_open(store, change):
 
 
 def test_any_flipped_byte_fails_at_verify_and_never_as_another_error(store):
-    for name in store.manifest.all_files():
+    for name in data_files(store):
         path = store.path / name
         content = path.read_bytes()
         for place in range(0, len(content), 3 if name.endswith("offsets") else 47):
@@ -105,7 +105,7 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(store, field, name):
     elif field == "shard":
         tree["shards"][0]["name"] = name
     elif field == "column":
-        tree["columns"][name] = "bool"
+        tree["contents"]["tracks"][0]["columns"][name] = "bool"
     else:
         (tree if field == "file" else tree["shards"][0])["files"][name] = entry
     write_manifest(store.path, tree)
@@ -137,8 +137,8 @@ def test_a_pipe_does_not_hang_open(store, pattern):
 
 
 def test_a_later_format_asks_for_an_upgrade(store):
-    write_manifest(store.path, json.loads((store.path / "manifest.json").read_bytes()) | {"version": 2})
-    with pytest.raises(bw.BatchwrightError, match=r"version 2.*Upgrade"):
+    write_manifest(store.path, json.loads((store.path / "manifest.json").read_bytes()) | {"version": 3})
+    with pytest.raises(bw.BatchwrightError, match=r"version 3.*Upgrade"):
         bw.open(store.path)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import documents
-from support.faults import prepare, write_corpus
+from support.faults import manifest, prepare, write_corpus
 from support.json_trees import VALUES, mutated
 
 import batchwright as bw
@@ -23,23 +24,39 @@ def sha256(tree):
     return hashlib.sha256(json.dumps(tree, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+def hashes_in(content):
+    return np.frombuffer(content, "<u8").reshape(-1, 2).tolist()
+
+
+def test_any_block_of_a_file_can_be_verified_on_its_own(tmp_path):
+    write_corpus(tmp_path / "in.jsonl", 30_000)
+    store = prepare(tmp_path / "in.jsonl", tmp_path / "out", part_bytes=None)
+    [shard] = manifest(store)["shards"]
+    stem, expected = store.path / manifest(store)["folder"] / shard["name"], []
+    for suffix in sorted(shard["files"].keys() - {"sums"}):
+        content = Path(f"{stem}.{suffix}").read_bytes()
+        for block, start in enumerate(range(0, len(content), 1024)):
+            expected.append(xxhash.xxh3_64_intdigest(content[start : start + 1024], block) % 2**32)
+    assert np.fromfile(f"{stem}.sums", "<u4").tolist() == expected
+
+
 def test_files_are_as_documented(tmp_path):
     expected = write_corpus(tmp_path / "in.jsonl", 20)
     out = prepare(tmp_path / "in.jsonl", tmp_path / "out").path
-    manifest = json.loads((out / "manifest.json").read_bytes())
-    assert manifest.pop("checksum") == sha256(manifest)
-    assert (manifest["format"], manifest["version"]) == ("batchwright-store", 1)
-    assert manifest["columns"] == {"input_ids": "uint16"}
+    tree = json.loads((out / "manifest.json").read_bytes())
+    assert tree.pop("checksum") == sha256(tree)
+    assert (tree["format"], tree["version"]) == ("batchwright-store", 2)
+    assert tree["contents"]["tracks"] == [{"name": "", "columns": {"input_ids": "uint16"}}]
     found, lines = [], []
-    for shard in manifest["shards"]:
-        files = {
-            suffix: (out / manifest["folder"] / f"{shard['name']}.{suffix}").read_bytes() for suffix in shard["files"]
-        }
+    for shard in tree["shards"]:
+        files = {suffix: (out / tree["folder"] / f"{shard['name']}.{suffix}").read_bytes() for suffix in shard["files"]}
         for suffix, content in files.items():
             assert shard["files"][suffix] == {"size": len(content), "checksum": xxhash.xxh3_128_hexdigest(content)}
         ids, offsets = np.frombuffer(files["input_ids.bin"], "<u2"), np.frombuffer(files["offsets"], "<i8")
         found += [bytes(document[:-1].tolist()).decode() for document in np.split(ids, offsets[1:-1])]
         lines += (np.frombuffer(files["records"], "<i8") + shard["runs"][0]["base"]).tolist()
+        for document, (high, low) in zip(np.split(ids, offsets[1:-1]), hashes_in(files["hashes"]), strict=True):
+            assert xxhash.xxh3_128_intdigest(document.astype("<i4").tobytes()) == high << 64 | low
     assert (found, lines) == (expected, list(range(1, 21)))
 
 
@@ -56,7 +73,7 @@ def test_the_fingerprint_is_as_documented():
 def test_the_fingerprint_follows_the_documents_and_not_the_shards(tmp_path):
     write_corpus(tmp_path / "in.jsonl", 20)
     stores = [prepare(tmp_path / "in.jsonl", tmp_path / str(size), part_bytes=size) for size in (50, 200, 9999)]
-    assert len({len(store.manifest.shards) for store in stores}) == 3
+    assert len({len(manifest(store)["shards"]) for store in stores}) == 3
     assert {store.fingerprint for store in stores} == {bw.from_tokens(documents(stores[0])).fingerprint}
     others = ([[1, 2], [3]], [[1], [2, 3]], [[3], [1, 2]], [[1, 2], [3], []], [[1, 2, 3]])
     assert len({bw.from_tokens(ids).fingerprint for ids in others}) == len(others)
@@ -77,7 +94,7 @@ def test_the_loader_state_is_as_documented():
     loader = make_loader(7)
     next(iter(loader))
     assert loader.state_dict() == {
-        "version": 1,
+        "version": 2,
         "data": loader.data.fingerprint,
         "seed": 0,
         "shuffle": {"block_rows": 2, "window_blocks": 2},
@@ -86,6 +103,7 @@ def test_the_loader_state_is_as_documented():
         "epoch": 0,
         "step": 1,
         "row": 2,
+        "row_offset": 0,
     }
 
 

@@ -186,9 +186,10 @@ def test_a_fuzzed_index_covers_every_token_or_is_refused(tmp_path_factory, data)
 
 RANK_SCRIPT = """
 import sys, batchwright as bw
-from batchwright._engine.store.store import Store
-read = Store._hash_documents
-Store._hash_documents = lambda store: print("read") or read(store)
+def note_saving(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("-fingerprint"):
+        print("read")
+sys.addaudithook(note_saving)
 print(bw.open(sys.argv[1]).fingerprint)
 """
 
@@ -211,7 +212,7 @@ def test_one_rank_reads_a_large_pair_for_its_fingerprint_and_an_edit_is_noticed(
 def test_a_pair_outlives_its_cache(tmp_path, monkeypatch, cache):
     monkeypatch.setattr(megatron, "_CACHE_ABOVE_BYTES", 0)
     expected = bw.open(write_pair(tmp_path / "pair")).fingerprint
-    saved = list(Path(os.environ["BATCHWRIGHT_CACHE"]).glob("megatron/*/[of]*"))
+    saved = list(Path(os.environ["BATCHWRIGHT_CACHE"]).glob("megatron/*/[of]*[!m]?"))
     assert len(saved) == 2
     for path in saved:
         path.write_bytes(b"")

@@ -6,19 +6,20 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from support import documents, run_python
-from support.faults import namespace, prepare, write_corpus
+from support.faults import manifest, namespace, prepare, write_corpus
 from support.sparse import BUILD, write_sparse_store
 
 import batchwright as bw
-from batchwright._engine.packing import plan
+from batchwright._engine.io import saved_arrays
+from batchwright._engine.rows import plan
 from batchwright._engine.store import shards
-from batchwright._engine.store.saved_arrays import load_arrays, save_arrays
 
 
 @pytest.fixture
@@ -36,12 +37,16 @@ def large(tmp_path_factory):
     return write_sparse_store(tmp_path_factory.mktemp("large"), np.array_split(lengths, 3))
 
 
-def rows(data):
-    return [batch["input_ids"].tolist() for batch in bw.Loader(data, 4)]
+def rows(data, size=4):
+    return [batch["input_ids"].tolist() for batch in bw.Loader(data, size)]
+
+
+def plans_folder(store):
+    return store.path / manifest(store)["folder"] / "plans"
 
 
 def plans(store):
-    return list(store.plans_folder.glob("[!.]*"))
+    return list(plans_folder(store).glob("[!.]*"))
 
 
 def test_a_saved_plan_is_the_plan_in_memory_and_is_made_once(store, monkeypatch):
@@ -83,7 +88,7 @@ def test_a_killed_writers_remains_are_removed(store):
 
 def test_plans_follow_no_link_out_of_the_store(store, tmp_path):
     (tmp_path / "elsewhere").mkdir()
-    store.plans_folder.symlink_to(tmp_path / "elsewhere")
+    plans_folder(store).symlink_to(tmp_path / "elsewhere")
     assert rows(bw.pack(store, 30))
     assert not list((tmp_path / "elsewhere").iterdir())
 
@@ -92,15 +97,16 @@ def test_a_pickled_dataset_finds_its_plan_or_makes_it_again(store):
     data = bw.pack(store, 30)
     expected, pickled = rows(data), pickle.dumps(data)
     assert len(pickled) < 1200
-    shutil.rmtree(store.plans_folder)
+    shutil.rmtree(plans_folder(store))
     assert rows(pickle.loads(pickled)) == expected
 
 
 RANK_SCRIPT = """
 import sys, batchwright as bw
-from batchwright._engine.packing import plan
-groups = plan._plan_groups
-plan._plan_groups = lambda *given: print("planned") or groups(*given)
+def note_planning(event, arguments):
+    if event == "os.mkdir" and str(arguments[0]).endswith(".partial"):
+        print("planned")
+sys.addaudithook(note_planning)
 store = bw.open(sys.argv[1])
 print(",".join(str(piece["document"]) for piece in bw.Loader(bw.pack(store, 2048), 8).explain(1000)))
 """
@@ -113,21 +119,38 @@ def test_of_racing_ranks_one_plans(large):
     assert len(words) == 5 and len(set(words)) == 2
 
 
-def test_racing_writers_need_no_lock(tmp_path):
+def test_racing_writers_need_no_lock(tmp_path, monkeypatch):
     """Some network file systems lock only within one machine."""
+    monkeypatch.setattr(saved_arrays, "file_lock", lambda path: nullcontext())
 
     def overtaken():
         yield {"a": np.arange(3)}
-        save_arrays(tmp_path / "plan", [{"a": np.arange(3)}])
+        saved_arrays.SavedArrays([tmp_path / "plan"], ["a"], lambda: [{"a": np.arange(3)}])
 
-    save_arrays(tmp_path / "plan", overtaken())
-    assert load_arrays(tmp_path / "plan")["a"].tolist() == [0, 1, 2]
+    assert saved_arrays.SavedArrays([tmp_path / "plan"], ["a"], overtaken).whole("a").tolist() == [0, 1, 2]
     assert list(tmp_path.iterdir()) == [tmp_path / "plan"]
+
+
+@pytest.mark.parametrize("name", ["shared_documents", "shared_offsets", "long_documents", "long_offsets"])
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_zeroed_page_of_a_plan_is_noticed_before_a_wrong_batch(tmp_path, monkeypatch, name, is_released):
+    monkeypatch.setattr(plan, "SAVE_ABOVE_DOCUMENTS", 0)
+    bw.copy(bw.from_tokens([[n] * (1 + n % 23) for n in range(6000)]), tmp_path)
+    expected = rows(bw.pack(store := bw.open(tmp_path), 16), 64)
+    [folder] = plans(store)
+    with (folder / name).open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(4096))
+    for sums in folder.glob("*.sums") if is_released else ():
+        sums.unlink()
+    with nullcontext() if is_released else pytest.warns(bw.BatchwrightWarning, match="damaged, and is made again"):
+        assert rows(bw.pack(store, 16), 64) == expected
+    store.verify()
 
 
 READ_ONLY_SCRIPT = """
 import os, batchwright as bw
-from batchwright._engine.packing import plan
+from batchwright._engine.rows import plan
 plan.SAVE_ABOVE_DOCUMENTS = 0
 assert not os.access("store", os.W_OK)
 store = bw.prepare("in.jsonl", "store", tokenizer="bytes")
@@ -141,7 +164,7 @@ def test_a_read_only_store(store, tmp_path, cache):
     # Root ignores permissions, except in a user namespace.
     if (sandbox := namespace("--user") if os.geteuid() == 0 else []) is None:
         pytest.skip("needs a user whom permissions bind")
-    folders = [store.path, store.path / store.manifest.folder]
+    folders = [store.path, store.path / manifest(store)["folder"]]
     (folders[1] / "job.json").touch()  # As if tidying had been cut short.
     try:
         for folder in folders:
@@ -196,8 +219,7 @@ def test_offsets_past_32_bits(tmp_path, method):
     assert store[3]["input_ids"].tolist() == [6, 7, 8, 9]
     data = bw.pad(store, length, overflow="split") if method == "pad" else bw.pack(store, length, method=method)
     assert data.stats["tokens"] == 2**32 + 2**20 + 4
-    pieces = data.locate(np.arange(len(data)))
-    row = np.arange(len(data)).repeat(pieces.counts)[pieces.documents == 3].item()
+    [row] = [own["row"] for own in bw.Loader(data, len(data), shuffle=False).explain(0) if own["document"] == 3]
     ids = bw.Loader(data, 1, shuffle=False)[row]["input_ids"]
     assert ids[ids > 0].tolist() == [6, 7, 8, 9]
 

@@ -42,14 +42,24 @@ def finished_shards(out):
     return {json.loads(path.read_bytes())["shard"]["name"] for path in Path(out).glob("build-*/*.receipt")}
 
 
+def manifest(store):
+    return json.loads((store.path / "manifest.json").read_bytes())
+
+
+def data_files(store):
+    """By their paths within the store."""
+    tree = manifest(store)
+    names = [*tree["files"], *(f"{shard['name']}.{suffix}" for shard in tree["shards"] for suffix in shard["files"])]
+    return [f"{tree['folder']}/{name}" for name in names]
+
+
 def shards(store):
-    return {shard.name for shard in store.manifest.shards}
+    return {shard["name"] for shard in manifest(store)["shards"]}
 
 
 def litter(store):
     """What lies in a store's folder without being part of it."""
-    build = store.manifest.folder
-    own = {"manifest.json", ".batchwright.lock", build, *store.manifest.all_files()}
+    own = {"manifest.json", ".batchwright.lock", manifest(store)["folder"], *data_files(store)}
     return {str(path.relative_to(store.path)) for path in store.path.rglob("*")} - own
 
 

@@ -7,7 +7,6 @@ from support import GPT2
 from support.models import loss_alone, random_store, tiny_model, weights
 
 import batchwright as bw
-from batchwright._engine.loading.block import Block
 from batchwright.trainer import LoaderMixin, Trainer
 
 STORE = random_store(40, masked=True)
@@ -24,13 +23,17 @@ def trainer(folder, train, evaluated=None, compute_metrics=None, **settings):
 
 
 @pytest.mark.parametrize(("options", "step", "rest"), [({}, 3, 5), ({}, 4, 3), ({"steps": 12}, 4, 4)])
-def test_resume_builds_only_the_rest_and_ends_with_the_same_weights(options, step, rest, tmp_path, monkeypatch):
+def test_resume_builds_only_the_rest_and_ends_with_the_same_weights(options, step, rest, tmp_path):
     settings = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
     unbroken = trainer(tmp_path, loader(3, **options), **settings)
     assert unbroken.train().global_step == 6
-    built, build = [], Block.build
-    monkeypatch.setattr(Block, "build", lambda *args: built.append(1) or build(*args))
-    resumed = trainer(tmp_path, loader(3, **options), **settings)
+    built = []
+
+    class Watched(bw.Loader):
+        def __iter__(self):
+            return (built.append(batch) or batch for batch in super().__iter__())
+
+    resumed = trainer(tmp_path, Watched(bw.pack(STORE, 16), 3, format="transformers", **options), **settings)
     resumed.train(str(tmp_path / f"checkpoint-{step}"))
     assert len(built) == rest
     assert torch.equal(weights(resumed.model), weights(unbroken.model))

@@ -11,7 +11,7 @@ from support import documents, texts
 import batchwright as bw
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.readers import array_records
-from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Source, Span
+from batchwright._engine.readers.model import BATCH_BYTES, InputFile, ReadOptions, Span
 from batchwright._engine.readers.tf_example import example_class
 from batchwright.transforms import ParseTokenizedArrayRecords
 
@@ -114,7 +114,7 @@ def test_spans_cover_the_file_in_bounded_batches_and_agree_on_its_type(tmp_path,
     # The later records alone would pass for tokens.
     records = ["x" * 30_000] * 100 + ["a\0\0\0"] * 100
     path = write(tmp_path / "a.array_record", records, options)
-    source = Source(str(path), path.stat().st_size, "", "arrayrecord", None)
+    source = InputFile(str(path), path.stat().st_size, "", "arrayrecord", None)
     spans = array_records.split(source, source.size // 4, ReadOptions())
     assert len(spans) >= 4
     assert sum(span.size for span in spans) == source.size

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from batchwright._engine.core.checks import check_choice
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright.calibration._probing import (
     Batches,

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from batchwright._engine.audit.modes import evaluating
 from batchwright._engine.core.errors import ArgumentError, brief, warn
-from batchwright._engine.core.modes import evaluating
 from batchwright.calibration._sets import TOKEN_MASK, CalibrationSet
 
 Batches = CalibrationSet | Iterable[Mapping[str, Any]]

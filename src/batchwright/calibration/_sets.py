@@ -8,7 +8,7 @@ import torch
 
 from batchwright._engine.collate.padding import pad_flat, real_mask
 from batchwright._engine.core.checks import check_integer
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array, Ragged
 

@@ -6,9 +6,9 @@ import typer
 from typer import Option
 
 import batchwright
-from batchwright._engine.preparation.schemas.base import SchemaName, Supervise
 from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import MAX_RECORD_BYTES, InputFormat, Quoting, RecordType, TextSplit
+from batchwright._engine.schemas.base import SchemaName, Supervise
 from batchwright._engine.text.encoder import SpecialTokens
 from batchwright.cli.options import StorageOptions, parse_pairs, parse_storage_options
 

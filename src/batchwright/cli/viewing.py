@@ -9,7 +9,7 @@ from typer import Option
 
 import batchwright
 from batchwright._engine.core.errors import printable
-from batchwright._engine.packing.overflow import Keep, OverflowChoice
+from batchwright._engine.rows.overflow import Keep, OverflowChoice
 from batchwright.cli.options import StorageOptions, StoreArgument, open_store
 
 

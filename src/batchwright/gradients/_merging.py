@@ -7,7 +7,7 @@ import torch
 
 from batchwright._engine.collate.padding import pad_sequences
 from batchwright._engine.collate.stacking import stack_tensors
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, brief
 
 SIDES = ("factual", "alternative")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from batchwright._engine.core.checks import check_choice, check_integer
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, InputError, brief, counted, warn
 from batchwright.gradients._edits import Marked, Swaps, mark_differences
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright.gradients._inputs import without_labels
 
 # These classes are their base model, then the named modules on each position alone, then a mean cross entropy.

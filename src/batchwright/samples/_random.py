@@ -9,7 +9,7 @@ import torch
 
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError
-from batchwright._engine.order.permutation import derive_keys, make_key
+from batchwright._engine.core.permutation import derive_keys, make_key
 from batchwright.samples._configs import Axis, InputConfig, axes_of, checked_axes, kwarg_names
 from batchwright.samples._datasets import DynamicShapeDataset
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from batchwright._engine.collate.segmenting import infer_segments
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, warn
 
 

@@ -12,8 +12,9 @@ from batchwright._engine.collate.padding import pad_flat, padded_width, real_mas
 from batchwright._engine.collate.stacking import stack_tensors
 from batchwright._engine.collate.truncation import Truncated, cut
 from batchwright._engine.core.checks import check_choice, check_integer
-from batchwright._engine.core.dataset import IGNORE, Side
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, brief, counted, warn
+from batchwright._engine.core.rows import Side
 from batchwright.seq2seq._causal import make_causal, warn_if_causal
 from batchwright.seq2seq._columns import check_fill, check_whole, join, lengths_of
 

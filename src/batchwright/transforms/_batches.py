@@ -12,7 +12,7 @@ import numpy as np
 from batchwright._engine.collate.padding import is_tensor
 from batchwright._engine.collate.segmenting import segment_starts
 from batchwright._engine.collate.shifting import shift
-from batchwright._engine.core.dataset import IGNORE
+from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, brief
 
 # A NumPy or JAX array, or whatever a `jax.tree.map` put in its place.

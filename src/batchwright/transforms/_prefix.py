@@ -9,9 +9,9 @@ import numpy as np
 from batchwright._engine.collate.padding import pad_flat, real_mask
 from batchwright._engine.collate.truncation import Truncated
 from batchwright._engine.core.checks import check_integer
-from batchwright._engine.core.dataset import Side
 from batchwright._engine.core.errors import ArgumentError, counted
 from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.core.rows import Side
 from batchwright.transforms._base import Data, Transform, get
 from batchwright.transforms._tokenizing import as_texts, encode, prime
 

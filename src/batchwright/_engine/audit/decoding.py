@@ -1,4 +1,4 @@
-"""Documents and rows as runs of text, marked by what the model is trained on. The terminal and the page share it."""
+"""Documents and rows as phrases of text, marked by what the model is trained on. The terminal and the page share it."""
 
 import codecs
 from collections.abc import Iterator
@@ -9,17 +9,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwright._engine.core.dataset import IGNORE, Dataset, Origin
+from batchwright._engine.batch.causal import target_mask
+from batchwright._engine.core.contents import IDS, IGNORE, LOSS_MASK, Track
+from batchwright._engine.core.documents import Origin
 from batchwright._engine.core.errors import BatchIndexError
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.loading.loader import Loader
-from batchwright._engine.store.store import Store
+from batchwright._engine.rows.dataset import Dataset, rows_of
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.text.load import unknown_id
 from batchwright._engine.text.spec import BYTES
 
 
 @dataclass(frozen=True, slots=True)
-class TextRun:
+class Phrase:
     """`omitted` tokens, where it is not 0, stand in place of text."""
 
     text: str
@@ -34,7 +38,7 @@ class SegmentView:
     origin: Origin
     tokens: int
     targets: int
-    runs: list[TextRun]
+    phrases: list[Phrase]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,25 +53,26 @@ class Decoder:
 
     def __init__(self, store: Store, max_tokens: int | None = None) -> None:
         self._store, self._max_tokens = store, max_tokens
-        self._is_bytes = store.vocabulary_hash == BYTES.vocabulary_hash
+        documents = documents_of(store)
+        self._tracks = documents.contents.tracks
+        self._is_bytes = bool(store.tokenizer and store.tokenizer.vocabulary_hash == BYTES.vocabulary_hash)
         self._backend: Any = None
         self.unknown_id: int | None = None
         self.control_tokens = {256: "<eos>", 257: "<pad>"} if self._is_bytes else {}
-        if store.tokenizer_file is not None:
+        if documents.tokenizer_file is not None:
             from tokenizers import Tokenizer
 
-            self._backend = Tokenizer.from_file(str(store.tokenizer_file))
+            self._backend = Tokenizer.from_file(str(documents.tokenizer_file))
             added = self._backend.get_added_tokens_decoder().items()
             self.control_tokens = {number: token.content for number, token in added if token.special}
-            self.unknown_id = _unknown_id(store)
+            self.unknown_id = _unknown_id(documents)
 
     def document(self, index: int) -> RowView:
         document, segments = self._store[index], []
-        for prefix in self._store.prefixes:
-            ids = document[f"{prefix}input_ids"]
-            targets = document.get(f"{prefix}loss_mask", np.ones(len(ids), bool))
-            targets[:1] = False  # Nothing comes before a first token to predict it from.
-            segments.append(self._segment(index % len(self._store), prefix, ids, targets))
+        for track in self._tracks:
+            ids = document[track.key(IDS)]
+            targets = target_mask(np.array([0, len(ids)]), document.get(track.key(LOSS_MASK)))
+            segments.append(self._segment(index % len(self._store), track, ids, targets))
         return RowView(segments)
 
     def row(self, data: Dataset, index: int) -> RowView:
@@ -76,36 +81,36 @@ class Decoder:
             raise BatchIndexError(f"There is no row {index}: the data has {len(data):,}, numbered from 0.")
         loader = Loader(data, 1, shuffle=False, rank=0, world_size=1)
         batch, places, segments = loader[index], loader.explain(index), []
-        for prefix in self._store.prefixes:
-            ids, labels, numbers = (batch[prefix + key][0] for key in ("input_ids", "labels", "segment_ids"))
+        for track in self._tracks:
+            ids, labels, numbers = (batch[track.key(name)][0] for name in (IDS, "labels", "segment_ids"))
             for number, place in enumerate(places, 1):
                 own = numbers == number
-                segments.append(self._segment(place["document"], prefix, ids[own], labels[own] != IGNORE))
+                segments.append(self._segment(place["document"], track, ids[own], labels[own] != IGNORE))
         padding = int(np.count_nonzero(numbers == 0))
-        return RowView(segments, padding, 0) if data.shape.side == "left" else RowView(segments, 0, padding)
+        return RowView(segments, padding, 0) if rows_of(data).shape.side == "left" else RowView(segments, 0, padding)
 
-    def _segment(self, document: int, prefix: str, ids: Array, targets: Array) -> SegmentView:
+    def _segment(self, document: int, track: Track, ids: Array, targets: Array) -> SegmentView:
         limit = self._max_tokens
         if limit is None or len(ids) <= limit:
-            runs = self._runs(ids, targets)
+            phrases = self._phrases(ids, targets)
         else:
             # Both ends stay, since that is where masks and EOS go wrong.
             head, tail = limit // 2, len(ids) - (limit - limit // 2)
-            gap = TextRun("", omitted=tail - head)
-            runs = [*self._runs(ids[:head], targets[:head]), gap, *self._runs(ids[tail:], targets[tail:])]
-        title = f"document {document} {prefix.rstrip('_')}".rstrip()
-        return SegmentView(title, self._store.origin(document), len(ids), int(targets.sum()), runs)
+            gap = Phrase("", omitted=tail - head)
+            phrases = [*self._phrases(ids[:head], targets[:head]), gap, *self._phrases(ids[tail:], targets[tail:])]
+        title = f"document {document} {track.name}".rstrip()
+        return SegmentView(title, self._store.origin(document), len(ids), int(targets.sum()), phrases)
 
-    def _runs(self, ids: Array, targets: Array) -> list[TextRun]:
+    def _phrases(self, ids: Array, targets: Array) -> list[Phrase]:
         numbers: list[int] = ids.tolist()
-        runs = []
+        phrases = []
         tokens = zip(self._texts(numbers), targets.tolist(), numbers, strict=True)
         for (target, control), group in groupby(tokens, lambda token: (token[1], token[2] in self.control_tokens)):
             if control:
-                runs += [TextRun(self.control_tokens[number], target, True) for _, _, number in group]
+                phrases += [Phrase(self.control_tokens[number], target, True) for _, _, number in group]
             else:
-                runs.append(TextRun("".join(text for text, _, _ in group), target))
-        return runs
+                phrases.append(Phrase("".join(text for text, _, _ in group), target))
+        return phrases
 
     def _texts(self, ids: list[int]) -> Iterator[str]:
         """Each token's text. A character of several tokens belongs to its last."""
@@ -120,7 +125,7 @@ class Decoder:
         return (f"{' ' * (place > 0)}{number}" for place, number in enumerate(ids))
 
 
-def _unknown_id(store: Store) -> int | None:
+def _unknown_id(store: StoredDocuments) -> int | None:
     assert store.tokenizer and store.tokenizer_file
     unknown = unknown_id(msgspec.json.decode(store.tokenizer_file.read_bytes()))
     return None if unknown in (store.tokenizer.eos_id, store.tokenizer.bos_id) else unknown

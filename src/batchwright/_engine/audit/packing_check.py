@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from batchwright._engine.audit.model_fit import check_model_fits
+from batchwright._engine.audit.modes import evaluating
 from batchwright._engine.core.checks import check_integer, require
+from batchwright._engine.core.contents import IDS
 from batchwright._engine.core.errors import ArgumentError, brief
-from batchwright._engine.core.modes import evaluating
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.loading.loader import Loader
-from batchwright._engine.packing.packed import pack
-from batchwright._engine.packing.padded import pad
+from batchwright._engine.order.stream import RowStream
+from batchwright._engine.rows.packed import pack
+from batchwright._engine.rows.padded import pad
 from batchwright._engine.store.memory import from_tokens
 
 _SEGMENTS = 5
@@ -46,6 +49,7 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
         raise ArgumentError(f"loader is {brief(loader)}; give a Loader.")
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model is {brief(model)}; give a torch module.")
+    check_model_fits(model)
     device = next(model.parameters(), torch.empty(0)).device
     segment_ids, batch = _probe(loader, check_integer("max_tokens", max_tokens, 2), device)
     with evaluating(model), torch.no_grad():
@@ -55,17 +59,20 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
 def _probe(loader: Loader, max_tokens: int, device: Any) -> tuple[Array, dict[str, Any]]:
     """A small batch of the loader's own documents, cut so that rows are shared and padded."""
     rows = Loader(loader.data, _SEGMENTS, seed=loader.seed, steps=1, rank=0, world_size=1)[0]
-    prefix = "" if "input_ids" in rows else "chosen_"
-    pairs = zip(rows[f"{prefix}input_ids"], rows[f"{prefix}segment_ids"], strict=True)
+    stream = RowStream(loader.data, loader.seed, shuffle=False)
+    track, shape = stream.tracks[0], stream.shape
+    pairs = zip(rows[track.key(IDS)], rows[track.key("segment_ids")], strict=True)
     found = [ids[segments == number] for ids, segments in pairs for number in range(1, segments.max() + 1)]
-    dataset = next(iter(getattr(loader.data, "datasets", {"": loader.data}).values()))
-    shape, width = dataset.shape, min(dataset.shape.length or max_tokens, max_tokens)
+    width = min(shape.length or max_tokens, max_tokens)
     longest_first = islice(cycle(sorted(found, key=len, reverse=True)), _SEGMENTS)
     documents = [ids[: max(1, width // (2 + index))] for index, ids in enumerate(longest_first)]
-    if not shape.packed:
+    if shape.packed:
+        # At least two rows: on one, FlashAttention finds the documents from their positions, whatever else it is told.
+        width = min(width, sum(map(len, documents)) - 1)
+        data = pack(from_tokens(documents, pad_id=stream.pad_id), width)
+    else:
         documents = [documents[0], documents[1][: max(1, len(documents[0]) // 2)]]
-    store = from_tokens(documents, pad_id=dataset.store.pad_id)
-    data = pack(store, width) if shape.packed else pad(store, side=shape.side)
+        data = pad(from_tokens(documents, pad_id=stream.pad_id), side=shape.side)
     options: dict[str, Any] = {"shuffle": False, "rank": 0, "world_size": 1, "first_position": loader.first_position}
     batch = Loader(data, len(data), format="transformers", device=device, **options)[0]
     del batch["labels"], batch["num_items_in_batch"]

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from batchwright._engine.batch.causal import target_mask
+from batchwright._engine.core.contents import IDS, LOSS_MASK
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.permutation import make_key, permute
 from batchwright._engine.core.ragged import Array, Ragged
-from batchwright._engine.order.permutation import make_key, permute
-from batchwright._engine.packing.best_fit import best_fit
-from batchwright._engine.packing.overflow import groups
-from batchwright._engine.store.store import Store
+from batchwright._engine.rows.best_fit import best_fit
+from batchwright._engine.rows.overflow import groups
+from batchwright._engine.store.base import StoredDocuments
 
 _PERCENTILES = (50, 90, 99)
 _BINS_PER_DOUBLING = 4
 
 
-def length_statistics(store: Store) -> dict[str, Any]:
+def length_statistics(store: StoredDocuments) -> dict[str, Any]:
     """For preference data, a pair is as long as its longer side."""
     tally: Counter[int] = Counter()
     for _, group in groups(store):
@@ -41,30 +44,31 @@ def length_statistics(store: Store) -> dict[str, Any]:
     }
 
 
-def row_statistics(store: Store, length: int, batch_size: int) -> dict[str, Any]:
+def row_statistics(store: StoredDocuments, length: int, batch_size: int) -> dict[str, Any]:
     """What a row length costs. Long documents are split where `pack` does so by default, and else dropped."""
     sums: Counter[str] = Counter()
-    for first, lengths in groups(store):
+    tracks = store.contents.tracks
+    for group, lengths in groups(store):
         long = lengths > length
         sums["longer_documents"] += int(long.sum())
-        for prefix in store.prefixes:
-            side = store.lengths(first, first + len(lengths), prefix)
+        for track in tracks:
+            side = store.lengths(group, track.name)
             sums["tokens"] += int(side.sum())
             sums["lost_by_truncating"] += int(np.maximum(side - length, 0).sum())
             sums["lost_by_dropping"] += int(side[long].sum())
-            whole_rows, tails = np.divmod(side[~long] if store.has_loss_mask else side, length)
+            whole_rows, tails = np.divmod(side[~long] if store.contents.has_loss_mask else side, length)
             whole, tails = int(whole_rows.sum()), tails[tails > 0]
             sums["kept"] += whole * length + int(tails.sum())
             sums["padded_rows"] += whole + len(tails)
             sums["packed_rows"] += whole + len(best_fit(tails, length)[1]) - 1
             sums["batch_slots"] += _slots_in_shuffled_batches(tails, whole, length, batch_size)
-    pairs, kept = len(store.prefixes) > 1, sums["kept"]
+    pairs, kept = len(tracks) > 1, sums["kept"]
     return {
         "length": length,
         **{name: sums[name] for name in ("longer_documents", "lost_by_truncating", "lost_by_dropping")},
         "packed_rows": None if pairs else sums["packed_rows"],
         "packed_fill": None if pairs else kept / max(sums["packed_rows"] * length, 1),
-        "padded_rows": sums["padded_rows"] // len(store.prefixes),
+        "padded_rows": sums["padded_rows"] // len(tracks),
         "padded_fill": kept / max(sums["padded_rows"] * length, 1),
         "batch_padded_fill": kept / max(sums["batch_slots"], 1),
     }
@@ -82,45 +86,40 @@ def _slots_in_shuffled_batches(tails: Array, whole: int, length: int, batch_size
     return round(int(slots.sum()) * rows / len(sample))
 
 
-def count_faults(store: Store, length: int, control_ids: Collection[int], unknown_id: int | None) -> dict[str, int]:
+def count_faults(
+    store: StoredDocuments, length: int, control_ids: Collection[int], unknown_id: int | None
+) -> dict[Notice, int]:
     """Count the unknown tokens, and the documents with each fault. A pair has a fault if either side has."""
-    counts: Counter[str] = Counter()
+    counts: Counter[Notice] = Counter()
     for chunk in store.chunks():
-        sides = [
-            _faults(store, chunk[f"{p}input_ids"], chunk.get(f"{p}loss_mask"), length, control_ids)
-            for p in store.prefixes
-        ]
-        counts.update({name: int(np.any([side[name] for side in sides], axis=0).sum()) for name in sides[0]})
-        for prefix in store.prefixes if unknown_id is not None else ():
-            counts["unknown_tokens"] += int(np.count_nonzero(chunk[f"{prefix}input_ids"].values == unknown_id))
+        tracks = chunk.tracks.values()
+        faults = [_faults(store, own[IDS], own.get(LOSS_MASK), length, control_ids) for own in tracks]
+        counts.update({name: int(np.any([own[name] for own in faults], axis=0).sum()) for name in faults[0]})
+        if unknown_id is not None:
+            counts[Notice.UNKNOWN_TOKENS] += sum(int(np.count_nonzero(own[IDS].values == unknown_id)) for own in tracks)
     return dict(counts)
 
 
 def _faults(
-    store: Store, ids: Ragged, mask: Ragged | None, length: int, control_ids: Collection[int]
-) -> dict[str, Array]:
+    store: StoredDocuments, ids: Ragged, mask: Ragged | None, length: int, control_ids: Collection[int]
+) -> dict[Notice, Array]:
     starts, stops = ids.offsets[:-1], ids.offsets[1:]
-    # A document's first token is never a target. A place past the end stands for "none".
-    if mask is None:
-        first, last = starts + 1, stops - 1
-    else:
-        places = np.concatenate([[-1], np.flatnonzero(mask.values), [len(mask.values)]])
-        first, last = (
-            places[places.searchsorted(starts + 1).clip(max=len(places) - 1)],
-            places[places.searchsorted(stops) - 1],
-        )
+    # Each document's first and last target. A place outside the document stands for "none".
+    targets = np.flatnonzero(target_mask(ids.offsets, None if mask is None else mask.values))
+    places = np.concatenate([[-1], targets, [len(ids.values)]])
+    first, last = places[places.searchsorted(starts)], places[places.searchsorted(stops) - 1]
     trained = first < stops
     cut_bare = trained & (first - starts >= length)
-    faults = {"no_targets": ~trained}
+    faults = {Notice.NO_TARGETS: ~trained}
     if mask is not None:
-        faults |= {"truncation_leaves_no_targets": cut_bare}
-        faults |= {"truncation_cuts_the_end": trained & ~cut_bare & (last - starts >= length)}
+        faults |= {Notice.TRUNCATION_LEAVES_NO_TARGETS: cut_bare}
+        faults |= {Notice.TRUNCATION_CUTS_THE_END: trained & ~cut_bare & (last - starts >= length)}
     tokenizer, values = store.tokenizer, np.append(ids.values, [0, 0])
     if tokenizer and tokenizer.eos_id is not None:
         # A chat template may close its turns with a control token of its own.
         enders = [tokenizer.eos_id, *(control_ids if mask is not None else ())]
-        faults["missing_eos"] = trained & ~np.isin(values[last], enders)
+        faults[Notice.MISSING_EOS] = trained & ~np.isin(values[last], enders)
     if tokenizer and tokenizer.bos_id is not None:
         doubled = (values[starts] == tokenizer.bos_id) & (values[starts + 1] == tokenizer.bos_id)
-        faults["doubled_bos"] = doubled & (ids.lengths > 1)
+        faults[Notice.DOUBLED_BOS] = doubled & (ids.lengths > 1)
     return faults

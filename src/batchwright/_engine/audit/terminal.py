@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from batchwright._engine.audit.decoding import Decoder, RowView, TextRun
+from batchwright._engine.audit.decoding import Decoder, Phrase, RowView
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, brief, counted, printable
-from batchwright._engine.packing.planned import PlannedDataset
+from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.store import Store
 
 _LEGEND = "⟦targets⟧  ⟪control tokens⟫  ↵ ends a line of the text"
@@ -18,7 +18,7 @@ _GREEN, _BOLD, _DIM, _PLAIN = "\x1b[32m", "\x1b[1m", "\x1b[2m", "\x1b[0m"
 
 
 def show(
-    data: Store | PlannedDataset,
+    data: Store | Dataset,
     indices: int | Iterable[int] | None = None,
     *,
     max_tokens: int | None = 400,
@@ -30,7 +30,7 @@ def show(
     The default is the first three. A document longer than `max_tokens` is shown by its two ends. The marks need no
     colour, which is on by default in a terminal.
     """
-    if not isinstance(data, Store | PlannedDataset):
+    if not isinstance(data, Store | Dataset):
         raise ArgumentError(f"data is {brief(data)}; give a store, or what pack or pad returned.")
     file = file or sys.stdout
     if color is None:
@@ -56,20 +56,20 @@ def _lines(view: RowView, color: bool) -> Iterator[str]:
         place = f"{printable(segment.origin.file, keep='')}:{segment.origin.record}"
         sizes = f"{counted(segment.tokens, 'token')}, {counted(segment.targets, 'target')}"
         yield _styled(f"── {segment.title}: {sizes} ({place})", _BOLD, color)
-        text = "".join(_marked(run, color) for run in segment.runs).replace("⟧⟦", "")
+        text = "".join(_marked(phrase, color) for phrase in segment.phrases).replace("⟧⟦", "")
         # The bar keeps a line of text from passing for a border.
         yield "│ " + text.replace("\n", "↵\n│ ")
     if view.padding_after:
         yield _styled(f"── padding: {counted(view.padding_after, 'token')}", _DIM, color)
 
 
-def _marked(run: TextRun, color: bool) -> str:
-    if run.omitted:
-        return f"⟪… {counted(run.omitted, 'token')} not shown …⟫"
-    text = printable(run.text).translate(_ESCAPED_MARKS)
-    if run.control:
+def _marked(phrase: Phrase, color: bool) -> str:
+    if phrase.omitted:
+        return f"⟪… {counted(phrase.omitted, 'token')} not shown …⟫"
+    text = printable(phrase.text).translate(_ESCAPED_MARKS)
+    if phrase.control:
         text = f"⟪{text}⟫"
-    return f"⟦{_styled(text, _GREEN, color)}⟧" if run.target else _styled(text, _DIM, color)
+    return f"⟦{_styled(text, _GREEN, color)}⟧" if phrase.target else _styled(text, _DIM, color)
 
 
 def _styled(text: str, style: str, color: bool) -> str:

@@ -1,1 +1,1 @@
-"""Padding, stacking, shifting and segmenting, each implemented once."""
+"""Gathering, padding, stacking, shifting and segmenting, each implemented once."""

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from batchwright._engine.collate.truncation import cut
-from batchwright._engine.core.dataset import Side
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.rows import Side
 
 # From this width on, one copy for each row beats a masked scatter.
 _WIDE = 192

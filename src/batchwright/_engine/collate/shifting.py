@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwright._engine.core.dataset import Side
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.rows import Side
 
 
 def shift(values: Array, towards: Side, fill: Any, axis: int = -1) -> Array:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from batchwright._engine.core.dataset import Side
 from batchwright._engine.core.errors import counted, warn
+from batchwright._engine.core.rows import Side
 
 
 def cut(sequence: Any, length: int, side: Side = "right") -> Any:

@@ -1,1 +1,1 @@
-"""What every layer shares: ragged arrays, the dataset protocol, hashes, atomic files and errors."""
+"""What every layer shares: the words and protocols of the engine, ragged arrays, hashes and errors."""

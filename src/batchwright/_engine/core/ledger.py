@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from batchwright._engine.core.errors import InputError
+from batchwright._engine.core.notices import Notice
 
 
 class RecordError(InputError):
@@ -24,14 +25,14 @@ class Ledger:
     """Without `on_skip`, a rejected record raises."""
 
     on_skip: Callable[[int, str], None] | None = None
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: Counter[Notice] = field(default_factory=Counter)
 
-    def count(self, name: str, amount: int = 1) -> None:
+    def count(self, notice: Notice, amount: int = 1) -> None:
         if amount:
-            self.counts[name] += int(amount)
+            self.counts[notice] += int(amount)
 
     def reject(self, number: int, reason: str) -> None:
         if self.on_skip is None:
             raise RecordError(number, reason)
-        self.count("skipped_records")
+        self.count(Notice.SKIPPED_RECORDS)
         self.on_skip(number, reason)

@@ -1,76 +1,171 @@
-"""What each count of dropped, repaired or doubtful data means. `prepare` warns of them, and a report lists them."""
+"""Everything that is counted as dropped, repaired or doubtful. `prepare` warns of it, and a report lists it."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from enum import StrEnum
+from typing import Self
 
-# Each text follows its count; [one|many] picks the form that agrees with it. Other counts are no cause for a warning.
-_MEANINGS = {
-    # Reading
-    "empty_records": "[record was|records were] null or empty, and left out",
-    "empty_files": "file[|s] held no record",
-    "windows_1252_texts": "[line or text was|lines or texts were] not UTF-8, and read as Windows-1252. "
-    "If that is wrong, give encoding",
-    "utf16_files": "file[|s] had no byte-order mark, and [was|were] read as UTF-16. If that is wrong, give encoding",
-    "cr_files": "file[|s] ended lines with CR alone, which became LF",
-    "guessed_delimiters": "[table was|tables were] read with another delimiter than the extension names. "
-    "If that is wrong, give delimiter",
-    "title_rows": "row[|s] above a table's header [was|were] left out. If that is wrong, give header_line",
-    "repeated_headers": "row[|s] repeated a table's header, and [was|were] left out",
-    "renamed_columns": "column[|s] had the name of an earlier one, and got the position added, as in 'text.3'",
-    "spaced_tables": "table[|s] had a space after each delimiter, which was removed",
-    "quoted_tables": "tab-separated [table was|tables were] read with quotation marks enclosing cells. "
-    "If the marks are text, give quoting='none'",
-    "unquoted_tables": "tab-separated [table was|tables were] read with quotation marks as text. "
-    "If the marks enclose cells, give quoting='csv'",
-    "merged_rows": "[line|lines] inside quoted cells [looks|look] like rows of the table, as between two stray "
-    "quotation marks. If the marks are text, give quoting='none'; if they enclose cells, quoting='csv'",
-    # Tokenising
-    "unknown_tokens": "[token is|tokens are] the unknown token, which stands for text that the vocabulary cannot "
-    "spell. That text is lost; a tokenizer for this script or language would keep it",
-    "control_token_documents": "[document spells|documents spell] a control token, which was kept as text. "
-    "Use special_tokens='parse' to make it that token",
-    "surrogate_documents": "text[|s] held a lone surrogate, which became U+FFFD",
-    "padding_tokens_removed": "[token was|tokens were] padding, going by attention_mask, and removed",
-    # Loss masks
-    "records_without_targets": "[record has|records have] no target, such as an assistant turn with a weight of 1, "
-    "and [was|were] left out",
-    "unused_texts": "[record has|records have] an input, context, completion or response that is in no column that "
-    "was used. To use it, give columns={'instruction': 'prompt'} or {'prompt': 'messages'}",
-    "unused_chat_columns": "[record has|records have] a system prompt, history, tools or template arguments, which "
-    "only a chat template can render, so they were left out. Use schema='chat' for them",
-    "empty_prompts": "[prompt or user turn is|prompts or user turns are] null or empty, so a reply answers nothing",
-    "empty_replies": "[reply is|replies are] empty, which only teaches a model to stop",
-    "identical_pairs": "[pair has|pairs have] the same chosen and rejected side",
-    "merged_boundaries": "[answer begins|answers begin] inside a token that also holds the end of the prompt; "
-    "it is a target. A space at the end of a prompt is the usual cause",
-    "unrendered_tool_calls": "tool [call is|calls are] not rendered by the chat template, "
-    "so [its record was|their records were] skipped. Give a chat_template that has tools",
-    "unrendered_tools": "[conversation defines|conversations define] tools that the chat template does not render. "
-    "Give a chat_template that has tools",
-    "unrendered_turns": "[message has|messages have] text that the chat template does not render, "
-    "so no model will see it",
-    "removed_reasoning": "reasoning [block was|blocks were] removed by the chat template, and [is|are] not trained on",
-    "unclosed_turns": "[reply has|replies have] no end-of-turn token in this chat template, "
-    "so [it does|they do] not teach a model to stop",
-    "null_argument_calls": "tool call[|s] had null arguments, as a table adds for other rows' keys; these were removed",
-    # What only a report counts
-    "no_targets": "[document has|documents have] no target, so [it teaches|they teach] nothing",
-    "missing_eos": "[document does|documents do] not end [its|their] targets with an EOS, "
-    "so [it does|they do] not teach a model to stop",
-    "doubled_bos": "[document starts|documents start] with two BOS tokens. "
-    "The text may have been rendered with one already",
-    "truncation_leaves_no_targets": "document[|s] would lose every target if truncated to the row length",
-    "truncation_cuts_the_end": "document[|s] would lose the last targets, and so the EOS, if truncated",
-    "skipped_records": "bad [record was|records were] skipped",
-}
 _FORMS = re.compile(r"\[(.*?)\|(.*?)\]")
 
 
-def notices(counts: Mapping[str, Any]) -> dict[str, str]:
+class Notice(StrEnum):
+    """A count's key in `stats`, and the words that follow it in a warning. [one|many] agrees with the count."""
+
+    meaning: str
+
+    def __new__(cls, key: str, meaning: str = "") -> Self:
+        notice = str.__new__(cls, key)
+        notice._value_, notice.meaning = key, meaning
+        return notice
+
+    # Reading
+    EMPTY_RECORDS = ("empty_records", "[record was|records were] null or empty, and left out")
+    EMPTY_FILES = ("empty_files", "file[|s] held no record")
+    WINDOWS_1252_TEXTS = (
+        "windows_1252_texts",
+        "[line or text was|lines or texts were] not UTF-8, and read as Windows-1252. If that is wrong, give encoding",
+    )
+    UTF16_FILES = (
+        "utf16_files",
+        "file[|s] had no byte-order mark, and [was|were] read as UTF-16. If that is wrong, give encoding",
+    )
+    CR_FILES = ("cr_files", "file[|s] ended lines with CR alone, which became LF")
+    GUESSED_DELIMITERS = (
+        "guessed_delimiters",
+        "[table was|tables were] read with another delimiter than the extension names. If that is wrong, give "
+        "delimiter",
+    )
+    TITLE_ROWS = (
+        "title_rows",
+        "row[|s] above a table's header [was|were] left out. If that is wrong, give header_line",
+    )
+    REPEATED_HEADERS = ("repeated_headers", "row[|s] repeated a table's header, and [was|were] left out")
+    RENAMED_COLUMNS = (
+        "renamed_columns",
+        "column[|s] had the name of an earlier one, and got the position added, as in 'text.3'",
+    )
+    SPACED_TABLES = ("spaced_tables", "table[|s] had a space after each delimiter, which was removed")
+    QUOTED_TABLES = (
+        "quoted_tables",
+        "tab-separated [table was|tables were] read with quotation marks enclosing cells. If the marks are text, "
+        "give quoting='none'",
+    )
+    UNQUOTED_TABLES = (
+        "unquoted_tables",
+        "tab-separated [table was|tables were] read with quotation marks as text. If the marks enclose cells, give "
+        "quoting='csv'",
+    )
+    MERGED_ROWS = (
+        "merged_rows",
+        "[line|lines] inside quoted cells [looks|look] like rows of the table, as between two stray quotation marks. "
+        "If the marks are text, give quoting='none'; if they enclose cells, quoting='csv'",
+    )
+
+    # Tokenising
+    UNKNOWN_TOKENS = (
+        "unknown_tokens",
+        "[token is|tokens are] the unknown token, which stands for text that the vocabulary cannot spell. That text "
+        "is lost; a tokenizer for this script or language would keep it",
+    )
+    CONTROL_TOKEN_DOCUMENTS = (
+        "control_token_documents",
+        "[document spells|documents spell] a control token, which was kept as text. Use special_tokens='parse' to "
+        "make it that token",
+    )
+    SURROGATE_DOCUMENTS = ("surrogate_documents", "text[|s] held a lone surrogate, which became U+FFFD")
+    PADDING_TOKENS_REMOVED = (
+        "padding_tokens_removed",
+        "[token was|tokens were] padding, going by attention_mask, and removed",
+    )
+
+    # Loss masks
+    RECORDS_WITHOUT_TARGETS = (
+        "records_without_targets",
+        "[record has|records have] no target, such as an assistant turn with a weight of 1, and [was|were] left out",
+    )
+    UNUSED_TEXTS = (
+        "unused_texts",
+        "[record has|records have] an input, context, completion or response that is in no column that was used. To "
+        "use it, give columns={'instruction': 'prompt'} or {'prompt': 'messages'}",
+    )
+    UNUSED_CHAT_COLUMNS = (
+        "unused_chat_columns",
+        "[record has|records have] a system prompt, history, tools or template arguments, which only a chat template "
+        "can render, so they were left out. Use schema='chat' for them",
+    )
+    EMPTY_PROMPTS = (
+        "empty_prompts",
+        "[prompt or user turn is|prompts or user turns are] null or empty, so a reply answers nothing",
+    )
+    EMPTY_REPLIES = ("empty_replies", "[reply is|replies are] empty, which only teaches a model to stop")
+    IDENTICAL_PAIRS = ("identical_pairs", "[pair has|pairs have] the same chosen and rejected side")
+    MERGED_BOUNDARIES = (
+        "merged_boundaries",
+        "[answer begins|answers begin] inside a token that also holds the end of the prompt; it is a target. A space "
+        "at the end of a prompt is the usual cause",
+    )
+    UNRENDERED_TOOL_CALLS = (
+        "unrendered_tool_calls",
+        "tool [call is|calls are] not rendered by the chat template, so [its record was|their records were] skipped. "
+        "Give a chat_template that has tools",
+    )
+    UNRENDERED_TOOLS = (
+        "unrendered_tools",
+        "[conversation defines|conversations define] tools that the chat template does not render. Give a "
+        "chat_template that has tools",
+    )
+    UNRENDERED_TURNS = (
+        "unrendered_turns",
+        "[message has|messages have] text that the chat template does not render, so no model will see it",
+    )
+    REMOVED_REASONING = (
+        "removed_reasoning",
+        "reasoning [block was|blocks were] removed by the chat template, and [is|are] not trained on",
+    )
+    UNCLOSED_TURNS = (
+        "unclosed_turns",
+        "[reply has|replies have] no end-of-turn token in this chat template, so [it does|they do] not teach a model "
+        "to stop",
+    )
+    NULL_ARGUMENT_CALLS = (
+        "null_argument_calls",
+        "tool call[|s] had null arguments, as a table adds for other rows' keys; these were removed",
+    )
+
+    # What only a report counts
+    NO_TARGETS = ("no_targets", "[document has|documents have] no target, so [it teaches|they teach] nothing")
+    MISSING_EOS = (
+        "missing_eos",
+        "[document does|documents do] not end [its|their] targets with an EOS, so [it does|they do] not teach a "
+        "model to stop",
+    )
+    DOUBLED_BOS = (
+        "doubled_bos",
+        "[document starts|documents start] with two BOS tokens. The text may have been rendered with one already",
+    )
+    TRUNCATION_LEAVES_NO_TARGETS = (
+        "truncation_leaves_no_targets",
+        "document[|s] would lose every target if truncated to the row length",
+    )
+    TRUNCATION_CUTS_THE_END = (
+        "truncation_cuts_the_end",
+        "document[|s] would lose the last targets, and so the EOS, if truncated",
+    )
+    SKIPPED_RECORDS = ("skipped_records", "bad [record was|records were] skipped")
+
+    # No cause for a warning
+    BLANK_LINES = "blank_lines"
+    BLANK_STRETCHES = "blank_stretches"
+    LENIENT_JSON_RECORDS = "lenient_json_records"
+    NULL_FIELDS = "null_fields"
+    FALLBACK_BATCHES = "fallback_batches"
+    SEQUENCES = "sequences"
+
+
+def explain_counts(counts: Mapping[Notice, int]) -> dict[Notice, str]:
     """For each count that is cause for a warning, the words that follow it."""
     return {
-        name: _FORMS.sub(r"\1" if counts[name] == 1 else r"\2", meaning) + "."
-        for name, meaning in _MEANINGS.items()
-        if counts.get(name)
+        notice: _FORMS.sub(r"\1" if counts[notice] == 1 else r"\2", notice.meaning) + "."
+        for notice in Notice
+        if notice.meaning and counts.get(notice)
     }

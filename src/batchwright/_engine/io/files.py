@@ -100,13 +100,15 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
-def map_file(path: Path, dtype: DTypeLike) -> Array:
+def map_file(path: Path, dtype: DTypeLike, *, scattered: bool = False) -> Array:
     """Map a whole file as a read-only array.
 
     Python's `mmap` keeps a descriptor open for each map, which thousands of shards would exhaust.
+    `scattered` switches off reading ahead, which would fetch hundreds of pages for each one that is wanted.
     """
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
@@ -116,6 +118,8 @@ def map_file(path: Path, dtype: DTypeLike) -> Array:
     if address == ctypes.c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), str(path))
+    if scattered:
+        _libc().madvise(address, size, mmap.MADV_RANDOM)
     memory = (ctypes.c_ubyte * size).from_address(address)
     # Not at exit: a prefetch thread may still be reading then.
     weakref.finalize(memory, _libc().munmap, address, size).atexit = False

@@ -1,8 +1,12 @@
-"""The names at the top of a store's folder. Readers need them too, to keep stores out of their inputs."""
+"""The names in a store's folder. Readers need them too, to keep stores out of their inputs."""
 
 import re
 import secrets
+from typing import Annotated
 
+from msgspec import Meta, Struct
+
+from batchwright._engine.core.documents import Count
 from batchwright._engine.io.files import TEMPORARY_SUFFIX
 from batchwright._engine.io.locks import HELD_SUFFIX
 
@@ -10,6 +14,14 @@ MANIFEST = "manifest.json"
 BUILD_PREFIX = "build-"
 BUILD_NAME = re.compile(rf"{BUILD_PREFIX}[0-9a-f]{{16}}")
 LOCK = ".batchwright.lock"
+
+# One path component that does not start with a dot: a list of files cannot name one outside its folder.
+Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,191}\Z")]
+
+
+class FileEntry(Struct, frozen=True):
+    size: Count
+    checksum: str
 
 
 def new_build_name() -> str:

@@ -1,1 +1,1 @@
-"""Rows to batches."""
+"""Runs: passes, ranks, the cursor and its state, and delivery to a framework."""

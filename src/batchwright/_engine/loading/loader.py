@@ -1,27 +1,38 @@
 """`Loader`: where a run stands, and the batches from there on."""
 
+import copy
 import operator
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
+from itertools import islice
 from typing import Any, Self, SupportsIndex
 
-import numpy as np
-
+from batchwright._engine.batch.causal import Causal
+from batchwright._engine.batch.layout import Layout
 from batchwright._engine.core.checks import check_choice, check_integer
-from batchwright._engine.core.dataset import Blend, Dataset
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief
-from batchwright._engine.loading.batches import BatchBuilder, Steps
-from batchwright._engine.loading.block import BatchSpec
-from batchwright._engine.loading.formats import FormatName, make_format
+from batchwright._engine.core.permutation import make_key
+from batchwright._engine.loading.batches import Batch, BatchBuilder, Counting
+from batchwright._engine.loading.counting import TargetCounter
+from batchwright._engine.loading.cursor import Cursor
+from batchwright._engine.loading.formats import (
+    Format,
+    FormatName,
+    check_count_has_a_key,
+    check_format,
+    index_type,
+    make_format,
+)
+from batchwright._engine.loading.passes import Pass, Steps
 from batchwright._engine.loading.prefetch import prefetched
-from batchwright._engine.loading.progress import Progress
-from batchwright._engine.loading.ranks import resolve_ranks
+from batchwright._engine.loading.ranks import Ranks
 from batchwright._engine.loading.state import MAX_ROWS, Position, load_state, save_state
-from batchwright._engine.loading.stream import RowStream
-from batchwright._engine.order.shuffle import WindowedShuffle
-
-Batch = dict[str, Any]
+from batchwright._engine.loading.usage import explain_rows, report_usage
+from batchwright._engine.order.mixture import Mixture
+from batchwright._engine.order.shuffle import Shuffle, describe_shuffle
+from batchwright._engine.order.stream import RowStream
+from batchwright._engine.rows.dataset import Dataset
 
 
 class Loader:
@@ -33,24 +44,27 @@ class Loader:
     Args:
         data: What `pack`, `pad` or `mix` returned.
         global_batch_size: Rows in a batch, over all ranks.
-        shuffle: True, False or a `WindowedShuffle`.
+        shuffle: True, False, a `BlockShuffle` or a `WindowedShuffle`.
         drop_last: Leave out an epoch's last batch if it is short. `dropped_rows` counts its rows.
-        rank, world_size: Default to those of the running torch or JAX job, else `RANK` and `WORLD_SIZE`.
+        rank, world_size: Default to those of the torch or JAX job that runs when a batch is asked for, else to
+            `RANK` and `WORLD_SIZE`.
         shift: Give next-token `targets` in place of unshifted `labels`.
         format: `"numpy"`, `"torch"`, `"jax"`, or `"transformers"` for `model(**batch)`.
         device: A torch device, or a JAX device or sharding.
         prefetch: Batches to build ahead on a thread. The default is 2 with a `device`, else 0.
         first_position: The position of a segment's first token; RoBERTa needs 2.
         with_num_targets: Add `num_targets`, the global batch's count of targets, to each batch.
+        global_count: False makes a batch's count of targets this rank's own, which costs the same on any world size.
+        shuffle_within_batch: Shuffle the rows of each global batch, so that every rank sees every source of a mixture.
     """
 
     def __init__(
         self,
-        data: Dataset | Blend,
+        data: Dataset | Mixture,
         global_batch_size: int,
         *,
         seed: int = 0,
-        shuffle: bool | WindowedShuffle = True,
+        shuffle: Shuffle = True,
         steps: int | None = None,
         drop_last: bool = False,
         rank: int | None = None,
@@ -61,59 +75,76 @@ class Loader:
         prefetch: int | None = None,
         first_position: int = 0,
         with_num_targets: bool = False,
+        global_count: bool = True,
+        shuffle_within_batch: bool = False,
     ) -> None:
         self.data, self.shuffle, self.drop_last, self.shift, self.format = data, shuffle, drop_last, shift, format
         self.global_batch_size = size = check_integer("global_batch_size", global_batch_size)
         self.seed = check_integer("seed", seed, minimum=None)
         self.steps = None if steps is None else check_integer("steps", steps, maximum=MAX_ROWS // size)
-        self.rank, self.world_size = resolve_ranks(rank, world_size)
         self.first_position = check_integer("first_position", first_position, 0, 2**30)
         self.prefetch = (0 if device is None else 2) if prefetch is None else check_integer("prefetch", prefetch, 0)
-        for name, flag in (("drop_last", drop_last), ("shift", shift), ("with_num_targets", with_num_targets)):
+        flags = {"drop_last": drop_last, "shift": shift, "with_num_targets": with_num_targets}
+        for name, flag in (
+            flags | {"global_count": global_count, "shuffle_within_batch": shuffle_within_batch}
+        ).items():
             check_choice(name, flag, (False, True))
-        if not isinstance(shuffle, bool | WindowedShuffle):
-            raise ArgumentError(f"shuffle is {brief(shuffle)}; use True, False or a WindowedShuffle.")
-        if size % self.world_size:
-            raise ArgumentError(f"global_batch_size is {size}; use a multiple of the world size, {self.world_size}.")
-        self._epoch_rows = self._check_data()
-
-        stream = RowStream(data, self.seed, shuffle)
-        # A store that knows its tokenizer knows the pad id best.
-        leading = min(stream.datasets, key=lambda dataset: dataset.store.vocabulary_hash is None)
-        for_model = format == "transformers"
-        if for_model and leading.store.prefixes != ("",):
-            raise ArgumentError("A batch of preference pairs is two model calls, not one; use format='torch'.")
-        rows = range(self.rank * size // self.world_size, (self.rank + 1) * size // self.world_size)
-        self._format = make_format(format, device, rows, size)
-        dtype = np.int32 if format == "jax" else np.int64
-        spec = BatchSpec(leading.shape, leading.store.pad_id, for_model or not shift, shift, self.first_position, dtype)
-        self._builder = BatchBuilder(stream, spec, size, rows, with_num_targets or for_model)
-        self._progress = Progress(Position())
+        if not isinstance(shuffle, Shuffle):
+            raise ArgumentError(f"shuffle is {brief(shuffle)}; use True, False, a BlockShuffle or a WindowedShuffle.")
+        self._cursor = Cursor(Pass(size, self._check_data(), self.steps, drop_last), 0)
+        self._stream = RowStream(data, self.seed, shuffle)
+        self._ranks, self._device = Ranks(rank, world_size), device
+        self._slot_key = make_key(self.seed, "within a batch", 1) if shuffle_within_batch else None
+        self._count_scope: Counting = "global" if global_count else "own"
+        self._counting: Counting = self._count_scope if with_num_targets or format == "transformers" else "none"
+        check_format(format, device, self._stream.tracks)
+        if with_num_targets:
+            check_count_has_a_key(format, self._stream.tracks)
+        if not self._ranks.are_pending:
+            slots = self._slots()
+            if format == "jax":
+                self._format(slots)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy stands where this loader does, and moves on its own."""
-        return vars(self) | {"_progress": Progress(self._progress.anchor, self._progress.reached)}
+        return vars(self) | {"_cursor": copy.copy(self._cursor), "_ranks": copy.copy(self._ranks)}
 
     def __len__(self) -> int:
         """Batches in the whole pass, the same on all ranks."""
-        return self._progress.current.step + self._steps_left(self._progress.current)
+        return len(self._cursor.current)
 
-    def __iter__(self) -> Iterator[Batch]:
-        """Start at the anchor, which only `load_state_dict`, `set_epoch` and an epoch's last batch move."""
-        self._progress.restart()
-        return self._deliver()
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Start at the anchor, which only `seek`, `load_state_dict`, `set_epoch` and the end of an epoch move."""
+        self._cursor.turn_over()
+        return self._one_by_one(self._loop(1, self._counting))
 
-    def __getitem__(self, step: SupportsIndex) -> Batch:
+    def __getitem__(self, step: SupportsIndex) -> dict[str, Any]:
         """Build batch `step` of the pass, and move nothing."""
-        return self._format.convert(next(self._builder.batches(self._one_step(step))))
+        steps, slots = self._steps(step, 1), self._slots()
+        form = self._format(slots)
+        return form.deliver(form.convert(next(self._builder(slots).batches(steps, self._counting))))
 
     def __repr__(self) -> str:
-        return f"<Loader of {len(self):,} batches, rank {self.rank} of {self.world_size}, over {self.data!r}>"
+        ranks = "" if self._ranks.are_pending else f", rank {self.rank} of {self.world_size}"
+        return f"<Loader of {len(self):,} batches{ranks}, over {self.data!r}>"
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.resolve()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.resolve()[1]
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch, as the state has it."""
+        return self._cursor.position.step
 
     @property
     def epoch(self) -> int:
         """The epoch that the next pass belongs to. It stays 0 with `steps`."""
-        return self._progress.anchor.epoch
+        return self._cursor.epoch
 
     @property
     def sampler(self) -> Self:
@@ -123,64 +154,70 @@ class Loader:
     @property
     def dropped_rows(self) -> int:
         """Rows that `drop_last` leaves out of this epoch."""
-        if self.steps is not None or not self.drop_last:
-            return 0
-        return (self._epoch_rows - self._progress.current.row) % self.global_batch_size
+        return self._cursor.current.dropped_rows
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next batch of this pass, for the state and for the next loop."""
+        self._cursor.turn_over()
+        current = self._cursor.current
+        step = check_integer("step", step, 0, len(current))
+        current.position(step)  # It raises for a batch from before a change of size.
+        self._cursor = Cursor(current, step)
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of another epoch. With `steps` the run is a single pass, and this moves nothing."""
-        epoch = check_integer("epoch", epoch, 0, MAX_ROWS // self._epoch_rows - 1)
+        epoch = check_integer("epoch", epoch, 0, self._last_epoch)
+        self._cursor.turn_over()
         if self.steps is None and epoch != self.epoch:
-            self._progress.move(Position(epoch))
-        self._progress.current = self._progress.anchor
+            self._move(Position(epoch))
+
+    def accumulate(self, batches: int) -> Iterator[list[dict[str, Any]]]:
+        """Loop over lists of `batches` batches, each of which carries the count of targets of its whole list.
+
+        The state moves on list by list. The last list of a pass may be shorter.
+        """
+        check_count_has_a_key(self.format, self._stream.tracks)
+        self._cursor.turn_over()
+        return self._loop(check_integer("batches", batches), self._count_scope)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer stands, as small JSON. It is the same on all ranks."""
-        return save_state(self._identity(), self._progress.reached, self.global_batch_size)
+        return save_state(self._identity(), self._cursor.position, self.global_batch_size)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state: on any world size, with more steps or with another global batch size."""
         position = load_state(state, self._identity())
         if self.steps is not None and position.step > self.steps:
             raise ArgumentError(f"The loader state is at step {position.step}, past steps={self.steps}; raise steps.")
-        last_row, last_epoch = (MAX_ROWS, 0) if self.steps else (self._epoch_rows, MAX_ROWS // self._epoch_rows - 1)
+        last_row, last_epoch = (MAX_ROWS, 0) if self.steps else (self._cursor.current.epoch_rows, self._last_epoch)
         if not position.step <= position.row <= last_row or position.epoch > last_epoch:
             raise ArgumentError(f"The loader state is damaged: {asdict(position)} lies outside the data.")
-        if self.steps is None and self._steps_left(position) == 0:
-            position = Position(position.epoch + 1)
-        self._progress.move(position)
+        self._move(position)
 
     def num_targets(self, step: int, count: int = 1) -> int:
         """Targets on all ranks in batch `step`, or in up to `count` batches from it on. At least 1."""
-        first = self._one_step(step)
-        steps = min(check_integer("count", count), len(self) - step % len(self))
-        return max(self._builder.count_targets(Steps(first.start, steps, first.end)), 1)
+        counts = self._builder(self._slots()).count_targets(self._steps(step, check_integer("count", count)))
+        return max(sum(sum(by_track.values()) for by_track in counts), 1)
 
     def explain(self, step: int) -> list[dict[str, Any]]:
         """Name the file and record of every segment in this rank's rows of batch `step`."""
-        stream = self._builder.stream
-        everyone = self._builder.positions(self._one_step(step), range(self.global_batch_size))
-        located = stream.locate(everyone, stream.datasets[0].store.prefixes[0])
-        pieces, own = located.pieces, self._builder.rows
-        rows = np.arange(self.global_batch_size).repeat(pieces.counts)
-        segments = []
-        columns = (rows, located.sources, pieces.documents, pieces.extents.lengths)
-        for row, source, document, tokens in np.stack(columns, axis=1).tolist():
-            if row in own:
-                origin = asdict(stream.datasets[source].store.origin(document))
-                place = {"row": row - own.start, "source": stream.names[source], "document": document}
-                segments.append({**place, **origin, "tokens": tokens})
-        return segments
+        return explain_rows(self._stream, self._steps(step, 1).positions(self._slots(), self._slot_key))
 
     def report(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """Each source's rows, tokens, shares and passes once `steps` batches of the pass are done; by default all."""
         done = len(self) if steps is None else check_integer("steps", steps, 0, len(self))
-        stop = self._steps(done, done)
-        return self._builder.stream.report(min(stop.start, stop.end))
+        current = self._cursor.current
+        rest = current.batches(done, done)
+        dropped_each_epoch = current.starting_at(Position()).dropped_rows
+        return report_usage(self._stream, min(rest.start, rest.end), current.base.epoch, dropped_each_epoch)
+
+    @property
+    def _last_epoch(self) -> int:
+        return MAX_ROWS // self._cursor.current.epoch_rows - 1
 
     def _check_data(self) -> int:
         """Return the rows in an epoch; a mixture has no epochs of its own."""
-        if isinstance(self.data, Blend):
+        if isinstance(self.data, Mixture):
             if self.steps is None:
                 raise ArgumentError("A mixture has no end; give steps, the number of batches in the run.")
             return 1
@@ -197,38 +234,73 @@ class Loader:
         return rows
 
     def _identity(self) -> dict[str, Any]:
-        shuffle = self.shuffle if isinstance(self.shuffle, bool) else asdict(self.shuffle)
+        shuffle = describe_shuffle(self.shuffle)
         return {"data": self.data.fingerprint, "seed": self.seed, "shuffle": shuffle, "has_steps": bool(self.steps)}
 
-    def _steps_left(self, position: Position) -> int:
-        if self.steps is not None:
-            return self.steps - position.step
-        whole, rest = divmod(self._epoch_rows - position.row, self.global_batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+    def _move(self, position: Position) -> None:
+        self._cursor = Cursor(self._cursor.current.starting_at(position), position.step)
 
-    def _steps(self, first: int, stop: int) -> Steps:
-        anchor, size = self._progress.current, self.global_batch_size
-        if first < anchor.step and anchor.row != anchor.step * size:
-            raise ArgumentError(
-                f"Batch {first} came before the run changed its global batch size, by step {anchor.step}; "
-                "ask a loader with the earlier size for it."
-            )
-        epoch_start = anchor.epoch * self._epoch_rows
-        end = 2 * MAX_ROWS - 1 if self.steps else epoch_start + self._epoch_rows
-        return Steps(epoch_start + anchor.row + (first - anchor.step) * size, stop - first, end)
+    def _steps(self, first: SupportsIndex, count: int) -> Steps:
+        number, length = operator.index(first), len(self)
+        if not -length <= number < length:
+            raise BatchIndexError(f"There is no batch {number}: the pass has {length:,}, numbered from 0.")
+        return self._cursor.current.batches(number % length, min(number % length + count, length))
 
-    def _one_step(self, step: SupportsIndex) -> Steps:
-        number = operator.index(step)
-        if not -len(self) <= number < len(self):
-            raise BatchIndexError(f"There is no batch {number}: the pass has {len(self):,}, numbered from 0.")
-        return self._steps(number % len(self), number % len(self) + 1)
+    def _slots(self) -> range:
+        """This rank's rows of a global batch."""
+        (rank, world_size), size = self._ranks.resolve(), self.global_batch_size
+        if size % world_size:
+            raise ArgumentError(f"global_batch_size is {size}; use a multiple of the world size, {world_size}.")
+        return range(rank * size // world_size, (rank + 1) * size // world_size)
 
-    def _deliver(self) -> Generator[Batch, None, None]:
+    def _format(self, slots: range) -> Format:
+        return make_format(self.format, self._stream.tracks, self._device, slots, self.global_batch_size)
+
+    def _builder(self, slots: range) -> BatchBuilder:
+        self._ranks.warn_of_unjoined_tasks()
+        stream, dtype, size = self._stream, index_type(self.format), self.global_batch_size
+        objective = Causal(self.format == "transformers" or not self.shift, self.shift, stream.pad_id, dtype)
+        counter = TargetCounter(stream, objective, size // len(slots), len(self) * size)
+        layout = Layout(stream.shape, self.first_position, dtype)
+        return BatchBuilder(stream, objective, layout, counter, slots, self._slot_key)
+
+    def _loop(self, together: int, counting: Counting) -> Generator[list[dict[str, Any]], None, None]:
         # The anchor is read with the first batch, since Lightning sets the epoch after it has made an iterator.
-        self._progress.restart()
-        steps = self._steps(self._progress.anchor.step, len(self))
+        cursor, slots = self._cursor, self._slots()
+        cursor.turn_over()
+        form, steps = self._format(slots), cursor.current.batches(cursor.anchor, len(self))
         # The thread must not refer to the loader, or an abandoned iterator that the loader's owner holds would live on.
-        convert = self._format.convert
-        batches = (convert(batch) for batch in self._builder.batches(steps))
-        with closing(prefetched(batches, self.prefetch) if self.prefetch else batches) as ready:
-            yield from self._progress.follow(ready, self.global_batch_size, None if self.steps else steps.count)
+        lists = _converted_lists(self._builder(slots).batches(steps, counting), together, form)
+        with closing(prefetched(lists, -(-self.prefetch // together)) if self.prefetch else lists) as ready:
+            yield from cursor.follow((list(map(form.deliver, batches)), len(batches)) for batches in ready)
+
+    @staticmethod
+    def _one_by_one(lists: Generator[list[dict[str, Any]], None, None]) -> Iterator[dict[str, Any]]:
+        with closing(lists):
+            for (batch,) in lists:
+                yield batch
+
+
+def _converted_lists(
+    batches: Iterator[Batch], together: int, form: Format
+) -> Generator[list[dict[str, Any]], None, None]:
+    while joined := list(islice(batches, together)):
+        if len(joined) > 1:
+            totals = {track: sum(batch.targets[track] for batch in joined) for track in joined[0].targets}
+            for batch in joined:
+                batch.targets = totals
+        yield [form.convert(batch) for batch in joined]
+
+
+def anchor_of(loader: Loader) -> Position:
+    """Where the next loop begins. Unlike `step`, no peek moves it."""
+    cursor = loader._cursor
+    return cursor.current.position(cursor.anchor) if cursor.epoch == cursor.current.base.epoch else cursor.position
+
+
+def without_counts(loader: Loader) -> Loader:
+    """A copy at the start of the run, for a consumer that counts targets itself."""
+    copied = copy.copy(loader)
+    copied._counting = "none"
+    copied._move(Position())
+    return copied

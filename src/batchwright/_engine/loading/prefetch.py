@@ -1,10 +1,13 @@
 """Building batches ahead, on a background thread."""
 
+import os
 import queue
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from batchwright._engine.core.errors import BatchwrightError
 
 T = TypeVar("T")
 _END = object()
@@ -27,8 +30,14 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
 
     thread = threading.Thread(target=produce, name="batchwright-prefetch", daemon=True)
     thread.start()
+    process = os.getpid()
     try:
         while True:
+            if os.getpid() != process:
+                raise BatchwrightError(
+                    "This iterator was begun before a fork, and its prefetch thread stayed in the parent. "
+                    "Begin a new loop in this process, after loader.seek(loader.step), or use prefetch=0."
+                )
             item, error = ready.get()
             if error is not None:
                 raise error
@@ -36,10 +45,12 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
                 return
             yield item
     finally:
-        stopped.set()
-        # One free slot is all that the producer needs to see the flag.
-        with suppress(queue.Empty):
-            ready.get_nowait()
-        # The garbage collector may close this generator on the producer's own thread.
-        if thread is not threading.current_thread():
-            thread.join()
+        # After a fork there is no thread to stop, and the queue's lock may be held for good.
+        if os.getpid() == process:
+            stopped.set()
+            # One free slot is all that the producer needs to see the flag.
+            with suppress(queue.Empty):
+                ready.get_nowait()
+            # The garbage collector may close this generator on the producer's own thread.
+            if thread is not threading.current_thread():
+                thread.join()

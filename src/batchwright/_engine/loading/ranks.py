@@ -4,37 +4,72 @@ import os
 import sys
 
 from batchwright._engine.core.checks import check_integer
-from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.errors import ArgumentError, brief, warn
 
 
-def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None or world_size is None:
-        job_rank, job_size = _running_job()
-        if rank is None and world_size not in (None, 1, job_size):
-            raise ArgumentError(f"world_size is {brief(world_size)} in a job of {job_size}; give rank too.")
-        if rank is None:
-            rank = 0 if world_size == 1 else job_rank
-        if world_size is None:
-            world_size = job_size
-    world_size, rank = check_integer("world_size", world_size), check_integer("rank", rank, 0)
-    if rank >= world_size:
-        raise ArgumentError(f"rank is {rank} and world_size is {world_size}; use a rank below the world size.")
-    return rank, world_size
+class Ranks:
+    """What was not given is looked up at each use, since a loader is often built before its job's processes join."""
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._rank = None if rank is None else check_integer("rank", rank, 0)
+        self._world_size = None if world_size is None else check_integer("world_size", world_size)
+        # The last job that was seen. A DataLoader's worker, or the code after a run, sees none.
+        self._job: tuple[int, int] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_job": _job_of_a_framework() or self._job}
+
+    @property
+    def are_pending(self) -> bool:
+        """Lightning's launcher sets WORLD_SIZE alone, and the rank is known only once `fit` has begun."""
+        is_half_set = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not os.environ.get("RANK")
+        return self._need_job and is_half_set and not (_job_of_a_framework() or self._job)
+
+    def resolve(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        if self._need_job:
+            self._job = _job_of_a_framework() or self._job or _job_in_environment()
+        job_rank, job_size = self._job or (0, 1)
+        if self._rank is None and self._world_size not in (None, 1, job_size):
+            raise ArgumentError(f"world_size is {self._world_size} in a job of {job_size}; give rank too.")
+        world_size = self._world_size or job_size
+        rank = self._rank if self._rank is not None else job_rank if world_size > 1 else 0
+        if rank >= world_size:
+            raise ArgumentError(f"rank is {rank} and world_size is {world_size}; use a rank below the world size.")
+        return rank, world_size
+
+    def warn_of_unjoined_tasks(self) -> None:
+        """The tasks of `srun` may be ranks of one job, or jobs of their own as in a sweep. Only the user knows."""
+        tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+        if self._need_job and self._job is None and tasks != "1":
+            warn(
+                f"srun started {tasks} tasks, but no torch or JAX job joins them, so each gets every row. If they are "
+                "ranks, start the process group before the first batch, or give rank and world_size. "
+                "If not, give world_size=1."
+            )
+
+    @property
+    def _need_job(self) -> bool:
+        return self._world_size is None or (self._rank is None and self._world_size > 1)
 
 
-def _running_job() -> tuple[int, int]:
+def _job_of_a_framework() -> tuple[int, int] | None:
     # A framework that is not imported yet cannot be running a job.
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     if jax and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
+    return None
+
+
+def _job_in_environment() -> tuple[int, int] | None:
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank in ("", "0") and size in ("", "1"):
-        return 0, 1
+        return None
     if not (rank.isdecimal() and size.isdecimal()):
         raise ArgumentError(
-            f"RANK is {brief(rank)} and WORLD_SIZE is {brief(size)} in the environment; "
-            "set both to whole numbers, or give rank and world_size."
+            f"RANK is {brief(rank)} and WORLD_SIZE is {brief(size)} in the environment; set both to whole numbers, "
+            "start the process group before using the loader, or give rank and world_size."
         )
     return int(rank), int(size)

@@ -1,1 +1,1 @@
-"""Which row comes when: shuffles and mixture schedules."""
+"""Which row comes when: shuffles and mixtures."""

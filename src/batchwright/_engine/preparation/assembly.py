@@ -1,26 +1,21 @@
 """From the receipts of all parts to the manifest."""
 
 from collections import Counter
-from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 
+from batchwright._engine.core.documents import TokenizerEntry
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.hashing import checksum_file
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.summary import Summary
 from batchwright._engine.io.files import write_atomically
+from batchwright._engine.io.store_names import FileEntry
 from batchwright._engine.preparation.inputs import Part
 from batchwright._engine.preparation.task import Receipt, Task
-from batchwright._engine.store.manifest import (
-    TOKENIZER_FILE,
-    FileEntry,
-    Manifest,
-    ShardEntry,
-    TokenizerEntry,
-    fingerprint_of,
-    prefixes_of,
-)
+from batchwright._engine.store.manifest import TOKENIZER_FILE, Manifest, ShardEntry, fingerprint_of
 from batchwright._engine.store.shards import FileShard
 
 _LISTED_SKIPS = 20
@@ -28,26 +23,11 @@ _LISTED_SKIPS = 20
 
 def assemble(task: Task, done: list[tuple[Part, Receipt]], job: dict[str, Any]) -> Manifest:
     """`done` is in the order of the input."""
-    shards, spec, stored = _with_bases(done), task.tokenizer, task.schema.stored
-    counts: Counter[str] = Counter()
-    for _, receipt in done:
-        counts.update(receipt.counts)
-    skipped = (record for shard in shards for record in FileShard(task.folder, shard, {}).skipped())
-    stats: dict[str, Any] = {
-        "documents": sum(shard.documents for shard in shards),
-        "tokens": 0,
-        **({"supervised_tokens": 0} if f"{prefixes_of(stored)[0]}loss_mask" in stored else {}),
-        "skipped_records": 0,
-        "empty_records": 0,
-        **dict(sorted(counts.items())),
-        "schema": task.schema.name,
-        "columns": task.schema.columns,
-        "engine": " and ".join(sorted({receipt.engine for _, receipt in done if receipt.engine})) or None,
-        "skipped": [asdict(record) for record in islice(skipped, _LISTED_SKIPS)],
-    }
-    if not stats["documents"]:
-        reasons = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
-        example = " The first, at {file}:{record}: {reason}.".format(**stats["skipped"][0]) if stats["skipped"] else ""
+    shards, spec, contents = _with_bases(done), task.tokenizer, task.schema.contents
+    summary = _summarise(task, shards, [receipt for _, receipt in done])
+    if not summary.documents:
+        reasons = ", ".join(f"{notice}: {count:,}" for notice, count in summary.counts.items() if count)
+        example = "".join(f" The first, at {bad.file}:{bad.record}: {bad.reason}." for bad in summary.skipped[:1])
         raise InputError(f"The input is empty: no record gave a document ({reasons}).{example} Check the columns.")
     files, tokenizer = {}, None
     if spec is not None:
@@ -57,15 +37,33 @@ def assemble(task: Task, done: list[tuple[Part, Receipt]], job: dict[str, Any]) 
             write_atomically(path, spec.pipeline.encode())
             files[TOKENIZER_FILE] = FileEntry(path.stat().st_size, checksum_file(path))
     return Manifest(
-        fingerprint=fingerprint_of(shards, stored),
+        fingerprint=fingerprint_of(shards, contents),
         folder=task.folder.name,
-        columns=stored,
+        contents=contents,
         pad_id=spec.pad_id if spec else 0,
         tokenizer=tokenizer,
         files=files,
         shards=shards,
-        stats=stats,
+        stats=summary.as_stats(),
         job=job,
+    )
+
+
+def _summarise(task: Task, shards: list[ShardEntry], receipts: list[Receipt]) -> Summary:
+    counts: Counter[Notice] = Counter()
+    for receipt in receipts:
+        counts.update(receipt.counts)
+    supervised_tokens = sum(receipt.supervised_tokens for receipt in receipts)
+    skipped = (record for shard in shards for record in FileShard(task.folder, shard).skipped())
+    return Summary(
+        documents=sum(shard.documents for shard in shards),
+        tokens=sum(receipt.tokens for receipt in receipts),
+        supervised_tokens=supervised_tokens if task.schema.contents.has_loss_mask else None,
+        counts={Notice.SKIPPED_RECORDS: 0, Notice.EMPTY_RECORDS: 0} | dict(sorted(counts.items())),
+        schema=task.schema.name,
+        columns=task.schema.columns.roles,
+        engine=" and ".join(sorted({receipt.engine for receipt in receipts if receipt.engine})) or None,
+        skipped=list(islice(skipped, _LISTED_SKIPS)),
     )
 
 

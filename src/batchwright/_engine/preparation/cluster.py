@@ -25,7 +25,7 @@ from batchwright._engine.preparation.inputs import MEMORY, Part
 from batchwright._engine.preparation.pool import Advance, Results
 from batchwright._engine.preparation.task import Receipt, Task
 from batchwright._engine.preparation.worker import portable
-from batchwright._engine.readers.model import Source
+from batchwright._engine.readers.model import InputFile
 from batchwright._engine.readers.sources import current_stamp
 
 _RETRIES = 3
@@ -39,7 +39,7 @@ def run_on_ray(
     advance: Advance,
     workers: int | None,
     address: str | None,
-    sources: Sequence[Source],
+    sources: Sequence[InputFile],
 ) -> Results:
     """Yield each part with its receipt, in any order. Parts are drawn only as the cluster can take them."""
     if not (first := list(islice(parts, 1))):
@@ -95,7 +95,7 @@ def _connected(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def _check_nodes(pickled_task: Any, sources: Sequence[Source]) -> None:
+def _check_nodes(pickled_task: Any, sources: Sequence[InputFile]) -> None:
     """Ask every node with a core whether it sees the output folder and a sample of the inputs."""
     sample = [*sources[:: len(sources) // _CHECKED_SOURCES + 1], *sources[-1:]]
     check = ray.remote(num_cpus=0, max_retries=0)(_find_problem)
@@ -155,7 +155,7 @@ def _run_part(pickled_task: bytes, part: Part) -> Receipt | Exception:
         return portable(error)
 
 
-def _find_problem(pickled_task: bytes, sources: Sequence[Source]) -> str | None:
+def _find_problem(pickled_task: bytes, sources: Sequence[InputFile]) -> str | None:
     task = _load(pickled_task)
     # The build's name is random, so only the driver's own folder has it.
     try:

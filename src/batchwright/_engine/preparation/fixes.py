@@ -27,7 +27,7 @@ class Fix:
 
 
 def _used_unigram(manifest: Manifest, request: Request) -> bool:
-    return bool(request.tokenizer and request.tokenizer.model == "Unigram" and manifest.stats.get("engine"))
+    return bool(request.tokenizer and request.tokenizer.model == "Unigram" and manifest.summary.engine)
 
 
 def _read_from_the_web(manifest: Manifest, request: Request) -> bool:
@@ -56,7 +56,7 @@ def _first_public_name(location: str) -> str:
 
 def _used_mistral_common(manifest: Manifest, request: Request) -> bool:
     then, now = manifest.tokenizer, request.tokenizer
-    ran_in_python = manifest.stats.get("engine") == "transformers"
+    ran_in_python = manifest.summary.engine == "transformers"
     return bool(then and now and then.name == now.name and ran_in_python and now.pipeline)
 
 
@@ -88,6 +88,6 @@ def missed_fixes(manifest: Manifest, request: Request) -> list[Fix]:
 def doubts(manifest: Manifest, request: Request) -> list[str]:
     """Why a store from the same inputs and settings may still not be what the job would make now."""
     reasons = [f"it was made before a fix: {fix.fault}" for fix in missed_fixes(manifest, request)]
-    if request.reference_only and "fastokens" in str(manifest.stats.get("engine")):
+    if request.reference_only and "fastokens" in str(manifest.summary.engine):
         reasons.append("it was made with fastokens, and engine is 'tokenizers'")
     return reasons

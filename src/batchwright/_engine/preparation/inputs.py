@@ -12,7 +12,7 @@ from batchwright._engine.core.errors import ArgumentError, InputError, as_url, b
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ledger import Ledger, RecordError
 from batchwright._engine.readers import iterables, text_files
-from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span, column_key
+from batchwright._engine.readers.model import BATCH_BYTES, InputFile, ReadOptions, Records, Span, column_key
 from batchwright._engine.readers.sources import change_times, find_sources
 from batchwright._engine.readers.spans import read_span, split_source
 
@@ -53,7 +53,7 @@ class FileInputs:
 
     can_repeat = True
 
-    def __init__(self, sources: list[Source], options: ReadOptions, part_bytes: int | None) -> None:
+    def __init__(self, sources: list[InputFile], options: ReadOptions, part_bytes: int | None) -> None:
         if not sources:
             raise InputError("The input is empty: it holds no file of a known format. Check it, or give input_format.")
         self.sources, self._options = sources, options
@@ -105,7 +105,7 @@ class RecordInputs:
     def __init__(self, given: Iterable[Any], head: list[Any], rest: Iterator[Any], part_bytes: int | None) -> None:
         self.identity = iterables.identify(given)
         self.total_bytes: int | None = None
-        self.sources: list[Source] = []
+        self.sources: list[InputFile] = []
         self._given, self._head, self._part_bytes = given, head, part_bytes or _SMALLEST_PART
         self._unread: Iterator[Any] | None = chain(head, rest)
 
@@ -133,7 +133,7 @@ class RecordInputs:
 Inputs = FileInputs | RecordInputs
 
 
-def place_word(source: Source) -> str:
+def place_word(source: InputFile) -> str:
     """What the numbers of this file's records count."""
     return "record" if source.format in ("json", "parquet", "arrayrecord") else "line"
 
@@ -142,7 +142,7 @@ def _part(spans: list[Span]) -> Part:
     return Part(hash_json([span.describe() for span in spans]), sum(span.size for span in spans), tuple(spans))
 
 
-def _first_records(source: Source, options: ReadOptions) -> tuple[list[Any], RecordError | None]:
+def _first_records(source: InputFile, options: ReadOptions) -> tuple[list[Any], RecordError | None]:
     """And the first bad record. Those are the job's business, unless there is nothing else."""
     if source.format == "text" and options.split == "file" and not options.separator and source.size > BATCH_BYTES:
         return [{text_files.COLUMN: ""}], None  # Its one column is known without reading it.

@@ -18,7 +18,7 @@ from batchwright._engine.preparation.pool import Advance, Results
 from batchwright._engine.preparation.reporting import Reporter
 from batchwright._engine.preparation.reuse import Request
 from batchwright._engine.preparation.task import Receipt, Task
-from batchwright._engine.store.folder import FolderStore
+from batchwright._engine.store.folder import FolderDocuments
 from batchwright._engine.text.checking import EngineMismatchError
 from batchwright._engine.text.witness import check_specimens
 
@@ -32,7 +32,7 @@ class Preparation:
     executor: Executor
     reporter: Reporter
 
-    def run(self) -> FolderStore:
+    def run(self) -> FolderDocuments:
         began, request = time.monotonic(), self.request
         outcome = "reused as it was"
         kept = "" if request.inputs.identity is None else "; finished parts are kept"
@@ -46,7 +46,7 @@ class Preparation:
                             self.output.tidy(store.manifest)
                     else:
                         resumed = self._build()
-                        store = FolderStore(self.output.path)
+                        store = FolderDocuments(self.output.path)
                         outcome = f"made in {time.monotonic() - began:.1f} s"
                         outcome += f", with {resumed:,} parts from an earlier run" if resumed else ""
         except KeyboardInterrupt:
@@ -101,7 +101,7 @@ class Preparation:
             advance(part, part.size)
 
         def unfinished(advance: Advance) -> Iterator[Part]:
-            for part in self.request.inputs.parts(request.schema.wanted()):
+            for part in self.request.inputs.parts(request.schema.columns.wanted()):
                 order.append(replace(part, records=()))
                 if self.request.inputs.identity is not None and (receipt := task.finished(part)):
                     accept(part, receipt, advance)

@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 
 from batchwright._engine.core.errors import StoreError, warn
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.io.files import remove_leftovers, remove_path, sync_path, write_atomically
 from batchwright._engine.io.locks import file_lock
 from batchwright._engine.io.store_names import BUILD_NAME, LOCK, MANIFEST, is_by_product, new_build_name
 from batchwright._engine.preparation.fixes import FIXES, doubts, missed_fixes
 from batchwright._engine.preparation.reuse import Request, changed_settings, difference
 from batchwright._engine.preparation.task import RECEIPT_SUFFIX, Receipt
-from batchwright._engine.store.folder import FolderStore, check_files
+from batchwright._engine.store.folder import FolderDocuments, check_files
 from batchwright._engine.store.manifest import PLANS, Manifest, looks_like_manifest, read_manifest
 
 _JOB = "job.json"
@@ -52,16 +53,16 @@ class Output:
                 "Give a new or empty folder; even overwrite replaces only a store."
             )
 
-    def reusable(self, request: Request) -> FolderStore | None:
+    def reusable(self, request: Request) -> FolderDocuments | None:
         """The finished store, if it came from the same inputs and settings. Raises for one that may not be replaced."""
         if not (self.path / MANIFEST).exists():
             return None
         try:
-            store = FolderStore(self.path)
+            store = FolderDocuments(self.path)
             job = store.manifest.job
             for fix in missed_fixes(store.manifest, request):
                 job = fix.translate(job, request)
-            if reason := difference(job, store.stats.get("skipped_records", 0), request):
+            if reason := difference(job, store.summary.counts.get(Notice.SKIPPED_RECORDS, 0), request):
                 raise StoreError(
                     f"{self.path} holds a store already, and {reason}. "
                     "Use overwrite to replace it, or give another folder."

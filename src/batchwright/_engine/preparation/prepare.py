@@ -14,10 +14,11 @@ from batchwright._engine.preparation.output import Output
 from batchwright._engine.preparation.pool import run_locally
 from batchwright._engine.preparation.reporting import Reporter
 from batchwright._engine.preparation.reuse import Request
-from batchwright._engine.preparation.schemas.base import SchemaName, SchemaOptions, Supervise
-from batchwright._engine.preparation.schemas.choose import choose_schema
 from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import MAX_RECORD_BYTES, InputFormat, Quoting, ReadOptions, RecordType, TextSplit
+from batchwright._engine.schemas.base import SchemaName, SchemaOptions, Supervise
+from batchwright._engine.schemas.catalogue import build_schema
+from batchwright._engine.schemas.detection import detect
 from batchwright._engine.store.store import Store
 from batchwright._engine.text.encoder import SpecialTokens
 from batchwright._engine.text.load import load_tokenizer
@@ -126,14 +127,14 @@ def prepare(
         spec.check_parses_control_tokens("special_tokens='parse'")
     request = Request(
         inputs=opened,
-        schema=choose_schema(schema_options, spec, sample, place),
+        schema=build_schema(detect(schema_options, spec, sample, place)),
         tokenizer=spec,
         special_tokens=special_tokens,
         read_options=read_options,
         on_error=on_error,
         reference_only=engine == "tokenizers",
     )
-    return Preparation(request, output, _executor(executor, workers, address, opened), Reporter(quiet)).run()
+    return Store(Preparation(request, output, _executor(executor, workers, address, opened), Reporter(quiet)).run())
 
 
 def _executor(name: str, workers: int | None, address: str | None, inputs: Inputs) -> Executor:

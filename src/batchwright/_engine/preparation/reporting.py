@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from batchwright._engine.core.errors import counted, printable, warn
-from batchwright._engine.core.notices import notices
+from batchwright._engine.core.notices import Notice, explain_counts
 from batchwright._engine.preparation.inputs import Part
-from batchwright._engine.store.folder import FolderStore
+from batchwright._engine.store.folder import FolderDocuments
 
 
 class Reporter:
@@ -41,23 +41,22 @@ class Reporter:
 
             yield advance
 
-    def summarise(self, store: FolderStore, outcome: str) -> None:
-        stats = store.stats
-        columns = ", ".join(f"{role}={column}" for role, column in stats["columns"].items())
-        tokenizer = f"; tokenizer {store.tokenizer.name}" if store.tokenizer and stats["engine"] else ""
-        if tokenizer and stats["engine"] != "bytes":
-            tokenizer += f" on {stats['engine']}"
-        if batches := stats.get("fallback_batches"):
+    def summarise(self, store: FolderDocuments, outcome: str) -> None:
+        summary = store.summary
+        columns = ", ".join(f"{role}={column}" for role, column in summary.columns.items())
+        tokenizer = f"; tokenizer {store.tokenizer.name}" if store.tokenizer and summary.engine else ""
+        if tokenizer and summary.engine != "bytes":
+            tokenizer += f" on {summary.engine}"
+        if batches := summary.counts.get(Notice.FALLBACK_BATCHES):
             tokenizer += f", and on tokenizers for {batches:,} of the batches"
-        targets = f", {stats['supervised_tokens']:,} supervised" if "supervised_tokens" in stats else ""
-        self.say(f"{store.path}: {counted(len(store), 'document')}, {counted(stats['tokens'], 'token')}{targets}")
-        self.say(f"  {outcome}; schema {stats['schema']} ({columns}){tokenizer}")
-        if stats["skipped_records"]:
-            first = stats["skipped"][0]
+        targets = "" if summary.supervised_tokens is None else f", {summary.supervised_tokens:,} supervised"
+        self.say(f"{store.path}: {counted(len(store), 'document')}, {counted(summary.tokens, 'token')}{targets}")
+        self.say(f"  {outcome}; schema {summary.schema} ({columns}){tokenizer}")
+        for first in summary.skipped[:1]:
             warn(
-                f"Skipped {counted(stats['skipped_records'], 'bad record')}, the first at {first['file']}:"
-                f"{first['record']}: {first['reason']}. `batchwright stats --skipped` and store.skipped() list all."
+                f"Skipped {counted(summary.counts[Notice.SKIPPED_RECORDS], 'bad record')}, the first at {first.file}:"
+                f"{first.record}: {first.reason}. `batchwright stats --skipped` and store.skipped() list all."
             )
-        for name, meaning in notices(stats).items():
-            if name != "skipped_records":
-                warn(f"{stats[name]:,} {meaning}")
+        for notice, meaning in explain_counts(summary.counts).items():
+            if notice is not Notice.SKIPPED_RECORDS:
+                warn(f"{summary.counts[notice]:,} {meaning}")

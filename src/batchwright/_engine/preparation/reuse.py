@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from batchwright._engine.preparation.inputs import Inputs
-from batchwright._engine.preparation.schemas.base import Schema
 from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import ReadOptions
+from batchwright._engine.schemas.base import Schema
 from batchwright._engine.text.encoder import SpecialTokens
 from batchwright._engine.text.spec import TokenizerSpec
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +11,17 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from batchwright._engine.core.contents import IDS
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ledger import Ledger, RecordError
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.io.files import write_atomically
 from batchwright._engine.preparation.inputs import MEMORY, Part, place_word
-from batchwright._engine.preparation.schemas.base import Context, Schema
 from batchwright._engine.readers.model import ReadOptions, Records, Span
 from batchwright._engine.readers.sources import current_stamp
 from batchwright._engine.readers.spans import read_span, records_before
-from batchwright._engine.store.manifest import ShardEntry, prefixes_of
+from batchwright._engine.schemas.base import Context, Schema
+from batchwright._engine.store.manifest import ShardEntry
 from batchwright._engine.store.writer import ShardWriter
 from batchwright._engine.text.encoder import Encoder, SpecialTokens
 from batchwright._engine.text.spec import BYTES, TokenizerSpec
@@ -35,7 +37,9 @@ class Receipt(msgspec.Struct, frozen=True):
 
     shard: ShardEntry
     reached: list[int]
-    counts: dict[str, int]
+    counts: dict[Notice, int]
+    tokens: int
+    supervised_tokens: int
     engine: str | None
     specimens: list[Specimen] = []
 
@@ -54,7 +58,7 @@ class Task:
     def __call__(self, part: Part, advance: Callable[[int], None] = lambda size: None) -> Receipt:
         """`advance` is told the bytes of the part that are done."""
         # A name of its own: an attempt that was given up on may still be writing.
-        with ShardWriter(self.folder, f"{part.key[:16]}-{secrets.token_hex(3)}", self.schema.stored) as writer:
+        with ShardWriter(self.folder, f"{part.key[:16]}-{secrets.token_hex(3)}", self.schema.contents) as writer:
             ledger = Ledger(writer.note_skipped if self.on_error == "skip" else None)
             reached, done = [], 0
             for span in part.spans:
@@ -66,13 +70,15 @@ class Task:
                     reached.append(self._write(part.records, writer, ledger, lambda size: None))
                 except RecordError as error:
                     raise InputError(f"Record {error.number} of the input: {error.reason}. {_FIX}") from None
-            engine = None if self.schema.name == "tokens" else self._encoder.engine.name
-            receipt = Receipt(writer.finish(), reached, dict(ledger.counts), engine, self._encoder.specimens.take())
+            encoder = self._worker.encoder
+            engine = encoder.engine.name if self.schema.tokenises else None
+            counts = (dict(ledger.counts), writer.tokens, writer.supervised_tokens)
+            receipt = Receipt(writer.finish(), reached, *counts, engine, encoder.specimens.take())
         write_atomically(self._receipt_path(part), msgspec.json.encode(receipt))
         return receipt
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_encoder"}
+        return {name: value for name, value in vars(self).items() if name != "_worker"}
 
     def finished(self, part: Part) -> Receipt | None:
         """The receipt of an earlier run, if its files are still there and this run would have written them."""
@@ -82,13 +88,15 @@ class Task:
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         whole = all(entry.size == sizes[suffix] for suffix, entry in receipt.shard.files.items())
-        would_raise = self.on_error == "raise" and "skipped_records" in receipt.counts
+        would_raise = self.on_error == "raise" and Notice.SKIPPED_RECORDS in receipt.counts
         distrusted = self.reference_only and receipt.engine == "fastokens"
         return receipt if whole and not would_raise and not distrusted else None
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.tokenizer or BYTES, self.special_tokens, reference_only=self.reference_only)
+    def _worker(self) -> Context:
+        """What this process keeps from part to part. Each part brings a ledger of its own."""
+        encoder = Encoder(self.tokenizer or BYTES, self.special_tokens, reference_only=self.reference_only)
+        return Context(encoder, Ledger(), self.started, {})
 
     def _receipt_path(self, part: Part) -> Path:
         return self.folder / f"{part.key[:32]}{RECEIPT_SUFFIX}"
@@ -97,7 +105,9 @@ class Task:
         source, options = span.source, self.read_options
         writer.begin_run(source.path)
         try:
-            reached = self._write(read_span(span, options, self.schema.wanted(), ledger), writer, ledger, advance)
+            reached = self._write(
+                read_span(span, options, self.schema.columns.wanted(), ledger), writer, ledger, advance
+            )
         except RecordError as error:
             self._check_unchanged(span)
             number = records_before(span, options) + error.number
@@ -112,17 +122,13 @@ class Task:
     def _write(
         self, batches: Iterable[Records], writer: ShardWriter, ledger: Ledger, advance: Callable[[int], None]
     ) -> int:
-        context, reached = Context(self._encoder, ledger, self.started), 0
+        context, reached = replace(self._worker, ledger=ledger), 0
         for records in batches:
             encoded = self.schema.encode(records, context)
             if encoded.numbers:
-                writer.append(encoded.columns, np.array(encoded.numbers, np.int64))
-                for prefix in prefixes_of(self.schema.stored):
-                    ids = encoded.columns[f"{prefix}input_ids"]
-                    ledger.count("tokens", len(ids.values))
-                    self._encoder.count_unknown(ids, ledger)
-                    if (mask := encoded.columns.get(f"{prefix}loss_mask")) is not None:
-                        ledger.count("supervised_tokens", int(np.count_nonzero(mask.values)))
+                writer.append(encoded.chunk, np.array(encoded.numbers, np.int64))
+                for columns in encoded.chunk.tracks.values():
+                    self._worker.encoder.count_unknown(columns[IDS], ledger)
             reached = records.reached
             advance(records.consumed)
         return reached

@@ -12,7 +12,7 @@ from batchwright._engine.core.checks import require
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, RecordType, Source, Span, column_key
+from batchwright._engine.readers.model import BATCH_BYTES, InputFile, ReadOptions, Records, RecordType, Span, column_key
 from batchwright._engine.readers.tf_example import BYTES_LIST, feature_values, parse_features
 
 TOKEN_TYPE = np.dtype("<i4")
@@ -25,7 +25,7 @@ _RECORD_OVERHEAD = 64
 _READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 
-def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
+def split(source: InputFile, target_bytes: int, options: ReadOptions) -> list[Span]:
     """Ranges of record indices, of about `target_bytes` each if the records are alike."""
     if source.size <= target_bytes:
         return [Span(source, source.size)]
@@ -65,7 +65,7 @@ def decode_tokens(record: bytes) -> Array:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Any]:
+def _opened(source: InputFile) -> Iterator[Any]:
     require("Reading ArrayRecord files", "grain", "array_record")
     from array_record.python.array_record_module import ArrayRecordReader
 
@@ -82,7 +82,7 @@ def _opened(source: Source) -> Iterator[Any]:
             reader.close()
 
 
-def _records(reader: Any, source: Source, start: int, stop: int) -> Iterator[bytes]:
+def _records(reader: Any, source: InputFile, start: int, stop: int) -> Iterator[bytes]:
     try:
         if start < stop:
             reader.seek(start)
@@ -92,14 +92,14 @@ def _records(reader: Any, source: Source, start: int, stop: int) -> Iterator[byt
         raise _unreadable(source, error) from None
 
 
-def _unreadable(source: Source, error: Exception) -> InputError:
+def _unreadable(source: InputFile, error: Exception) -> InputError:
     return InputError(
         f"{source.path} is damaged or is no ArrayRecord file: {brief(str(error), 200)}. "
         "Check that its writer was closed and that it was copied whole."
     )
 
 
-def _detect_type(reader: Any, source: Source) -> RecordType:
+def _detect_type(reader: Any, source: InputFile) -> RecordType:
     """Judge by the file's first records, wherever the span lies, so that all spans agree."""
     sample = islice(filter(None, _records(reader, source, 0, reader.num_records())), _SAMPLE_RECORDS)
     votes = Counter(map(_looks_like, sample))

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
 
 Restore = Callable[[Any], Any]
 
@@ -29,7 +30,7 @@ def restorer(kind: Any, ledger: Ledger, *, decode_json: bool) -> Restore | None:
             kept = {
                 key: fields[key](item) if key in fields else item for key, item in value.items() if item is not None
             }
-            ledger.count("null_fields", len(value) - len(kept))
+            ledger.count(Notice.NULL_FIELDS, len(value) - len(kept))
             return kept
 
         return restore_object

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from batchwright._engine.readers.model import BATCH_BYTES, FileError, Source
+from batchwright._engine.readers.model import BATCH_BYTES, FileError, InputFile
 
 EXTENSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 FREE_EXPANSION, MAX_RATIO = 1 << 30, 1000
@@ -26,7 +26,7 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _FIX = "Fetch or compress it again"
 
 
-def detect_compression(head: bytes, source: Source) -> str | None:
+def detect_compression(head: bytes, source: InputFile) -> str | None:
     """The first bytes decide. A browser may have unpacked a file and kept its name."""
     found = next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
     if found is None and source.compression and not head.startswith(b"PAR1"):

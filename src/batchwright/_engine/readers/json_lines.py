@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Item, batched, too_large
 from batchwright._engine.readers.json_values import STRICT_ERRORS, decode_record, decode_strictly
 from batchwright._engine.readers.lines import byte_lines
@@ -55,4 +56,4 @@ def _one_by_one(lines: list[bytes], first: int, stream: TextStream) -> Iterator[
             blank += 1
         else:
             yield number, decode_record(line, stream), len(line)
-    stream.ledger.count("blank_lines", blank)
+    stream.ledger.count(Notice.BLANK_LINES, blank)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from batchwright._engine.core.errors import brief
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Bad
 from batchwright._engine.readers.streams import TextStream
 
@@ -35,5 +36,5 @@ def decode_record(data: bytes, stream: TextStream) -> Any:
         return Bad("a number has too many digits")
     except RecursionError:
         return Bad("the record is nested deeper than Python's recursion limit")
-    stream.ledger.count("lenient_json_records")
+    stream.ledger.count(Notice.LENIENT_JSON_RECORDS)
     return value

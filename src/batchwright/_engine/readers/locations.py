@@ -8,7 +8,7 @@ from typing import IO
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.urls import is_url, public_name
 from batchwright._engine.io.remote import Remote
-from batchwright._engine.readers.model import ReadOptions, Source
+from batchwright._engine.readers.model import InputFile, ReadOptions
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def explained(path: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_file(source: Source, options: ReadOptions, *, in_order: bool = False) -> Iterator[IO[bytes]]:
+def open_file(source: InputFile, options: ReadOptions, *, in_order: bool = False) -> Iterator[IO[bytes]]:
     """The file's bytes as they are stored. `in_order` promises to read them from the start, without seeking."""
     if is_url(source.location):
         remote = Remote(source.location, options.storage_options)
@@ -33,7 +33,7 @@ def open_file(source: Source, options: ReadOptions, *, in_order: bool = False) -
             yield file
 
 
-def can_seek(source: Source, options: ReadOptions) -> bool:
+def can_seek(source: InputFile, options: ReadOptions) -> bool:
     """Whether a part of the file can be read without all that comes before it."""
     if not is_url(source.location):
         return True

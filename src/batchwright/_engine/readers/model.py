@@ -58,7 +58,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class InputFile:
     """One input file. `stamp` is its modification time or ETag, and `compression` what its name says.
 
     `path` is safe to save and print. Where that cannot open the file, as for a URL with a password, `private` can.
@@ -83,7 +83,7 @@ class Source:
 class Span:
     """A whole file, or a range of its bytes or row groups. `size` is about the bytes that it covers."""
 
-    source: Source
+    source: InputFile
     size: int
     start: int = 0
     stop: int | None = None

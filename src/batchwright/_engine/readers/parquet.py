@@ -11,14 +11,14 @@ from batchwright._engine.readers.arrow_values import restorer
 from batchwright._engine.readers.batching import Bad, Item, batched, too_large
 from batchwright._engine.readers.compression import check_expansion, detect_compression
 from batchwright._engine.readers.locations import can_seek, open_file
-from batchwright._engine.readers.model import BATCH_BYTES, FileError, ReadOptions, Records, Source, Span, column_key
+from batchwright._engine.readers.model import BATCH_BYTES, FileError, InputFile, ReadOptions, Records, Span, column_key
 from batchwright._engine.readers.streams import named, unpacked_copy
 
 _FIRST_ROWS, _MOST_ROWS = 8, 1024
 _UNREADABLE_VALUE = (ValueError, OverflowError)
 
 
-def split(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
+def split(source: InputFile, target_bytes: int, options: ReadOptions) -> list[Span]:
     with named(source), open_file(source, options) as file:
         if _needs_copy(file, source, options):
             return [Span(source, source.size)]
@@ -65,7 +65,7 @@ def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledge
 
 
 @contextmanager
-def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
+def _opened(source: InputFile, options: ReadOptions) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
@@ -84,7 +84,7 @@ def _opened(source: Source, options: ReadOptions) -> Iterator[Any]:
             raise FileError(f"it is damaged, or is not Parquet ({reason}). Fetch or write it again") from None
 
 
-def _needs_copy(file: IO[bytes], source: Source, options: ReadOptions) -> bool:
+def _needs_copy(file: IO[bytes], source: InputFile, options: ReadOptions) -> bool:
     """Parquet is read from its end, which neither a compressed file nor every web server allows."""
     return bool(detect_compression(file.read(16), source)) or (
         is_web(source.location) and not can_seek(source, options)

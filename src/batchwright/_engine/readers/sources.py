@@ -18,7 +18,7 @@ from batchwright._engine.readers import formats
 from batchwright._engine.readers.discovery import Found, discover
 from batchwright._engine.readers.json_lines import holds_lines
 from batchwright._engine.readers.locations import explained
-from batchwright._engine.readers.model import ReadOptions, Source, Span
+from batchwright._engine.readers.model import InputFile, ReadOptions, Span
 from batchwright._engine.readers.streams import open_text
 
 # What file systems call a file's version, best first.
@@ -28,7 +28,7 @@ _REQUESTS_AT_ONCE = 16
 _LISTED = 3
 
 
-def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | None = None) -> list[Source]:
+def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | None = None) -> list[InputFile]:
     """`exclude` is the output folder, which may lie inside an input folder."""
     found = Found()
     for path in paths:
@@ -37,7 +37,7 @@ def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | Non
     locations = sorted(_data_files(found, options), key=lambda location: (public_name(location), location))
     _report(found.left_out)
 
-    def describe(location: str) -> Source:
+    def describe(location: str) -> InputFile:
         pinned = found.commits.pinned(location, options.storage_options)
         return _source(public_name(location), pinned, found.details.get(location, {}), options)
 
@@ -47,14 +47,14 @@ def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | Non
         return _without_twins(pool.map(describe, locations))
 
 
-def current_stamp(source: Source, options: ReadOptions) -> tuple[int, str]:
+def current_stamp(source: InputFile, options: ReadOptions) -> tuple[int, str]:
     """The file's size and stamp as they are now."""
     if is_in_repository(source.location):
         return source.size, source.stamp  # It is pinned to a commit.
     return _size_and_stamp(source.location, {}, options)
 
 
-def change_times(sources: Sequence[Source]) -> list[int]:
+def change_times(sources: Sequence[InputFile]) -> list[int]:
     """Unlike a modification time, a local file's change time cannot be set back."""
     return [0 if is_url(source.path) else _status(source.location).st_ctime_ns for source in sources]
 
@@ -80,9 +80,9 @@ def _data_files(found: Found, options: ReadOptions) -> set[str]:
     return files
 
 
-def _without_twins(sources: Iterable[Source]) -> list[Source]:
+def _without_twins(sources: Iterable[InputFile]) -> list[InputFile]:
     """URLs that differ only in their credentials are one file, unless the server says otherwise."""
-    named: dict[str, Source] = {}
+    named: dict[str, InputFile] = {}
     for source in sources:
         twin = named.setdefault(source.path, source)
         if twin is not source and (twin != source or not source.stamp):
@@ -100,7 +100,7 @@ def _report(left_out: Mapping[str, set[str]]) -> None:
         warn(f"Left out {listed}{more} ({reason}).")
 
 
-def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOptions) -> Source:
+def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOptions) -> InputFile:
     size, stamp = _size_and_stamp(location, listed, options)
     extension, compression = formats.extensions(location)
     kind = options.input_format or formats.named_format(location)
@@ -109,7 +109,7 @@ def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOp
             f"{name}: the extension {extension!r} names no known format. Give input_format: "
             "'jsonl', 'json', 'parquet', 'csv', 'tsv', 'text' or 'arrayrecord'."
         )
-    source = Source(name, size, stamp, kind, compression, None if location == name else location)
+    source = InputFile(name, size, stamp, kind, compression, None if location == name else location)
     if kind == "json":
         with open_text(Span(source, size), options, Ledger()) as stream:
             if holds_lines(stream.head, in_doubt=False):

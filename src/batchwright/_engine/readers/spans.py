@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ledger import Ledger, RecordError
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.urls import is_url
 from batchwright._engine.readers import json_arrays, json_lines, parquet, tables, text_files
 from batchwright._engine.readers.locations import can_seek, open_file
-from batchwright._engine.readers.model import BATCH_BYTES, ReadOptions, Records, Source, Span
+from batchwright._engine.readers.model import BATCH_BYTES, InputFile, ReadOptions, Records, Span
 from batchwright._engine.readers.streams import open_text, unpacked_copy
 
 
-def split_source(source: Source, target_bytes: int, options: ReadOptions) -> list[Span]:
+def split_source(source: InputFile, target_bytes: int, options: ReadOptions) -> list[Span]:
     whole = [Span(source, source.size)]
     if source.size <= target_bytes:
         return whole
@@ -43,11 +44,11 @@ def read_span(
     span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger
 ) -> Generator[Records, None, None]:
     """`wanted` holds the `column_key`s that are needed; columnar formats may leave out the others."""
-    skipped, is_empty = ledger.counts["skipped_records"], span.stop is None
+    skipped, is_empty = ledger.counts[Notice.SKIPPED_RECORDS], span.stop is None
     for records in _read(span, options, wanted, ledger):
         is_empty &= not records.values
         yield records
-    ledger.count("empty_files", is_empty and skipped == ledger.counts["skipped_records"])
+    ledger.count(Notice.EMPTY_FILES, is_empty and skipped == ledger.counts[Notice.SKIPPED_RECORDS])
 
 
 def _read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledger: Ledger) -> Iterator[Records]:
@@ -86,12 +87,12 @@ def _read_array_records(
             raise InputError(str(error).replace(local.path, span.source.path)) from None
 
 
-def _needs_copy(source: Source) -> bool:
+def _needs_copy(source: InputFile) -> bool:
     """The ArrayRecord library reads local paths alone."""
     return bool(source.compression or source.private or is_url(source.path))
 
 
-def _has_a_record_a_line(source: Source, options: ReadOptions) -> bool:
+def _has_a_record_a_line(source: InputFile, options: ReadOptions) -> bool:
     """And whether each LF in the stored bytes ends a line."""
     if source.format != "jsonl" and (source.format, options.split) != ("text", "line"):
         return False

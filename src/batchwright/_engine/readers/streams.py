@@ -12,10 +12,11 @@ from typing import IO
 
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers import decoding
 from batchwright._engine.readers.compression import decompress, detect_compression
 from batchwright._engine.readers.locations import open_file
-from batchwright._engine.readers.model import BATCH_BYTES, FileError, ReadOptions, Source, Span
+from batchwright._engine.readers.model import BATCH_BYTES, FileError, InputFile, ReadOptions, Span
 
 HEAD_BYTES = 1 << 16
 
@@ -72,7 +73,7 @@ class TextStream:
             except UnicodeDecodeError as error:
                 at = error.start
             else:
-                self.ledger.count("windows_1252_texts")
+                self.ledger.count(Notice.WINDOWS_1252_TEXTS)
                 return text
         raise UndecodableError(
             at,
@@ -104,7 +105,7 @@ class TextStream:
         self._encoding = marked or (self.options.encoding and decoding.normal_name(self.options.encoding))
         if self._encoding is None and (guess := decoding.unmarked_utf16(head)):
             self._encoding = guess
-            self.ledger.count("utf16_files")
+            self.ledger.count(Notice.UTF16_FILES)
         chunks = chain([next(chunks, b"")[mark_length:]], chunks)
         if self._encoding not in (None, "utf-8"):
             self.is_verbatim = False
@@ -114,7 +115,7 @@ class TextStream:
         is_table = self.span.source.format in ("csv", "tsv")
         if (b"\r" in head[:-1] and b"\n" not in head) or (is_table and _FIRST_END_IS_CR.match(head)):
             self.is_verbatim = False
-            self.ledger.count("cr_files")
+            self.ledger.count(Notice.CR_FILES)
             chunks = (chunk.replace(b"\r", b"\n") for chunk in crlf_to_lf(chunks))
         return chunks
 
@@ -147,7 +148,7 @@ def open_text(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[Text
 
 
 @contextmanager
-def unpacked_copy(source: Source, options: ReadOptions) -> Iterator[Path]:
+def unpacked_copy(source: InputFile, options: ReadOptions) -> Iterator[Path]:
     """A local, uncompressed file, for formats that cannot be read as a stream."""
     with tempfile.NamedTemporaryFile(prefix="batchwright-") as copy:
         with named(source), open_file(source, options, in_order=True) as file:
@@ -159,7 +160,7 @@ def unpacked_copy(source: Source, options: ReadOptions) -> Iterator[Path]:
 
 
 @contextmanager
-def named(source: Source) -> Iterator[None]:
+def named(source: InputFile) -> Iterator[None]:
     try:
         yield
     except FileError as error:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from batchwright._engine.core.errors import brief, counted
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Bad, Item, batched
 from batchwright._engine.readers.lines import text_lines
 from batchwright._engine.readers.model import FileError, Records
 from batchwright._engine.readers.streams import TextStream
-from batchwright._engine.readers.table_layout import find_layout, is_quoted
+from batchwright._engine.readers.table_form import find_form, is_quoted
 from batchwright._engine.readers.table_rows import Dialect, Lines, RowReader, is_blank
 
 
@@ -42,24 +43,24 @@ def _records(stream: TextStream) -> Iterator[Item]:
         if undecided and '"' in line:
             lines.put_back([line])
             dialect = replace(dialect, quoted=is_quoted(*lines.window(), width))
-            ledger.count("quoted_tables" if dialect.quoted else "unquoted_tables")
+            ledger.count(Notice.QUOTED_TABLES if dialect.quoted else Notice.UNQUOTED_TABLES)
             reader, undecided = RowReader(lines, dialect, options.max_record_bytes), False
             continue
         number, cells = lines.number, reader.row(line)
         if isinstance(cells, Bad):
             yield number, cells, 0
         elif is_blank(cells) and (width > 1 or '"' not in line):
-            ledger.count("blank_lines")
+            ledger.count(Notice.BLANK_LINES)
         elif len(cells) != width and (len(cells) < needed or not is_blank(cells[width:])):
             yield number, _misfit(cells, width, options.header_line == 0), 0
         elif width > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0] and any(header):
-            ledger.count("repeated_headers")
+            ledger.count(Notice.REPEATED_HEADERS)
         else:
             if lines.number > number:
                 spanning.note(cells)
             yield number, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + 64 * width
     if options.quoting == "auto":
-        ledger.count("merged_rows", spanning.merged_rows)
+        ledger.count(Notice.MERGED_ROWS, spanning.merged_rows)
 
 
 class _SpanningCells:
@@ -99,13 +100,13 @@ def _go_to_first_row(stream: TextStream, lines: Lines) -> Dialect:
             pass
         lines.put_back([] if line is None else [line])
         window = lines.window()[0]
-    layout = find_layout(window, "\t" if stream.span.source.format == "tsv" else ",", options)
-    for _ in range(0 if options.header_line else layout.first_line - 1):
+    form = find_form(window, "\t" if stream.span.source.format == "tsv" else ",", options)
+    for _ in range(0 if options.header_line else form.first_line - 1):
         lines.take()
-    ledger.count("title_rows", layout.titles)
-    ledger.count("guessed_delimiters", layout.is_guess)
-    ledger.count("spaced_tables", layout.dialect.spaced)
-    return layout.dialect
+    ledger.count(Notice.TITLE_ROWS, form.titles)
+    ledger.count(Notice.GUESSED_DELIMITERS, form.is_guess)
+    ledger.count(Notice.SPACED_TABLES, form.dialect.spaced)
+    return form.dialect
 
 
 def _names(header: list[str], ledger: Ledger) -> list[str]:
@@ -113,7 +114,7 @@ def _names(header: list[str], ledger: Ledger) -> list[str]:
     names: dict[str, None] = {}
     for position, cell in enumerate(header, 1):
         name = cell.strip() or str(position)
-        ledger.count("renamed_columns", name in names)
+        ledger.count(Notice.RENAMED_COLUMNS, name in names)
         while name in names:
             name += f".{position}"
         names[name] = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Bad, Item, batched, too_large
 from batchwright._engine.readers.lines import BadLine, byte_lines, text_lines, without_end
 from batchwright._engine.readers.model import Records
@@ -29,7 +30,7 @@ def _lines(stream: TextStream) -> Iterator[Records]:
             if type(line) is BadLine:
                 yield number, Bad(line.reason), 0
             elif line.isspace():
-                stream.ledger.count("blank_lines")
+                stream.ledger.count(Notice.BLANK_LINES)
             else:
                 yield number, {COLUMN: without_end(line)}, len(line)
 
@@ -78,7 +79,7 @@ def _stretches(stream: TextStream) -> Iterator[Item]:
                 blank_lines = whole.count(b"\n", 0, len(whole) - len(whole.lstrip()))
                 yield first + blank_lines, _document(whole, first, stream), size
             elif size <= options.max_record_bytes:
-                stream.ledger.count("blank_stretches")
+                stream.ledger.count(Notice.BLANK_STRETCHES)
             first, size = line, 0
 
 

@@ -1,13 +1,15 @@
 """Checks that turn a user's lists of numbers into storable columns."""
 
-import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from batchwright._engine.core.contents import ANSWERS
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.store.manifest import COLUMN_PATTERN, PAIR_PREFIXES, ColumnType
+from batchwright._engine.store.manifest import COLUMN_NAME
+
+ColumnType = Literal["uint16", "int32", "bool", "float32"]
 
 ID_LIMIT = 2**31
 _BATCH_KEYS = {"input_ids", "loss_mask", "labels", "targets", "position_ids", "segment_ids", "attention_mask"}
@@ -19,9 +21,9 @@ def token_type(largest_id: int) -> ColumnType:
 
 def check_column_name(name: object) -> None:
     """Check the name of a user's own token-aligned column."""
-    if not isinstance(name, str) or not re.match(COLUMN_PATTERN, name):
+    if not isinstance(name, str) or not COLUMN_NAME.fullmatch(name):
         raise ArgumentError(f"A column is named {brief(name)}; use letters, digits and underscores.")
-    if name in _BATCH_KEYS or name.startswith(PAIR_PREFIXES):
+    if name in _BATCH_KEYS or name.startswith(tuple(f"{answer}_" for answer in ANSWERS)):
         raise ArgumentError(f"A column is named {name!r}, which batches use already; give it another name.")
 
 
@@ -49,7 +51,7 @@ def column_type(values: Array) -> ColumnType:
     return "bool" if values.dtype.kind == "b" else "float32" if values.dtype.kind == "f" else "int32"
 
 
-def check_aligned(values: Array, tokens: int, kind: ColumnType) -> None:
+def check_aligned(values: Array, tokens: int, kind: str) -> None:
     """Check one document's values of a token-aligned column that is stored as `kind`."""
     if len(values) != tokens:
         raise ValueError(f"has {len(values)} values for {tokens} tokens; give one for each token")

@@ -3,27 +3,23 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.io.files import cache_folder
-from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST, is_by_product
-from batchwright._engine.store.columns import column_type
-from batchwright._engine.store.folder import FolderStore
-from batchwright._engine.store.manifest import (
-    ColumnType,
-    FileEntry,
-    Manifest,
-    fingerprint_of,
-    looks_like_manifest,
-)
+from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST, FileEntry, is_by_product
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.folder import FolderDocuments
+from batchwright._engine.store.manifest import Manifest, decode_manifest, fingerprint_of, looks_like_manifest
 from batchwright._engine.store.places import Folder, Url, for_each, place_of
-from batchwright._engine.store.store import Store, check_store
+from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.store.writer import ShardWriter
 
 
@@ -39,17 +35,17 @@ def copy(
     Every file is checked against its checksum and the manifest goes last, so the copy is whole or absent. The same
     call resumes a copy that was cut short. `overwrite` replaces another store, or repairs a copy of this one.
     """
-    check_store(store)
+    documents = documents_of(store)
     check_choice("overwrite", overwrite, (False, True))
     target = place_of("destination", destination, storage_options)
     try:
         _refuse_foreign(target)
-        if isinstance(store, FolderStore):
-            _copy_files(Folder(store.path), store.manifest, target, overwrite)
+        if isinstance(documents, FolderDocuments):
+            _copy_files(Folder(documents.path), documents.manifest, target, overwrite)
             return
         cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache_folder()) as staging:
-            _copy_files(Folder(Path(staging)), _write_as_shard(store, Path(staging)), target, overwrite)
+            _copy_files(Folder(Path(staging)), _write_as_shard(documents, Path(staging)), target, overwrite)
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         raise StoreError(
@@ -74,6 +70,8 @@ def _copy_files(source: Folder, manifest: Manifest, target: Folder | Url, overwr
     with target.locked():
         old = target.read_manifest()
         other_builds = [name for name in target.names() if BUILD_NAME.fullmatch(name) and name != manifest.folder]
+        if not overwrite and old is not None and old != content and _is_older_copy(old, manifest, target):
+            return
         if not overwrite and old != content and (old is not None or other_builds):
             raise StoreError(f"{target} holds another store. Use overwrite to replace it, or give another place.")
         sizes = target.begin(manifest.folder)
@@ -90,27 +88,43 @@ def _copy_files(source: Folder, manifest: Manifest, target: Folder | Url, overwr
             target.remove(build)
 
 
-def _write_as_shard(store: Store, folder: Path) -> Manifest:
+def _is_older_copy(content: bytes, manifest: Manifest, target: Folder | Url) -> bool:
+    """Whether the manifest at the destination is that of the same store, copied in format 1."""
+    try:
+        old = decode_manifest(content, target)
+    except StoreError:
+        return False
+    is_format_1 = msgspec.json.decode(content)["version"] == 1
+    return is_format_1 and msgspec.structs.replace(old, folder=manifest.folder, shards=manifest.shards) == manifest
+
+
+def _write_as_shard(documents: StoredDocuments, folder: Path) -> Manifest:
     """For a store that has no manifest: one in memory, or a Megatron pair."""
-    columns: dict[str, ColumnType] = {
-        column: "uint16" if dtype.kind == "u" else column_type(np.zeros(0, dtype))
-        for column, dtype in store.dtypes.items()
-    }
-    build, written = folder / f"{BUILD_PREFIX}{hash_json([store.fingerprint, columns])[:16]}", 0
-    build.mkdir()
-    with ShardWriter(build, "documents", columns) as writer:
-        writer.begin_run(store.origin(0).file)
-        for chunk in store.chunks():
-            count = len(chunk["input_ids"])
-            writer.append(chunk, np.arange(written, written + count) + 1)
-            written += count
-        shards = [writer.finish()]
+    tracks = [
+        replace(track, columns={column: _storable(kind) for column, kind in track.columns.items()})
+        for track in documents.contents.tracks
+    ]
+    contents, written = replace(documents.contents, tracks=tuple(tracks)), 0
+    (unnamed := folder / "unnamed").mkdir()
+    with ShardWriter(unnamed, "documents", contents) as writer:
+        writer.begin_run(documents.origin(0).file)
+        for chunk in documents.chunks():
+            writer.append(chunk, np.arange(written, written + len(chunk)) + 1)
+            written += len(chunk)
+        shard = writer.finish()
+    # Named by its content, so that the same call can resume a copy.
+    build = unnamed.rename(folder / f"{BUILD_PREFIX}{hash_json(msgspec.to_builtins(shard.files))[:16]}")
     return Manifest(
-        fingerprint=fingerprint_of(shards, columns),
+        fingerprint=fingerprint_of([shard], contents),
         folder=build.name,
-        columns=columns,
-        pad_id=store.pad_id,
-        tokenizer=store.tokenizer,
-        shards=shards,
-        stats=store.stats,
+        contents=contents,
+        pad_id=documents.pad_id,
+        tokenizer=documents.tokenizer,
+        shards=[shard],
+        stats=documents.summary.as_stats(),
     )
+
+
+def _storable(kind: str) -> str:
+    """A Megatron pair's ids may have any integer type."""
+    return {"u": "uint16", "i": "int32"}.get(np.dtype(kind).kind, kind)

@@ -8,12 +8,16 @@ from typing import Literal
 import numpy as np
 
 from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.contents import IDS, MAIN
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, warn
+from batchwright._engine.core.fields import decode_values
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.io.files import atomic_file, atomic_path, local_path, remove_leftovers, sync_path
 from batchwright._engine.io.locks import passing_lock
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.manifest import stored_dtype
 from batchwright._engine.store.megatron_index import GROUP, MAX_SEQUENCE_TOKENS, pair_paths, write_index
-from batchwright._engine.store.store import Store, check_store
+from batchwright._engine.store.store import Store, documents_of
 
 ExportFormat = Literal["megatron", "parquet"]
 
@@ -26,7 +30,7 @@ def export(
     `"megatron"` writes `<path>.bin` and `<path>.idx`. They hold token ids alone, and a warning names any column that
     is left out. `"parquet"` writes the file `path`, with every column as lists.
     """
-    check_store(store)
+    documents = documents_of(store)
     check_choice("format", format, ("megatron", "parquet"))
     check_choice("overwrite", overwrite, (False, True))
     files = _files(path, format)
@@ -45,7 +49,7 @@ def export(
             if format == "megatron":
                 _write_megatron(store, *files)
             else:
-                _write_parquet(store, *files)
+                _write_parquet(documents, *files)
     except OSError as error:
         raise StoreError(
             f"Cannot write {files[0]}: {error.strerror or error}. Put that right and try again."
@@ -67,18 +71,19 @@ def _lengths(store: Store) -> Iterator[Array]:
 
 
 def _write_megatron(store: Store, bin_path: Path, idx_path: Path) -> None:
-    if store.prefixes != ("",):
+    contents = documents_of(store).contents
+    if not contents.is_single:
         raise ArgumentError("Megatron's format has no place for the two sides of a preference; use format='parquet'.")
-    if lost := [column for column in store.dtypes if column != "input_ids"]:
-        effect = ", so Megatron will train on every token, prompts included" if store.has_loss_mask else ""
+    if lost := [key for key in (*contents.column_types, *(field.name for field in contents.values)) if key != IDS]:
+        effect = ", so Megatron will train on every token, prompts included" if contents.has_loss_mask else ""
         warn(f"Megatron's format holds ids alone. It leaves out {', '.join(lost)}{effect}. format='parquet' keeps all.")
-    dtype = store.dtypes["input_ids"].newbyteorder("<")
+    dtype = stored_dtype(contents.column_types[IDS])
     # The old index goes first and the new one comes last, so that no index ever lies beside other tokens.
     with atomic_path(idx_path) as new_index, atomic_file(bin_path) as tokens:
         with new_index.open("wb") as file:
             write_index(file, dtype, len(store), lambda: _lengths(store))
-        for chunk in store.chunks():
-            tokens.write(np.ascontiguousarray(chunk["input_ids"].values, dtype).data)
+        for chunk in documents_of(store).chunks():
+            tokens.write(np.ascontiguousarray(chunk.tracks[MAIN][IDS].values, dtype).data)
         # A full disk must show while the old pair is still whole.
         tokens.flush()
         os.fsync(tokens.fileno())
@@ -86,16 +91,22 @@ def _write_megatron(store: Store, bin_path: Path, idx_path: Path) -> None:
         idx_path.unlink(missing_ok=True)
 
 
-def _write_parquet(store: Store, path: Path) -> None:
+def _write_parquet(documents: StoredDocuments, path: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    dtypes = {column: np.dtype(np.int32) if dtype.kind in "iu" else dtype for column, dtype in store.dtypes.items()}
-    schema = pa.schema({column: pa.list_(pa.from_numpy_dtype(dtype)) for column, dtype in dtypes.items()})
+    contents = documents.contents
+    types = {key: "int32" if np.dtype(kind).kind in "iu" else kind for key, kind in contents.column_types.items()}
+    scalars = {"missing": pa.null(), "bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "text": pa.string()}
+    schema = pa.schema(
+        {key: pa.list_(pa.from_numpy_dtype(np.dtype(kind))) for key, kind in types.items()}
+        | {own.name: pa.list_(scalars[own.kind]) if own.is_list else scalars[own.kind] for own in contents.values}
+    )
     with atomic_file(path) as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for chunk in store.chunks():
-            lists = [
-                pa.ListArray.from_arrays(pa.array(chunk[name].offsets, pa.int32()), chunk[name].values.astype(dtype))
-                for name, dtype in dtypes.items()
-            ]
-            writer.write_table(pa.table(lists, schema=schema))
+        for chunk in documents.chunks():
+            lists = {
+                key: pa.ListArray.from_arrays(pa.array(column.offsets, pa.int32()), column.values.astype(types[key]))
+                for key, column in chunk.columns(contents)
+            }
+            values = {name: decode_values(encoded) for name, encoded in chunk.values.items()}
+            writer.write_table(pa.table(lists | values, schema=schema))

@@ -7,41 +7,36 @@ from typing import Any
 
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.hashing import checksum_file
-from batchwright._engine.store.manifest import PLANS, TOKENIZER_FILE, Manifest, damaged, read_manifest, stored_dtype
-from batchwright._engine.store.saved_arrays import verify_arrays
+from batchwright._engine.io.files import cache_folder
+from batchwright._engine.io.saved_arrays import verify_arrays
+from batchwright._engine.store.manifest import PLANS, TOKENIZER_FILE, Manifest, damaged, read_manifest
+from batchwright._engine.store.sharded import ShardedDocuments
 from batchwright._engine.store.shards import FileShard
-from batchwright._engine.store.store import Store
 
 
-class FolderStore(Store):
+class FolderDocuments(ShardedDocuments):
     """Opening checks every file's size; `verify` checks their hashes."""
 
     path: Path
 
     def __init__(self, path: Path, expected_fingerprint: str | None = None) -> None:
-        path = path.absolute()
-        self.manifest = manifest = _checked_manifest(path)
+        self.path = path.absolute()
+        self.manifest = manifest = _checked_manifest(self.path)
         if expected_fingerprint not in (None, manifest.fingerprint):
             raise StoreError(f"The store at {path} was replaced by other data while in use. Open it again.")
-        dtypes = {column: stored_dtype(kind) for column, kind in manifest.columns.items()}
-        folder = path / manifest.folder
-        shards = [FileShard(folder, entry, dtypes) for entry in manifest.shards]
-        super().__init__(
-            shards, dtypes, pad_id=manifest.pad_id, stats=manifest.stats, tokenizer=manifest.tokenizer, path=path
-        )
-        self.fingerprint = manifest.fingerprint
+        self._build = self.path / manifest.folder
+        super().__init__([FileShard(self._build, entry) for entry in manifest.shards], manifest.contents)
+        self.fingerprint, self.pad_id, self.summary = manifest.fingerprint, manifest.pad_id, manifest.summary
+        self.tokenizer = manifest.tokenizer
+        self.tokenizer_file = self._build / TOKENIZER_FILE if TOKENIZER_FILE in manifest.files else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.path, self.fingerprint)
+        return type(self), (self.path, self.fingerprint), {"pad_id": self.pad_id}
 
-    @property
-    def tokenizer_file(self) -> Path | None:
-        return self.path / self.manifest.folder / TOKENIZER_FILE if TOKENIZER_FILE in self.manifest.files else None
-
-    @property
-    def plans_folder(self) -> Path | None:
-        folder = self.path / self.manifest.folder / PLANS
-        return None if folder.is_symlink() else folder
+    def plan_folders(self) -> list[Path]:
+        """A read-only store keeps its plans in the user's cache."""
+        own = self._build / PLANS
+        return [cache_folder() / PLANS] if own.is_symlink() else [own, cache_folder() / PLANS]
 
     def verify(self) -> None:
         check_files(self.path, self.manifest)
@@ -53,7 +48,8 @@ class FolderStore(Store):
             if checksum != entry.checksum:
                 raise damaged(self.path, f"{name} does not match its checksum")
         super().verify()
-        for plan in self.plans_folder.glob("[!.]*") if self.plans_folder else ():
+        plans = self._build / PLANS
+        for plan in () if plans.is_symlink() else plans.glob("[!.]*"):
             verify_arrays(plan)
 
 

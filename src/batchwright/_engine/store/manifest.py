@@ -1,39 +1,36 @@
 """The manifest: the one file that makes a folder a store. `docs/store-format.md` describes it."""
 
+import re
 import stat
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from batchwright._engine.core.contents import ANSWERS, IDS, LOSS_MASK, MAIN, Contents, Track
+from batchwright._engine.core.documents import Count, TokenizerEntry
 from batchwright._engine.core.errors import StoreError, brief
-from batchwright._engine.core.hashing import DocumentsDigest, hash_json
-from batchwright._engine.io.store_names import BUILD_PREFIX, MANIFEST
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.core.summary import Summary
+from batchwright._engine.io.block_sums import SUM_TYPE, count_blocks
+from batchwright._engine.io.store_names import BUILD_PREFIX, MANIFEST, FileEntry, Name
+from batchwright._engine.store.fingerprint import HASH_BYTES, Digest
+from batchwright._engine.store.suffixes import HASHES, RECORDS, SKIPPED, SUMS, series_of
 
 FORMAT = "batchwright-store"
-VERSION = 1
+VERSION = 2
 TOKENIZER_FILE = "tokenizer.json"
 PLANS = "plans"
-RECORDS = "records"
-SKIPPED = "skipped.jsonl"
-PAIR_PREFIXES = ("chosen_", "rejected_")
-COLUMN_PATTERN = r"\A[A-Za-z][A-Za-z0-9_]{0,63}\Z"
+COLUMN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 
-Count = Annotated[int, Meta(ge=0, le=2**62)]
-# One path component that does not start with a dot: a manifest cannot name a file outside its folder.
-Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,127}\Z")]
-ColumnName = Annotated[str, Meta(pattern=COLUMN_PATTERN)]
-ColumnType = Literal["uint16", "int32", "bool", "float32"]
+_TYPES = {IDS: ("uint16", "int32"), LOSS_MASK: ("bool",)}
+_OTHER_TYPES = ("uint16", "int32", "bool", "float32")
 
 
-class FileEntry(Struct, frozen=True):
-    size: Count
-    checksum: str
-
-
-class Run(Struct, frozen=True):
+class FileRun(Struct, frozen=True):
     """Consecutive documents of a shard that came from one file. Their record numbers count from `base`."""
 
     file: str
@@ -45,30 +42,26 @@ class ShardEntry(Struct, frozen=True):
     name: Name
     documents: Count
     digest: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    runs: list[Run]
+    runs: list[FileRun]
     files: dict[Name, FileEntry]  # By suffix: the file is `<name>.<suffix>`.
 
 
-class TokenizerEntry(Struct, frozen=True):
-    name: str
-    vocabulary_size: Count
-    vocabulary_hash: str
-    eos_id: Count | None
-    bos_id: Count | None
-
-
-class Manifest(Struct, frozen=True, kw_only=True):
+class Manifest(Struct, frozen=True, kw_only=True, dict=True):
     format: str = FORMAT
     version: int = VERSION
     fingerprint: str
     folder: Name
-    columns: dict[ColumnName, ColumnType]
+    contents: Contents
     pad_id: Annotated[int, Meta(ge=0, lt=2**31)]
     tokenizer: TokenizerEntry | None
     files: dict[Name, FileEntry] = {}
     shards: list[ShardEntry]
     stats: dict[str, Any]
     job: dict[str, Any] = {}
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary.from_stats(self.stats)
 
     def all_files(self) -> dict[str, FileEntry]:
         """Every data file, by its path relative to the store."""
@@ -85,22 +78,13 @@ def looks_like_manifest(content: bytes) -> bool:
     return FORMAT.encode() in content[:200]
 
 
-def prefixes_of(columns: dict[str, Any]) -> tuple[str, ...]:
-    """Columns with one prefix are aligned token by token, and share their offsets."""
-    return ("",) if "input_ids" in columns else PAIR_PREFIXES
-
-
-def prefix_of(column: str, prefixes: tuple[str, ...]) -> str:
-    return next(prefix for prefix in prefixes if column.startswith(prefix))
-
-
 def stored_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name).newbyteorder("<")
 
 
-def fingerprint_of(shards: list[ShardEntry], columns: dict[str, Any]) -> str:
-    digests = (DocumentsDigest(shard.documents, int(shard.digest, 16)) for shard in shards)
-    return sum(digests, DocumentsDigest()).fingerprint(columns)
+def fingerprint_of(shards: list[ShardEntry], contents: Contents) -> str:
+    digests = (Digest(shard.documents, int(shard.digest, 16)) for shard in shards)
+    return sum(digests, Digest()).fingerprint(contents)
 
 
 def damaged(place: object, problem: str) -> StoreError:
@@ -122,46 +106,75 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def decode_manifest(content: bytes, place: object) -> Manifest:
+    """A manifest of any format so far, in today's."""
     try:
         tree = msgspec.json.decode(content)
         if not isinstance(tree, dict) or tree.get("format") != FORMAT:
             raise StoreError(f"No store at {place}: its {MANIFEST} is not Batchwright's. Give another folder.")
-        if tree.get("version") != VERSION:
+        if tree.get("version") not in (1, VERSION):
             raise StoreError(
                 f"The store at {place} has format version {brief(tree.get('version'))}, "
-                f"and this release reads version {VERSION}. Upgrade Batchwright."
+                f"and this release reads up to version {VERSION}. Upgrade Batchwright."
             )
         checksum = tree.pop("checksum", None)
-        manifest = msgspec.convert(tree, Manifest)
+        manifest = msgspec.convert(_from_format_1(tree) if tree["version"] == 1 else tree, Manifest)
         if checksum != hash_json(tree):
             raise damaged(place, f"{MANIFEST} does not match its checksum")
+        _check_contents(manifest.contents)
+        problem = _inconsistency(manifest)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise damaged(place, f"{MANIFEST} cannot be read ({error})") from None
-    if problem := _inconsistency(manifest):
+    if problem:
         raise damaged(place, problem)
     return manifest
 
 
+def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
+    """It listed all columns by key. A store without `input_ids` held preference pairs."""
+    columns = msgspec.convert(tree.get("columns"), dict[str, str])
+    if IDS in columns:
+        tracks = [Track(MAIN, columns)]
+    else:
+        tracks = [Track(answer, {}) for answer in ANSWERS]
+        for key, kind in columns.items():
+            answer, _, column = key.partition("_")
+            tracks[ANSWERS.index(answer)].columns[column] = kind
+    return tree | {"version": VERSION, "contents": msgspec.to_builtins(Contents(tuple(tracks)))}
+
+
+def _check_contents(contents: Contents) -> None:
+    """Names become parts of files' names and keys of batches."""
+    keys = [field.name for field in contents.values]
+    for track in contents.tracks:
+        has_names = all(map(COLUMN_NAME.fullmatch, [*track.columns, *filter(None, [track.name])]))
+        has_types = all(kind in _TYPES.get(column, _OTHER_TYPES) for column, kind in track.columns.items())
+        if IDS not in track.columns or not has_names or not has_types:
+            raise ValueError(f"the track {brief(track.name)} has the columns {brief(track.columns)}")
+        keys += map(track.key, track.columns)
+    metadata = [field.name for field in contents.metadata]
+    if not contents.tracks or len(set(keys)) < len(keys) or len(set(metadata)) < len(metadata):
+        raise ValueError(f"its contents are {brief([*keys, *metadata])}")
+
+
 def _inconsistency(manifest: Manifest) -> str | None:
-    columns, prefixes = manifest.columns, prefixes_of(manifest.columns)
-    has_tokens = all(columns.get(f"{prefix}input_ids") in ("uint16", "int32") for prefix in prefixes)
-    has_sound_masks = all(columns.get(f"{prefix}loss_mask", "bool") == "bool" for prefix in prefixes)
-    if not has_tokens or not has_sound_masks or not all(column.startswith(prefixes) for column in columns):
-        return f"{MANIFEST} has the columns {brief(columns)}"
-    index_sizes = {RECORDS: 0} | {f"{prefix}offsets": 8 for prefix in prefixes}
-    widths = {column: (prefix_of(column, prefixes), np.dtype(kind).itemsize) for column, kind in columns.items()}
+    series = series_of(manifest.contents).values()
     for shard in manifest.shards:
-        sizes = {suffix: entry.size for suffix, entry in shard.files.items()}
-        expected = {suffix: 8 * shard.documents + extra for suffix, extra in index_sizes.items()}
-        for column, (prefix, width) in widths.items():
-            tokens = sizes.get(f"{prefix}input_ids.bin", 0) // widths[f"{prefix}input_ids"][1]
-            expected[f"{column}.bin"] = tokens * width
-        sizes.pop(SKIPPED, None)
+        sizes = {suffix: entry.size for suffix, entry in shard.files.items() if suffix != SKIPPED}
+        expected = {RECORDS: 8 * shard.documents}
+        for own in series:
+            leading_suffix, leading_type = own.columns[own.leading]
+            items = sizes.get(leading_suffix, 0) // np.dtype(leading_type).itemsize
+            expected[own.offsets] = 8 * (shard.documents + 1)
+            expected |= {suffix: items * np.dtype(kind).itemsize for suffix, kind in own.columns.values()}
+        if HASHES in sizes:
+            expected[HASHES] = HASH_BYTES * shard.documents
+        if SUMS in sizes:
+            expected[SUMS] = SUM_TYPE.itemsize * sum(map(count_blocks, expected.values()))
         if sizes != expected or sum(run.documents for run in shard.runs) != shard.documents:
             return f"the sizes that {MANIFEST} gives for shard {shard.name} do not fit together"
-    if manifest.fingerprint != fingerprint_of(manifest.shards, columns):
+    if manifest.fingerprint != fingerprint_of(manifest.shards, manifest.contents):
         return f"the fingerprint in {MANIFEST} does not match its shards"
     documents = sum(shard.documents for shard in manifest.shards)
-    if documents == 0 or manifest.stats.get("documents") != documents or type(manifest.stats.get("tokens")) is not int:
+    if documents == 0 or manifest.summary.documents != documents:
         return f"the counts in {MANIFEST} do not match its shards"
     return None

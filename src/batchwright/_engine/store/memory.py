@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.contents import IDS, LOSS_MASK, MAIN, Chunk, Contents, Track
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.core.summary import Summary
 from batchwright._engine.store.columns import (
     ID_LIMIT,
+    ColumnType,
     as_numbers,
     check_aligned,
     check_column_name,
@@ -17,9 +20,10 @@ from batchwright._engine.store.columns import (
     column_type,
     token_type,
 )
-from batchwright._engine.store.manifest import ColumnType
+from batchwright._engine.store.sharded import ShardedDocuments
 from batchwright._engine.store.shards import ArrayShard
 from batchwright._engine.store.store import Store
+from batchwright._engine.store.suffixes import columns_in, series_of
 
 
 def from_tokens(
@@ -38,18 +42,28 @@ def from_tokens(
     arrays = _arrays("documents", documents)
     if not arrays:
         raise ArgumentError("documents is empty; give at least one list of token ids.")
-    stored = {"input_ids": _token_column(arrays)}
-    lengths = stored["input_ids"].lengths.tolist()
+    stored = {IDS: _token_column(arrays)}
+    lengths = stored[IDS].lengths.tolist()
     if loss_masks is not None:
-        stored["loss_mask"] = _aligned_column("loss_masks", loss_masks, lengths, "bool")
+        stored[LOSS_MASK] = _aligned_column("loss_masks", loss_masks, lengths, "bool")
     for name, values in (columns or {}).items():
         check_column_name(name)
         stored[name] = _aligned_column(f"columns[{name!r}]", values, lengths)
-    stats = {"documents": len(arrays), "tokens": sum(lengths), "skipped_records": 0}
-    if loss_masks is not None:
-        stats["supervised_tokens"] = int(stored["loss_mask"].values.sum())
-    dtypes = {name: column.values.dtype for name, column in stored.items()}
-    return Store([ArrayShard(stored, "<memory>")], dtypes, pad_id=pad_id, stats=stats)
+    track = Track(MAIN, {name: column.values.dtype.name for name, column in stored.items()})
+    return Store(MemoryDocuments(Chunk({MAIN: stored}), Contents((track,)), pad_id))
+
+
+class MemoryDocuments(ShardedDocuments):
+    def __init__(self, chunk: Chunk, contents: Contents, pad_id: int) -> None:
+        arrays = {}
+        for key, series in series_of(contents).items():
+            columns = columns_in(chunk, *key)
+            arrays[series.offsets] = columns[series.leading].offsets
+            arrays |= {suffix: columns[column].values for column, (suffix, _) in series.columns.items()}
+        super().__init__([ArrayShard("<memory>", len(chunk), arrays)], contents)
+        supervised = chunk.supervised_tokens if contents.has_loss_mask else None
+        self.pad_id = pad_id
+        self.summary = Summary(documents=len(chunk), tokens=chunk.tokens, supervised_tokens=supervised)
 
 
 def _arrays(name: str, sequences: Iterable[Any]) -> list[Array]:

@@ -9,8 +9,8 @@ from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.io.store_names import BUILD_PREFIX, MANIFEST
 from batchwright._engine.store.columns import ID_LIMIT
-from batchwright._engine.store.folder import FolderStore
-from batchwright._engine.store.megatron import MegatronStore
+from batchwright._engine.store.folder import FolderDocuments
+from batchwright._engine.store.megatron import MegatronDocuments
 from batchwright._engine.store.megatron_index import pair_paths
 from batchwright._engine.store.places import Folder, place_of
 from batchwright._engine.store.remote import open_url
@@ -30,14 +30,15 @@ def open_store(
     """
     place = place_of("path", path, storage_options)
     if isinstance(place, Folder) and _is_pair(place.path):
-        return MegatronStore(place.path, check_integer("pad_id", 0 if pad_id is None else pad_id, 0, ID_LIMIT - 1))
+        pad_id = check_integer("pad_id", 0 if pad_id is None else pad_id, 0, ID_LIMIT - 1)
+        return Store(MegatronDocuments(place.path, pad_id))
     if pad_id is not None:
         raise ArgumentError(f"pad_id is for Megatron pairs, and there is none at {place}; leave it out.")
     if isinstance(place, Folder):
-        return FolderStore(place.path)
+        return Store(FolderDocuments(place.path))
     if str(place).endswith((".bin", ".idx")):
         raise ArgumentError(f"path is {place}; a Megatron pair is mapped in place, so download or mount it first.")
-    return open_url(place)
+    return Store(open_url(place))
 
 
 def _is_pair(path: Path) -> bool:

@@ -21,8 +21,8 @@ from batchwright._engine.io.files import (
 )
 from batchwright._engine.io.locks import file_lock
 from batchwright._engine.io.remote import Remote
-from batchwright._engine.io.store_names import LOCK, MANIFEST
-from batchwright._engine.store.manifest import FileEntry, damaged
+from batchwright._engine.io.store_names import LOCK, MANIFEST, FileEntry
+from batchwright._engine.store.manifest import damaged
 
 _THREADS = 8
 _BLOCK_BYTES = 1 << 23

@@ -5,13 +5,13 @@ from contextlib import suppress
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.hashing import hash_chunks
 from batchwright._engine.io.files import cache_folder
-from batchwright._engine.io.store_names import BUILD_NAME, MANIFEST
-from batchwright._engine.store.folder import FolderStore
-from batchwright._engine.store.manifest import FileEntry, Manifest, decode_manifest
+from batchwright._engine.io.store_names import BUILD_NAME, MANIFEST, FileEntry
+from batchwright._engine.store.folder import FolderDocuments
+from batchwright._engine.store.manifest import Manifest, decode_manifest
 from batchwright._engine.store.places import Folder, Url, for_each
 
 
-def open_url(url: Url) -> FolderStore:
+def open_url(url: Url) -> FolderDocuments:
     """One process downloads, and the others wait for it. The copy is named by the manifest, so it is never stale."""
     content = url.read_manifest()
     if content is None:
@@ -32,7 +32,7 @@ def open_url(url: Url) -> FolderStore:
             f"Cannot keep {url} in {cache}: {error.strerror or error}. "
             f"Set BATCHWRIGHT_CACHE to a folder with room for {size:,} bytes."
         ) from error
-    return FolderStore(cache.path)
+    return FolderDocuments(cache.path)
 
 
 def _is_untouched(cache: Folder, manifest: Manifest, content: bytes) -> bool:

@@ -1,82 +1,102 @@
-"""Where a store's arrays live: in memory, or in mapped files."""
+"""Where a shard's arrays live: in memory, or in mapped files."""
 
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
-import numpy as np
 
-from batchwright._engine.core.dataset import Origin
+from batchwright._engine.core.documents import Origin
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.summary import SkippedRecord
 from batchwright._engine.io.files import map_file
-from batchwright._engine.store.manifest import RECORDS, SKIPPED, ShardEntry, damaged
+from batchwright._engine.store.manifest import ShardEntry, damaged, stored_dtype
+from batchwright._engine.store.suffixes import RECORDS, SKIPPED
 
 # Linux allows a process 65,530 maps by default. The oldest are dropped, and mapped again on demand.
 # A deque needs no lock, which a forked loader worker could inherit in its locked state.
 MAX_MAPS = 40_000
-_mapped: deque[tuple[weakref.ref["FileShard"], str]] = deque()
-
-
-@dataclass(frozen=True, slots=True)
-class SkippedRecord:
-    file: str
-    record: int
-    reason: str
+_mapped: deque[tuple[weakref.ref["FileShard"], tuple[str, bool]]] = deque()
 
 
 class Shard(Protocol):
+    """Consecutive documents, as the arrays that `suffixes.py` names."""
+
     def __len__(self) -> int: ...
-    def values(self, column: str) -> Array: ...
-    def offsets(self, prefix: str) -> Array: ...
+    def array(self, suffix: str, kind: str, *, scattered: bool = False) -> Array: ...
+    def count(self, suffix: str, kind: str) -> int | None:
+        """The items in an array, without reading it. None if there is no such array."""
+
     def origin(self, index: int) -> Origin: ...
     def skipped(self) -> Iterator[SkippedRecord]: ...
 
 
 @dataclass(frozen=True)
 class ArrayShard:
-    columns: Mapping[str, Ragged]
-    source: str
+    """`scattered` holds other maps of the same files, for reading at random."""
+
+    file: str
+    documents: int
+    arrays: Mapping[str, Array]
+    scattered: Mapping[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return self.documents
 
-    def values(self, column: str) -> Array:
-        return self.columns[column].values
+    def array(self, suffix: str, kind: str, *, scattered: bool = False) -> Array:
+        return self.scattered[suffix] if scattered and suffix in self.scattered else self.arrays[suffix]
 
-    def offsets(self, prefix: str) -> Array:
-        return self.columns[f"{prefix}input_ids"].offsets
+    def count(self, suffix: str, kind: str) -> int | None:
+        return len(self.arrays[suffix]) if suffix in self.arrays else None
 
     def origin(self, index: int) -> Origin:
-        return Origin(self.source, index + 1)
+        return Origin(self.file, index + 1)
 
     def skipped(self) -> Iterator[SkippedRecord]:
         return iter(())
 
 
 class FileShard:
-    def __init__(self, folder: Path, entry: ShardEntry, dtypes: Mapping[str, np.dtype[Any]]) -> None:
-        self._folder, self._entry, self._dtypes = folder, entry, dtypes
-        self._maps: dict[str, Array] = {}
+    def __init__(self, folder: Path, entry: ShardEntry) -> None:
+        self._folder, self._entry = folder, entry
+        self._maps: dict[tuple[str, bool], Array] = {}
 
     def __len__(self) -> int:
         return self._entry.documents
 
-    def values(self, column: str) -> Array:
-        return self._map(f"{column}.bin", self._dtypes[column])
+    def array(self, suffix: str, kind: str, *, scattered: bool = False) -> Array:
+        # The system's advice on reading ahead holds for a whole map, so each way of reading has its own.
+        if (array := self._maps.get((suffix, scattered))) is not None:
+            return array
+        path = self._folder / f"{self._entry.name}.{suffix}"
+        try:
+            if path.stat().st_size != self._entry.files[suffix].size:
+                raise damaged(self._folder.parent, f"{path.name} changed its size while the store was open")
+            array = self._maps[suffix, scattered] = map_file(path, stored_dtype(kind), scattered=scattered)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot map {path}: {error.strerror}. If the store was replaced, open it again."
+            ) from None
+        _mapped.append((weakref.ref(self), (suffix, scattered)))
+        if len(_mapped) > MAX_MAPS:
+            owner, oldest = _mapped.popleft()
+            if (shard := owner()) is not None:
+                shard._maps.pop(oldest, None)
+        return array
 
-    def offsets(self, prefix: str) -> Array:
-        return self._map(f"{prefix}offsets", "<i8")
+    def count(self, suffix: str, kind: str) -> int | None:
+        entry = self._entry.files.get(suffix)
+        return None if entry is None else entry.size // stored_dtype(kind).itemsize
 
     def origin(self, index: int) -> Origin:
         remaining = index
         for run in self._entry.runs:
             if remaining < run.documents:
-                return Origin(run.file, run.base + int(self._map(RECORDS, "<i8")[index]))
+                return Origin(run.file, run.base + int(self.array(RECORDS, "int64")[index]))
             remaining -= run.documents
         raise IndexError(index)
 
@@ -92,28 +112,3 @@ class FileShard:
                     yield SkippedRecord(run.file, run.base + record, reason)
         except (OSError, ValueError, IndexError, msgspec.MsgspecError):
             raise damaged(self._folder.parent, f"{path.name} cannot be read") from None
-
-    def _map(self, suffix: str, dtype: Any) -> Array:
-        if (array := self._maps.get(suffix)) is not None:
-            return array
-        path = self._folder / f"{self._entry.name}.{suffix}"
-        try:
-            if path.stat().st_size != self._entry.files[suffix].size:
-                raise damaged(self._folder.parent, f"{path.name} changed its size while the store was open")
-            array = map_file(path, dtype)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot map {path}: {error.strerror}. If the store was replaced, open it again."
-            ) from None
-        if suffix.endswith("offsets"):
-            column = suffix.removesuffix("offsets") + "input_ids"
-            tokens = self._entry.files[f"{column}.bin"].size // self._dtypes[column].itemsize
-            if array[0] != 0 or array[-1] != tokens:
-                raise damaged(self._folder.parent, f"{path.name} does not span its shard's tokens")
-        self._maps[suffix] = array
-        _mapped.append((weakref.ref(self), suffix))
-        if len(_mapped) > MAX_MAPS:
-            owner, oldest = _mapped.popleft()
-            if (shard := owner()) is not None:
-                shard._maps.pop(oldest, None)
-        return array

@@ -1,192 +1,121 @@
-"""`Store`: tokenised documents with random access."""
+"""`Store`: what users see of tokenised documents."""
 
 import operator
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from batchwright._engine.core.dataset import Extents, Origin
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.documents import Origin, TokenizerEntry
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted
-from batchwright._engine.core.hashing import DocumentsDigest
-from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
-from batchwright._engine.store.manifest import TokenizerEntry, damaged, prefix_of, prefixes_of
-from batchwright._engine.store.shards import Shard, SkippedRecord
-
-_CHUNK_TOKENS = 1 << 22
-_CHUNK_DOCUMENTS = 1 << 16
+from batchwright._engine.core.fields import decode_values
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.summary import SkippedRecord
+from batchwright._engine.store.base import StoredDocuments
 
 
 class Store:
     """Tokenised documents. Get one from `prepare`, `open` or `from_tokens`.
 
-    `store[i]` is a dict of arrays: `input_ids`, and every other token-aligned column. `docs/reference.md` lists
-    the public members; the others serve the engine.
+    `store[i]` is a dict of arrays: `input_ids`, and every other token-aligned column.
     """
 
-    def __init__(
-        self,
-        shards: Sequence[Shard],
-        dtypes: Mapping[str, np.dtype[Any]],
-        *,
-        pad_id: int,
-        stats: dict[str, Any],
-        tokenizer: TokenizerEntry | None = None,
-        path: Path | None = None,
-    ) -> None:
-        self.dtypes = dict(dtypes)
-        self.prefixes = prefixes_of(self.dtypes)
-        self.pad_id = pad_id
-        self.stats = stats
-        self.tokenizer = tokenizer
-        self.path = path
-        self._shards = list(shards)
-        self._first_documents = offsets_of([len(shard) for shard in shards])
+    def __init__(self, documents: StoredDocuments) -> None:
+        self._documents = documents
 
     def __len__(self) -> int:
-        return int(self._first_documents[-1])
+        return len(self._documents)
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Array]:
-        shard, local = self._find(index)
-        document = {}
-        for column in self.dtypes:
-            start, stop = shard.offsets(prefix_of(column, self.prefixes))[local : local + 2]
-            values = shard.values(column)
-            if not 0 <= start <= stop <= len(values):
-                raise damaged(self.path, f"the offsets of document {index} lie outside its shard")
-            document[column] = self._as_given(values[start:stop])
-        return document
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        number = self._number(index)
+        chunk = self._documents.read(range(number, number + 1))
+        columns = {key: _for_users(column.values) for key, column in chunk.columns(self._documents.contents)}
+        return columns | {name: decode_values(encoded)[0] for name, encoded in chunk.values.items()}
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
-        return (self[index] for index in range(len(self)))
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for chunk in self._documents.chunks():
+            columns = dict(chunk.columns(self._documents.contents))
+            values = {name: decode_values(encoded) for name, encoded in chunk.values.items()}
+            for index in range(len(chunk)):
+                document = {key: _for_users(column[index]) for key, column in columns.items()}
+                yield document | {name: own[index] for name, own in values.items()}
 
     def __repr__(self) -> str:
         # Grain checks a checkpoint against its source's repr, so this names the content and no path.
         return f"<Store of {counted(len(self), 'document')}, fingerprint {self.fingerprint[:16]}>"
 
-    @cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_documents": self._documents}
+
+    @property
     def fingerprint(self) -> str:
         """A hash of the documents alone, however they are sharded and wherever they came from."""
-        return self._hash_documents()
+        return self._documents.fingerprint
+
+    @cached_property
+    def stats(self) -> dict[str, Any]:
+        """Documents and tokens, and the counts of all that was skipped or repaired."""
+        return self._documents.summary.as_stats()
 
     @property
-    def vocabulary_hash(self) -> str | None:
-        return self.tokenizer.vocabulary_hash if self.tokenizer else None
+    def path(self) -> Path | None:
+        """The store's folder, or a Megatron pair's index. None for a store in memory."""
+        return self._documents.path
 
     @property
-    def has_loss_mask(self) -> bool:
-        return f"{self.prefixes[0]}loss_mask" in self.dtypes
+    def pad_id(self) -> int:
+        """The id that fills rows."""
+        return self._documents.pad_id
+
+    @pad_id.setter
+    def pad_id(self, pad_id: int) -> None:
+        self._documents.pad_id = pad_id
 
     @property
-    def tokenizer_file(self) -> Path | None:
-        """The `tokenizer.json` that was saved with the documents, if any."""
-        return None
-
-    @property
-    def plans_folder(self) -> Path | None:
-        """Where packing plans may be saved beside the documents."""
-        return None
+    def tokenizer(self) -> TokenizerEntry | None:
+        """The `name`, `vocabulary_size`, `eos_id` and `bos_id` of the tokenizer that made the ids, if known."""
+        return self._documents.tokenizer
 
     def origin(self, index: int) -> Origin:
         """The file and record that document `index` came from."""
-        shard, local = self._find(index)
-        return shard.origin(local)
+        return self._documents.origin(self._number(index))
 
     def skipped(self) -> Iterator[SkippedRecord]:
         """Every record that `on_error="skip"` left out, with file, line and reason."""
-        for shard in self._shards:
-            yield from shard.skipped()
+        return self._documents.skipped()
 
     def lengths(self, start: int = 0, stop: int | None = None, prefix: str | None = None) -> Array:
-        """Token counts of a range of documents. `prefix` picks one side of preference data; else the longer."""
-        if prefix is None:
-            sides = [self.lengths(start, stop, side) for side in self.prefixes]
-            return sides[0] if len(sides) == 1 else np.maximum(*sides)
-        stop = len(self) if stop is None else min(stop, len(self))
-        lengths = np.empty(max(stop - start, 0), np.int64)
-        firsts: list[int] = self._first_documents.tolist()
-        for number in range(bisect_right(firsts, start) - 1, len(self._shards)):
-            first = firsts[number]
-            low, high = max(start, first), min(stop, firsts[number + 1])
-            if first >= stop:
-                break
-            offsets = self._shards[number].offsets(prefix)[low - first : high - first + 1]
-            if (offsets[1:] < offsets[:-1]).any():
-                raise damaged(self.path, "its offsets do not ascend")
-            np.subtract(offsets[1:], offsets[:-1], out=lengths[low - start : high - start])
-        return lengths
+        """Token counts of the documents `[start:stop]`.
 
-    def chunks(self) -> Iterator[dict[str, Ragged]]:
-        """All documents in order, a few million tokens at a time, as columns of values and offsets."""
-        for shard in self._shards:
-            start, leading = 0, shard.offsets(self.prefixes[0])
-            while start < len(shard):
-                by_tokens = int(np.searchsorted(leading, int(leading[start]) + _CHUNK_TOKENS))
-                stop = max(start + 1, min(by_tokens, start + _CHUNK_DOCUMENTS, len(shard)))
-                chunk = {}
-                for column in self.dtypes:
-                    offsets = shard.offsets(prefix_of(column, self.prefixes))[start : stop + 1]
-                    values = shard.values(column)
-                    if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
-                        raise damaged(self.path, "its offsets do not ascend")
-                    chunk[column] = Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
-                yield chunk
-                start = stop
+        `prefix`, such as `"chosen_"`, picks one track of documents that have several. By default the longest counts.
+        """
+        tracks = {track.key(""): track.name for track in self._documents.contents.tracks}
+        check_choice("prefix", prefix, (None, *tracks))
+        chosen = tracks.values() if prefix is None else [tracks[prefix]]
+        documents = range(len(self))[start:stop]
+        return reduce(np.maximum, [self._documents.lengths(documents, track) for track in chosen])
 
     def verify(self) -> None:
         """Read everything, and raise unless it is what was written."""
-        if self.fingerprint != self._hash_documents():
-            raise damaged(self.path, "its documents do not match its fingerprint")
+        self._documents.verify()
 
-    def extents(self, documents: Array, prefix: str = "") -> Extents:
-        """Where whole documents lie."""
-        shards = np.searchsorted(self._first_documents, documents, side="right") - 1
-        local = documents - self._first_documents[shards]
-        starts, stops = np.empty_like(local), np.empty_like(local)
-        for number, indices in group_indices(shards):
-            offsets, here = self._shards[number].offsets(prefix), local[indices]
-            starts[indices], stops[indices] = offsets[here], offsets[here + 1]
-        return Extents(shards, starts, stops - starts)
-
-    @cached_property
-    def first_tokens(self) -> Array:
-        """How many tokens lie before each shard, then the total."""
-        return offsets_of([int(shard.offsets("")[-1]) for shard in self._shards])
-
-    def documents_at(self, positions: Array) -> Array:
-        """The document that holds each token, for tokens counted through the whole store."""
-        shards = np.searchsorted(self.first_tokens, positions, side="right") - 1
-        local = positions - self.first_tokens[shards]
-        for number, indices in group_indices(shards):
-            local[indices] = np.searchsorted(self._shards[number].offsets(""), local[indices], side="right") - 1
-        documents: Array = local + self._first_documents[shards]
-        return documents
-
-    def view(self, column: str, shard: int) -> memoryview:
-        """All of one shard's values. Slicing a memoryview is several times cheaper than slicing an array."""
-        values: Any = self._shards[shard].values(column)
-        view: memoryview = values.view(np.uint8).data.cast(values.dtype.char)
-        return view
-
-    def _as_given(self, values: Array) -> Array:
-        """A copy. Ids come as int32, because torch has few operations for uint16."""
-        return values.astype(np.int32 if values.dtype.kind in "iu" else values.dtype)
-
-    def _hash_documents(self) -> str:
-        return sum(map(DocumentsDigest.of, self.chunks()), DocumentsDigest()).fingerprint(self.dtypes)
-
-    def _find(self, index: SupportsIndex) -> tuple[Shard, int]:
+    def _number(self, index: SupportsIndex) -> int:
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise BatchIndexError(f"There is no document {number}: the store has {len(self):,}, numbered from 0.")
-        number %= len(self)
-        shard = int(self._first_documents.searchsorted(number, side="right")) - 1
-        return self._shards[shard], number - int(self._first_documents[shard])
+        return number % len(self)
 
 
-def check_store(store: object) -> None:
+def documents_of(store: object) -> StoredDocuments:
+    """What the engine works with, for the argument `store` of a public function."""
     if not isinstance(store, Store):
         raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
+    return store._documents
+
+
+def _for_users(values: Array) -> Array:
+    """A copy. Ids come as int32, because torch has few operations for uint16."""
+    return values.astype(np.int32 if values.dtype.kind in "iu" else values.dtype)

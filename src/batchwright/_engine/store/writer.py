@@ -1,7 +1,6 @@
 """Writing one shard, with its checksums and its share of the fingerprint."""
 
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -10,19 +9,15 @@ from typing import IO, Self
 import msgspec
 import numpy as np
 
+from batchwright._engine.core.contents import Chunk, Contents
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.hashing import DocumentsDigest, new_checksum
-from batchwright._engine.core.ragged import Array, Ragged
-from batchwright._engine.store.manifest import (
-    RECORDS,
-    SKIPPED,
-    ColumnType,
-    FileEntry,
-    Run,
-    ShardEntry,
-    prefixes_of,
-    stored_dtype,
-)
+from batchwright._engine.core.hashing import new_checksum
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.io.block_sums import BlockSummer
+from batchwright._engine.io.store_names import FileEntry
+from batchwright._engine.store.fingerprint import Digest, hash_documents
+from batchwright._engine.store.manifest import FileRun, ShardEntry, stored_dtype
+from batchwright._engine.store.suffixes import HASHES, RECORDS, SKIPPED, SUMS, columns_in, series_of
 
 
 def _encodable(text: str) -> str:
@@ -30,15 +25,16 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class _Output:
+class _ShardFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file: IO[bytes] = path.open("xb")
-        self.checksum = new_checksum()
+        self.checksum, self.summer = new_checksum(), BlockSummer()
 
     def write(self, content: bytes | memoryview) -> None:
         self.file.write(content)
         self.checksum.update(content)
+        self.summer.update(content)
 
     def finish(self) -> FileEntry:
         self.file.flush()
@@ -49,62 +45,75 @@ class _Output:
 class ShardWriter:
     """Appends documents to files under a name of its own. Unless it is finished, it removes them on exit."""
 
-    def __init__(self, folder: Path, name: str, columns: Mapping[str, ColumnType]) -> None:
-        self._folder, self._name, self._columns = folder, name, dict(columns)
-        self._outputs: dict[str, _Output] = {}
-        self._digest = DocumentsDigest()
-        self._runs: list[Run] = []
+    def __init__(self, folder: Path, name: str, contents: Contents) -> None:
+        self._folder, self._name, self._contents = folder, name, contents
+        self._series = series_of(contents)
+        self._written = dict.fromkeys(self._series, 0)
+        self._files: dict[str, _ShardFile] = {}
+        self._digest = Digest()
+        self._runs: list[FileRun] = []
         self._finished = False
-        self._tokens = dict.fromkeys(prefixes_of(self._columns), 0)
+        self.tokens = self.supervised_tokens = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        for output in self._outputs.values():
+        for own in self._files.values():
             # On a full disk, closing fails as the write did.
             with suppress(OSError):
-                output.file.close()
+                own.file.close()
             if not self._finished:
-                output.path.unlink(missing_ok=True)
+                own.path.unlink(missing_ok=True)
 
     def begin_run(self, file: str) -> None:
         """Start on the documents of another input file."""
-        self._runs.append(Run(_encodable(file), 0))
+        self._runs.append(FileRun(_encodable(file), 0))
 
-    def append(self, documents: Mapping[str, Ragged], records: Array) -> None:
-        for column, kind in self._columns.items():
-            values = documents[column].values
-            if kind in ("uint16", "int32") and len(values):
-                limits, low, high = np.iinfo(kind), int(values.min()), int(values.max())
-                if low < limits.min or high > limits.max:
-                    raise StoreError(f"{column} holds values from {low} to {high}, which do not fit {kind}.")
-            self._write(f"{column}.bin", values, kind)
-        for prefix, written in self._tokens.items():
-            offsets = documents[f"{prefix}input_ids"].offsets
-            self._write(f"{prefix}offsets", offsets[1:] + written, "int64")
-            self._tokens[prefix] += int(offsets[-1])
+    def append(self, chunk: Chunk, records: Array) -> None:
+        """`records` holds each document's line or row in its file."""
+        for key, series in self._series.items():
+            columns = columns_in(chunk, *key)
+            for column, (suffix, kind) in series.columns.items():
+                _check_fits(column, columns[column].values, kind)
+                self._write(suffix, columns[column].values, kind)
+            offsets = columns[series.leading].offsets
+            self._write(series.offsets, offsets[1:] + self._written[key], "int64")
+            self._written[key] += int(offsets[-1])
+        hashes = hash_documents(chunk, self._contents)
         self._write(RECORDS, records, "int64")
-        self._digest += DocumentsDigest.of(documents)
-        self._runs[-1] = Run(self._runs[-1].file, self._runs[-1].documents + len(records))
+        self._write(HASHES, hashes.ravel(), "uint64")
+        self._digest += Digest.of(hashes)
+        self.tokens += chunk.tokens
+        self.supervised_tokens += chunk.supervised_tokens
+        self._runs[-1] = FileRun(self._runs[-1].file, self._runs[-1].documents + len(records))
 
     def note_skipped(self, record: int, reason: str) -> None:
-        self._output(SKIPPED).write(msgspec.json.encode([len(self._runs) - 1, record, _encodable(reason)]) + b"\n")
+        self._file(SKIPPED).write(msgspec.json.encode([len(self._runs) - 1, record, _encodable(reason)]) + b"\n")
 
     def finish(self) -> ShardEntry:
         """Sync the files and describe them."""
-        for suffix in (RECORDS, *(f"{c}.bin" for c in self._columns), *(f"{p}offsets" for p in self._tokens)):
-            self._output(suffix)
-        files = {suffix: output.finish() for suffix, output in self._outputs.items()}
+        summed = [RECORDS, HASHES]
+        for series in self._series.values():
+            summed += [series.offsets, *(suffix for suffix, _ in series.columns.values())]
+        self._file(SUMS).write(b"".join(self._file(suffix).summer.finish() for suffix in sorted(summed)))
+        files = {suffix: own.finish() for suffix, own in self._files.items()}
         self._finished = True
         return ShardEntry(self._name, self._digest.count, f"{self._digest.value:032x}", self._runs, files)
 
     def _write(self, suffix: str, values: Array, kind: str) -> None:
-        self._output(suffix).write(np.ascontiguousarray(values, stored_dtype(kind)).data)
+        self._file(suffix).write(np.ascontiguousarray(values, stored_dtype(kind)).data)
 
-    def _output(self, suffix: str) -> _Output:
-        if suffix not in self._outputs:
-            self._outputs[suffix] = _Output(self._folder / f"{self._name}.{suffix}")
-            if suffix.endswith("offsets"):
-                self._outputs[suffix].write(bytes(8))
-        return self._outputs[suffix]
+    def _file(self, suffix: str) -> _ShardFile:
+        if suffix not in self._files:
+            self._files[suffix] = _ShardFile(self._folder / f"{self._name}.{suffix}")
+            if any(suffix == series.offsets for series in self._series.values()):
+                self._files[suffix].write(bytes(8))
+        return self._files[suffix]
+
+
+def _check_fits(column: str, values: Array, kind: str) -> None:
+    if kind in ("uint16", "int32") and len(values):
+        limits, low, high = np.iinfo(kind), int(values.min()), int(values.max())
+        if low < limits.min or high > limits.max:
+            raise StoreError(f"{column} holds values from {low} to {high}, which do not fit {kind}.")

@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Array, Ragged, ranges
 from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, make_engine
 from batchwright._engine.text.literal import make_aliases, rename_tokens
-from batchwright._engine.text.offsets import Masked, Span, SpanMasker
+from batchwright._engine.text.offsets import CharacterSpan, Masked, SpanMasker
 from batchwright._engine.text.spec import TokenizerSpec
 from batchwright._engine.text.witness import Specimens
 
@@ -23,7 +24,7 @@ def repair_surrogates(text: str, ledger: Ledger) -> str:
         try:
             text.encode()
         except UnicodeEncodeError:
-            ledger.count("surrogate_documents")
+            ledger.count(Notice.SURROGATE_DOCUMENTS)
             return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     return text
 
@@ -53,7 +54,7 @@ class Encoder:
         ids = self.engine.encode(texts, ledger)
         self.specimens.offer(texts, ids)
         if self.special_tokens == "text" and len(spelling := self.with_control_tokens(ids)):
-            ledger.count("control_token_documents", len(spelling))
+            ledger.count(Notice.CONTROL_TOKEN_DOCUMENTS, len(spelling))
             ids = ids.replace(spelling, self.literal_engine.encode([texts[i] for i in spelling.tolist()], ledger))
         return ids
 
@@ -62,7 +63,7 @@ class Encoder:
         spans = [[(start, len(text))] for text, start in zip(texts, starts, strict=True)]
         body = self._masked(texts, spans, ledger)
         if self.special_tokens == "text" and len(spelling := self.with_control_tokens(body.ids)):
-            ledger.count("control_token_documents", len(spelling))
+            ledger.count(Notice.CONTROL_TOKEN_DOCUMENTS, len(spelling))
             literal = self._literal_masker([texts[i] for i in spelling], [spans[i] for i in spelling], ledger)
             body = body.replace(spelling, literal)
         ids, opening = self.wrap(body.ids), len(self.spec.prefix)
@@ -72,7 +73,7 @@ class Encoder:
         return Masked(ids, Ragged(mask, ids.offsets), body.straddles)
 
     def with_spans(
-        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger, *, literal: Array
+        self, texts: Sequence[str], spans: Sequence[Sequence[CharacterSpan]], ledger: Ledger, *, literal: Array
     ) -> Masked:
         """The ids of the texts alone, masked by `spans`. Those at the indices `literal` go to the literal engine."""
         masked = self._masked(texts, spans, ledger)
@@ -107,9 +108,9 @@ class Encoder:
     def count_unknown(self, ids: Ragged, ledger: Ledger) -> None:
         """Count the tokens that stand for text which the vocabulary cannot spell."""
         if self.spec.unknown_id is not None:
-            ledger.count("unknown_tokens", int(np.count_nonzero(ids.values == self.spec.unknown_id)))
+            ledger.count(Notice.UNKNOWN_TOKENS, int(np.count_nonzero(ids.values == self.spec.unknown_id)))
 
-    def _masked(self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger) -> Masked:
+    def _masked(self, texts: Sequence[str], spans: Sequence[Sequence[CharacterSpan]], ledger: Ledger) -> Masked:
         masked = self._masker(texts, spans, ledger)
         self.specimens.offer(texts, masked.ids)
         return masked

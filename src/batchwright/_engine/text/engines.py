@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Ragged, offsets_of
 from batchwright._engine.text.checking import EngineMismatchError, RunningCheck
 from batchwright._engine.text.literal import any_of
@@ -67,7 +68,7 @@ class FastEngine:
         except (KeyboardInterrupt, SystemExit, EngineMismatchError):
             raise
         except BaseException:  # A panic in Rust is no Exception.
-            ledger.count("fallback_batches")
+            ledger.count(Notice.FALLBACK_BATCHES)
             return self.reference.encode(texts, ledger)
         return ids
 

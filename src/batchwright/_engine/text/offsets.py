@@ -14,7 +14,7 @@ from batchwright._engine.text.checking import EngineMismatchError
 from batchwright._engine.text.engines import BytesEngine, Engine, FastEngine
 from batchwright._engine.text.reference import ReferenceEngine
 
-Span = tuple[int, int]
+CharacterSpan = tuple[int, int]
 _UNKNOWN_LENGTH = 1 << 31
 
 
@@ -53,7 +53,7 @@ class SpanMasker:
             self._byte_lengths, self._normalises = _byte_lengths(tree), bool(_steps(tree["normalizer"]))
             self._stripping = {token["id"] for token in tree["added_tokens"] if token["lstrip"] or token["rstrip"]}
 
-    def __call__(self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger) -> Masked:
+    def __call__(self, texts: Sequence[str], spans: Sequence[Sequence[CharacterSpan]], ledger: Ledger) -> Masked:
         if self._byte_lengths is None:
             return self._one_by_one(texts, spans, ledger)
         ids = self._engine.encode(texts, ledger)
@@ -77,7 +77,7 @@ class SpanMasker:
             masked = masked.replace(odd, redone)
         return masked
 
-    def _in_bytes(self, text: str, spans: Sequence[Span]) -> tuple[int, Sequence[Span]]:
+    def _in_bytes(self, text: str, spans: Sequence[CharacterSpan]) -> tuple[int, Sequence[CharacterSpan]]:
         """The text's size and its spans. The size is -1 if the tokenizer will change the text."""
         if text.isascii():
             return len(text), spans
@@ -89,7 +89,7 @@ class SpanMasker:
             moved[place], done = size, place
         return size, [(moved[start], moved[end]) for start, end in spans]
 
-    def _one_by_one(self, texts: Sequence[str], spans: Sequence[Sequence[Span]], ledger: Ledger) -> Masked:
+    def _one_by_one(self, texts: Sequence[str], spans: Sequence[Sequence[CharacterSpan]], ledger: Ledger) -> Masked:
         pairs = zip(texts, spans, strict=True)
         if self._reference is None:
             found = [self._by_prefixes(text, own, ledger) for text, own in pairs]
@@ -100,7 +100,9 @@ class SpanMasker:
         mask = Ragged.from_arrays([own for _, own, _ in found], bool)
         return Masked(ids, mask, np.array([own for _, _, own in found], bool))
 
-    def _by_offsets(self, ids: Array, offsets: Array, text: str, spans: Sequence[Span]) -> tuple[Array, Array, bool]:
+    def _by_offsets(
+        self, ids: Array, offsets: Array, text: str, spans: Sequence[CharacterSpan]
+    ) -> tuple[Array, Array, bool]:
         starts, ends = offsets.T
         for index in np.flatnonzero(np.isin(ids, list(self._stripping))).tolist() if self._stripping else ():
             # A header that swallows the whitespace of a reply is still a header.
@@ -117,7 +119,7 @@ class SpanMasker:
             straddles |= bool((starts[near][inside] < start).any())
         return ids, mask, straddles
 
-    def _by_prefixes(self, text: str, spans: Sequence[Span], ledger: Ledger) -> tuple[Array, Array, bool]:
+    def _by_prefixes(self, text: str, spans: Sequence[CharacterSpan], ledger: Ledger) -> tuple[Array, Array, bool]:
         """For a tokenizer without offsets: the tokens before a place are those that its prefix also gives."""
         encoded = self._engine.encode([text, *(text[:place] for span in spans for place in span)], ledger)
         ids, *prefixes = (encoded[index].tolist() for index in range(len(encoded)))

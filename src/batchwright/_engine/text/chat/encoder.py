@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.text.chat.guard import ControlGuard
 from batchwright._engine.text.chat.messages import Conversation, map_strings, strings_in
 from batchwright._engine.text.chat.renderer import Renderer
 from batchwright._engine.text.chat.template import ChatError, ChatTemplate
 from batchwright._engine.text.encoder import Encoder, repair_surrogates
-from batchwright._engine.text.offsets import Span
+from batchwright._engine.text.offsets import CharacterSpan
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class ChatText:
     """A `literal` text is for the literal engine."""
 
     text: str
-    spans: list[Span]
+    spans: list[CharacterSpan]
     literal: bool
 
 
@@ -59,9 +60,9 @@ class ChatEncoder:
         text, spans = guard.for_literal_engine(rendered) if guard and literal else (rendered.text, rendered.spans)
         for name, count in rendered.counts.items():
             ledger.count(name, count)
-        ledger.count("control_token_documents", literal)
-        ledger.count("unrendered_tools", has_tools and not renderer.reads_tools)
-        ledger.count("null_argument_calls", conversation.nulls_removed)
+        ledger.count(Notice.CONTROL_TOKEN_DOCUMENTS, literal)
+        ledger.count(Notice.UNRENDERED_TOOLS, has_tools and not renderer.reads_tools)
+        ledger.count(Notice.NULL_ARGUMENT_CALLS, conversation.nulls_removed)
         return ChatText(text, spans, literal)
 
     def encode(self, chats: Sequence[ChatText], ledger: Ledger) -> tuple[Ragged, Ragged]:

@@ -8,7 +8,7 @@ from batchwright._engine.text.chat.messages import Conversation, map_strings
 from batchwright._engine.text.chat.renderer import Rendered
 from batchwright._engine.text.chat.template import ChatError, Message
 from batchwright._engine.text.literal import any_of
-from batchwright._engine.text.offsets import Span
+from batchwright._engine.text.offsets import CharacterSpan
 
 
 class ControlGuard:
@@ -36,7 +36,7 @@ class ControlGuard:
                 "the template joins pieces of the messages into a control token; special_tokens='parse' allows that"
             )
 
-    def for_literal_engine(self, rendered: Rendered) -> tuple[str, list[Span]]:
+    def for_literal_engine(self, rendered: Rendered) -> tuple[str, list[CharacterSpan]]:
         cuts = sorted({0, len(rendered.text), *(place for span in rendered.spans for place in span)})
         text, moved = "", {0: 0}
         for start, end in pairwise(cuts):

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from batchwright._engine.text.chat.layout import Layout, omissions
+from batchwright._engine.core.notices import Notice
 from batchwright._engine.text.chat.markers import Marked, Skeleton, marker, tags_in
 from batchwright._engine.text.chat.messages import Conversation
+from batchwright._engine.text.chat.scaffold import Scaffold, omissions
 from batchwright._engine.text.chat.template import ChatError, ChatTemplate, Message, RenderError, variables_read
 from batchwright._engine.text.chat.turns import Ending, Prober, SpanError, TurnFinder
-from batchwright._engine.text.offsets import Span
+from batchwright._engine.text.offsets import CharacterSpan
 
 _CACHED_CHARACTERS = 1 << 23
 
@@ -32,8 +33,8 @@ class Rendered:
     """`counts` holds what the template left out, and `glue` the pieces of `text` that no message's text is in."""
 
     text: str
-    spans: list[Span]
-    counts: Mapping[str, int]
+    spans: list[CharacterSpan]
+    counts: Mapping[Notice, int]
     glue: list[str]
 
 
@@ -46,7 +47,7 @@ class Renderer:
         self.reads_tools = "tools" in variables_read(template.source)
         self._needs_parts = not self._shows("user", marker(0)) and self._shows("user", _parts(marker(0)))
         self._probe = Prober(template, self._needs_parts)
-        self._layouts: dict[str, Layout] = {}
+        self._scaffolds: dict[str, Scaffold] = {}
         self._cached = 0
 
     def render(self, conversation: Conversation, *, everything: bool = False) -> Rendered:
@@ -59,7 +60,7 @@ class Renderer:
             rendered = Rendered(text, [(0, len(text))], +omissions(skeleton, marked) if marked.numbers else {}, [text])
         else:
             rendered = self._locate(messages, conversation, text)
-        if calls := rendered.counts.get("unrendered_tool_calls"):
+        if calls := rendered.counts.get(Notice.UNRENDERED_TOOL_CALLS):
             raise ToolCallError(calls)
         return rendered
 
@@ -74,17 +75,17 @@ class Renderer:
         self, messages: list[Message], conversation: Conversation, text: str, *, only_assistant: bool
     ) -> Rendered:
         skeleton = Skeleton(messages, self._tags, only_assistant=only_assistant)
-        layout = self._layout(skeleton, conversation)
-        spans, glue = layout.fill(skeleton, text), layout.glue
-        if spans is None and "unrendered_tool_calls" not in layout.counts:
+        scaffold = self._scaffold(skeleton, conversation)
+        spans, glue = scaffold.fill(skeleton, text), scaffold.glue
+        if spans is None and Notice.UNRENDERED_TOOL_CALLS not in scaffold.counts:
             bracketed = Skeleton(messages, self._tags, only_assistant=only_assistant, bracket=True)
-            spans, glue = layout.align(self._probe(bracketed.messages, conversation.variables), text)
-        return Rendered(text, spans or [], layout.counts, glue)
+            spans, glue = scaffold.align(self._probe(bracketed.messages, conversation.variables), text)
+        return Rendered(text, spans or [], scaffold.counts, glue)
 
-    def _layout(self, skeleton: Skeleton, conversation: Conversation) -> Layout:
+    def _scaffold(self, skeleton: Skeleton, conversation: Conversation) -> Scaffold:
         variables = conversation.variables
         key = repr((skeleton.messages, [not text for _, _, text in skeleton.marks], conversation.trained, variables))
-        if (layout := self._layouts.get(key)) is None:
+        if (scaffold := self._scaffolds.get(key)) is None:
             calls = {number for number, (_, kind, _) in enumerate(skeleton.marks) if kind == "call"}
             try:
                 marked = Marked.parse(self._template.render(skeleton.messages, variables))
@@ -96,12 +97,12 @@ class Renderer:
                 skeleton.messages[skeleton.marks[n][0]]["role"] == "assistant" for n in marked.numbers
             ):
                 raise SpanError("the template prints none of the replies")
-            layout = Layout.of(skeleton, marked, finder.runs(trained), closed=not self._ending.closes_nothing)
+            scaffold = Scaffold.of(skeleton, marked, finder.runs(trained), closed=not self._ending.closes_nothing)
             self._cached += len(key) + len(marked.text)
             if self._cached > _CACHED_CHARACTERS:
-                self._layouts, self._cached = {}, 0
-            self._layouts[key] = layout
-        return layout
+                self._scaffolds, self._cached = {}, 0
+            self._scaffolds[key] = scaffold
+        return scaffold
 
     @cached_property
     def _ending(self) -> Ending:

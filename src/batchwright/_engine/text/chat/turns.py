@@ -95,7 +95,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Run:
+class TurnText:
     """The markers `first` to `last` of a rendering belong to one message, whose text is `start:end`."""
 
     message: int
@@ -119,7 +119,7 @@ class TurnFinder:
             for role in ("user", "assistant")
         )
 
-    def runs(self, trained: list[int]) -> list[Run]:
+    def runs(self, trained: list[int]) -> list[TurnText]:
         owners, wanted, first, runs = self._owners, set(trained), 0, []
         begun: set[int] = set()
         for last, owner in enumerate(owners):
@@ -128,7 +128,7 @@ class TurnFinder:
                     start = self._marked.places[first] if owner in begun else self._start(owner, first)
                     begun.add(owner)
                     end = self._marked.places[last] + self._closing_length(owner, last)
-                    runs.append(Run(owner, first, last, start, end))
+                    runs.append(TurnText(owner, first, last, start, end))
                 first = last + 1
         return runs
 

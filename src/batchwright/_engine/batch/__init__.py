@@ -1,0 +1,1 @@
+"""Rows to arrays, in three steps: gather, an objective, layout."""

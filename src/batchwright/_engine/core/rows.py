@@ -1,0 +1,57 @@
+"""What a loader needs of its data: rows, each made of pieces of documents."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from batchwright._engine.core.documents import Documents, Pieces
+from batchwright._engine.core.ragged import Array
+
+Side = Literal["left", "right"]
+
+
+@dataclass(frozen=True, slots=True)
+class RowShape:
+    """Packed rows are `length` wide. Padded rows are as wide as their batch needs, and at most `length`."""
+
+    packed: bool
+    length: int | None
+    multiple_of: int = 1
+    side: Side = "right"
+    fixed: bool = False
+
+    @property
+    def constant_width(self) -> int | None:
+        return self.length if self.packed or self.fixed else None
+
+
+@dataclass(frozen=True, slots=True)
+class RowPieces:
+    """One track of some rows: row `i` holds the next `counts[i]` pieces, none of them empty."""
+
+    counts: Array
+    pieces: Pieces
+    continued: Array  # For each piece, whether its document goes on in another row.
+
+
+class Rows(Protocol):
+    """`rows/planned.py` implements all of this but `__len__` and `locate`."""
+
+    @property
+    def documents(self) -> Documents: ...
+
+    @property
+    def shape(self) -> RowShape: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """Rows, tokens, and all that was split, cut or dropped."""
+
+    def __len__(self) -> int: ...
+
+    def locate(self, rows: Array, track: str) -> RowPieces: ...
+
+    def describe(self) -> dict[str, Any]:
+        """Kind, algorithm version, settings and children, as JSON."""

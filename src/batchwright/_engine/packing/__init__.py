@@ -1,1 +1,0 @@
-"""Documents to rows: pack, pad and mix."""

@@ -1,0 +1,155 @@
+"""Telling a table's delimiter, header and quoting from a window of its lines."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from batchwright._engine.readers.batching import Bad
+from batchwright._engine.readers.lines import without_end
+from batchwright._engine.readers.model import FileError, ReadOptions, column_key
+from batchwright._engine.readers.table_rows import Dialect, Lines, RowReader, is_blank
+
+_DELIMITERS = ",\t;|"
+_ROWS, _MOST_TITLE_ROWS, _LONGEST_NAME, _LONGEST_LINE = 200, 30, 64, 1 << 20
+_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*', re.I)
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/-]*\s*")
+# A row with one of these is taken for the header sooner than a title of the same shape.
+_USUAL_NAMES = {
+    *("text", "content", "body", "sentence", "label", "inputids", "messages", "conversations"),
+    *("prompt", "completion", "question", "answer", "instruction", "output", "response", "chosen", "rejected"),
+}
+
+_Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class TableForm:
+    """`first_line` holds the header or, without one, the first row. `titles` counts the rows above it."""
+
+    dialect: Dialect
+    first_line: int
+    titles: int = 0
+    is_guess: bool = False
+
+
+def find_form(window: list[str], default: str, options: ReadOptions) -> TableForm:
+    """With `header_line`, the window begins at that line."""
+    hint = _EXCEL_HINT.fullmatch(window[0]) if window and not options.header_line else None
+    if hint:
+        window = ["\n", *window[1:]]
+    # Each candidate parses the window, which a huge line would make slow.
+    window = [*(line[:_LONGEST_LINE] for line in window[:1]), *takewhile(lambda s: len(s) < _LONGEST_LINE, window[1:])]
+    text = "".join(window)
+    given = options.delimiter or (hint and hint[1])
+    candidates = [
+        _try(window, Dialect(delimiter, quoted, spaced), options.header_line is None)
+        for delimiter in given or dict.fromkeys([default, *(own for own in _DELIMITERS if own in text)])
+        for quoted in _quotings(delimiter, options)
+        for spaced in ((False, True) if delimiter not in " \t" and f"{delimiter} " in text else (False,))
+    ]
+    _, form = max(candidates, key=lambda candidate: candidate[0])  # The first wins a tie.
+    if options.header_line == 0 and form.dialect.spaced:  # Only a header shows that the spaces are layout.
+        form = replace(form, dialect=replace(form.dialect, spaced=False))
+    return replace(form, is_guess=not given and form.dialect.delimiter != default)
+
+
+def is_quoted(window: list[str], is_whole: bool, width: int) -> bool:
+    """Whether a tab-separated table's quotation marks enclose cells. The window begins at its first such mark."""
+    literal = [cells for line in window if not is_blank(cells := without_end(line).split("\t"))]
+    lines = Lines(window)
+    faults = doubled = spanning = 0
+    for number, row in RowReader(lines, Dialect("\t", quoted=True)):
+        if isinstance(row, Bad):
+            if not is_whole and "never closed" in row.reason:
+                break  # The window may end inside a cell.
+            faults += 1
+        elif not is_blank(row):
+            text = "".join(window[number - 1 : lines.number])
+            inner = [cell for cell in row if '"' in cell]
+            # A program that quotes cells leaves no mark outside them.
+            escaped = all('"' + cell.replace('"', '""') + '"' in text for cell in inner)
+            faults += _misfits([row], width) or not escaped
+            doubled += bool(inner) and escaped
+            spanning += lines.number > number
+    misfits = _misfits(literal, width)
+    if faults != misfits or faults:
+        return faults < misfits or doubled > faults
+    if doubled:
+        return True
+    if spanning and width == 1:
+        raise FileError(
+            "a quotation runs over several lines, which may be one cell or several rows. "
+            "Give quoting='csv' or quoting='none'"
+        )
+    return not spanning and _quotes_are_a_habit(literal)
+
+
+def _quotes_are_a_habit(rows: list[list[str]]) -> bool:
+    """Some programs quote all text or the empty cell, and Excel quotes whatever holds a comma."""
+    cells = [cell for row in rows for cell in row if cell and not _NUMBER.fullmatch(cell)]
+    quoted = [len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells]
+    excel = all(own == ("," in cell) or cell == '""' for cell, own in zip(cells, quoted, strict=True))
+    return (all(quoted) and len(rows) > 1) or excel
+
+
+def _quotings(delimiter: str, options: ReadOptions) -> tuple[bool, ...]:
+    if options.quoting == "auto":
+        return (True, False) if delimiter == "\t" else (True,)
+    return (options.quoting == "csv",)
+
+
+def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tuple[float, ...], TableForm]:
+    """The form under one dialect, and how convincing it is."""
+    rows: list[_Row] = []
+    for number, row in RowReader(Lines(window), dialect):
+        if isinstance(row, Bad) or not is_blank(row):
+            rows.append((number, [] if isinstance(row, Bad) else row))
+            if len(rows) == _ROWS:
+                break
+    if not rows:
+        return (0,), TableForm(dialect, len(window) + 1)
+    index = _header_index(rows) if may_have_title else 0
+    (number, header), body = rows[index], [cells for _, cells in rows[index + 1 :]]
+    fit = 1 - _misfits(body, len(header)) / max(len(body), 1)
+    is_table = len(header) > 1 and fit >= 0.5
+    line = window[number - 1]
+    all_spaced = len(header) > 1 and line.count(f"{dialect.delimiter} ") >= len(header) - 1
+    if dialect.spaced and not all_spaced:
+        return (-1,), TableForm(dialect, number)
+    # A single column says nothing for a delimiter, so the usual one stays.
+    score = (_has_usual_name(header), is_table, -index, len(header) > 1, fit * is_table, dialect.spaced)
+    return score, TableForm(dialect, number, index)
+
+
+def _header_index(rows: list[_Row]) -> int:
+    """Titles, export details and group names have fewer cells than the table, or stand apart from it."""
+    width = max(Counter(len(cells) for _, cells in rows).items(), key=lambda item: item[::-1])[0]
+    later = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]
+    # The first column may be an unnamed index.
+    used = [column for column in range(width > 1, width) if any(cells[column].strip() for cells in later)]
+    top = rows[:_MOST_TITLE_ROWS]
+    least = max(used, default=min(width - 1, 1)) + 1
+    full = [len(cells) >= least and all(cells[column].strip() for column in used) for _, cells in top]
+    usual = [index for index, (_, cells) in enumerate(top) if _has_usual_name(cells)]
+    for index in usual:
+        number, cells = top[index]
+        apart = index and number > top[index - 1][0] + 1 and not any(full[own] for own in usual if own < index)
+        if full[index] and (not index or (_are_names(cells) and (apart or not any(full[:index])))):
+            return index
+    if usual[:1] == [0]:
+        return 0
+    first = full.index(True) if any(full) else 0
+    return first if _are_names(top[first][1]) else 0
+
+
+def _has_usual_name(cells: list[str]) -> bool:
+    return any(len(cell) <= _LONGEST_NAME and column_key(cell) in _USUAL_NAMES for cell in cells)
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(len(cell) <= _LONGEST_NAME and not _NUMBER.fullmatch(cell) for cell in cells)
+
+
+def _misfits(rows: list[list[str]], width: int) -> int:
+    return sum(len(cells) < width or not is_blank(cells[width:]) for cells in rows)

@@ -1,0 +1,1 @@
+"""Documents to rows: pack and pad."""

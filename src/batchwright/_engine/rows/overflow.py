@@ -1,0 +1,141 @@
+"""What happens to a document that is longer than a row, and the account of it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from batchwright._engine.batch.causal import count_targets
+from batchwright._engine.collate.gathering import read_pieces
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.contents import LOSS_MASK
+from batchwright._engine.core.documents import Documents, Pieces, Selection, numbers_at
+from batchwright._engine.core.errors import ArgumentError, counted, warn
+from batchwright._engine.core.ragged import Array
+
+OverflowChoice = Literal["split", "truncate", "drop", "error"]
+Keep = Literal["start", "end"]
+
+# Plans are made for this many documents at a time. It decides data order, so it may never change.
+GROUP_DOCUMENTS = 2**20
+_MASK_TOKENS_AT_ONCE = 2**24
+
+
+class Account(NamedTuple):
+    """The tokens that are delivered, and all that is not. Saved plans hold these numbers in this order."""
+
+    tokens: int = 0
+    empty_documents: int = 0
+    split_documents: int = 0
+    truncated_documents: int = 0
+    truncated_tokens: int = 0
+    truncated_without_targets: int = 0
+    dropped_documents: int = 0
+    dropped_tokens: int = 0
+
+    @classmethod
+    def total(cls, accounts: Iterable[Iterable[int]]) -> "Account":
+        return cls(*(int(sum(counts)) for counts in zip(*accounts, strict=True)))
+
+
+def groups(documents: Documents) -> Iterator[tuple[range, Array]]:
+    """Consecutive documents, with their lengths."""
+    for first in range(0, len(documents), GROUP_DOCUMENTS):
+        group = range(first, min(first + GROUP_DOCUMENTS, len(documents)))
+        yield group, longest_lengths(documents, group)
+
+
+def longest_lengths(documents: Documents, group: Selection) -> Array:
+    """A document is as long as its longest track."""
+    longest, *others = (documents.lengths(group, track.name) for track in documents.contents.tracks)
+    for lengths in others:
+        np.maximum(longest, lengths, out=longest)
+    return longest
+
+
+@dataclass(frozen=True)
+class Overflow:
+    length: int
+    choice: OverflowChoice
+    keep: Keep
+
+    def __post_init__(self) -> None:
+        check_choice("overflow", self.choice, ("split", "truncate", "drop", "error"))
+        check_choice("keep", self.keep, ("start", "end"))
+
+    def describe(self) -> dict[str, Any]:
+        return {"overflow": self.choice, **({"keep": self.keep} if self.choice == "truncate" else {})}
+
+    def refuse_if_asked(self, documents: Documents) -> None:
+        if self.choice != "error":
+            return
+        count, longest, longest_document = 0, 0, 0
+        for group, lengths in groups(documents):
+            count += int(np.count_nonzero(lengths > self.length))
+            if lengths.max() > longest:
+                longest, longest_document = int(lengths.max()), group[lengths.argmax()]
+        if count:
+            origin = documents.origin(longest_document)
+            raise ArgumentError(
+                f"{count:,} of {counted(len(documents), 'document')} exceed the row length of {self.length:,}. "
+                f"The longest has {longest:,} tokens ({origin.file}, record {origin.record}). Raise the length, or "
+                "choose overflow='drop', overflow='truncate' (with keep='start' or 'end') or overflow='split'."
+            )
+
+    def kept(self, lengths: Array) -> Array:
+        """How many tokens of each document are delivered."""
+        if self.choice == "truncate":
+            return np.minimum(lengths, self.length)
+        return np.where(lengths > self.length, 0, lengths) if self.choice == "drop" else lengths
+
+    def cut(self, documents: Documents, numbers: Array, track: str) -> Pieces:
+        """The delivered part of each of these documents."""
+        lengths = documents.lengths(numbers, track)
+        kept = self.kept(lengths)
+        return Pieces(numbers, lengths - kept if self.keep == "end" else np.zeros_like(kept), kept)
+
+    def account(self, documents: Documents, group: Selection, longest: Array) -> Account:
+        """`longest` holds the `longest_lengths` of the `group`."""
+        tracks, long = documents.contents.tracks, np.flatnonzero(longest > self.length)
+        lengths = [longest] if len(tracks) == 1 else [documents.lengths(group, track.name) for track in tracks]
+        tokens = sum(int(own.sum()) for own in lengths)
+        account = Account(tokens, empty_documents=len(longest) - int(np.count_nonzero(longest)))
+        if self.choice == "drop":
+            lost = sum(int(own[long].sum()) for own in lengths)
+            return account._replace(tokens=tokens - lost, dropped_documents=len(long), dropped_tokens=lost)
+        if self.choice == "truncate":
+            lost = sum(int(np.maximum(own[long] - self.length, 0).sum()) for own in lengths)
+            bare = self._count_without_targets(documents, numbers_at(group, long))
+            return account._replace(
+                tokens=tokens - lost,
+                truncated_documents=len(long),
+                truncated_tokens=lost,
+                truncated_without_targets=bare,
+            )
+        return account._replace(split_documents=len(long))
+
+    def _count_without_targets(self, documents: Documents, numbers: Array) -> int:
+        is_bare = np.zeros(len(numbers), bool)
+        at_once = max(_MASK_TOKENS_AT_ONCE // self.length, 1)
+        for track in (track for track in documents.contents.tracks if track.has_loss_mask):
+            for first in range(0, len(numbers), at_once):
+                kept = self.cut(documents, numbers[first : first + at_once], track.name)
+                mask = read_pieces(documents, kept, track.name, {LOSS_MASK: "bool"})[LOSS_MASK]
+                is_bare[first : first + at_once] |= count_targets(mask.offsets, mask.values) == 0
+        return int(is_bare.sum())
+
+
+def warn_of_losses(account: Account, length: int) -> None:
+    losses = {
+        "Dropped": (account.dropped_documents, account.dropped_tokens),
+        "Truncated": (account.truncated_documents, account.truncated_tokens),
+    }
+    for verb, (documents, tokens) in losses.items():
+        if documents:
+            message = (
+                f"{verb} {counted(documents, 'document')} longer than {length:,}, losing {counted(tokens, 'token')}."
+            )
+            if bare := account.truncated_without_targets:
+                message += f" That leaves {bare:,} with no target; try the other keep=, or overflow='drop'."
+            warn(message)

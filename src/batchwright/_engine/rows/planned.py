@@ -1,0 +1,50 @@
+"""What packed and padded rows have in common."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+from batchwright._engine.core.documents import Documents
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.rows import RowPieces, RowShape
+from batchwright._engine.rows.overflow import Account, Overflow
+
+
+class PlannedRows(ABC):
+    kind: ClassVar[str]
+
+    def __init__(self, documents: Documents, shape: RowShape, overflow: Overflow) -> None:
+        self.documents, self.shape, self.overflow = documents, shape, overflow
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def locate(self, rows: Array, track: str) -> RowPieces: ...
+
+    @property
+    @abstractmethod
+    def account(self) -> Account: ...
+
+    def settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {"length": self.shape.length, **self.overflow.describe()}
+        if not self.shape.packed:
+            settings |= {"multiple_of": self.shape.multiple_of, "side": self.shape.side, "fixed": self.shape.fixed}
+        return settings
+
+    def describe(self) -> dict[str, Any]:
+        child = {"kind": "store", "fingerprint": self.documents.fingerprint}
+        return {"kind": self.kind, "version": 1, "settings": self.settings(), "children": [child]}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hash_json(self.describe())
+
+    @cached_property
+    def stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = {"rows": len(self), "documents": len(self.documents), **self.account._asdict()}
+        if self.shape.packed:
+            slots = len(self) * self.overflow.length
+            stats |= {"padding_tokens": slots - stats["tokens"], "fill": stats["tokens"] / max(slots, 1)}
+        return stats

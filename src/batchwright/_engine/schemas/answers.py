@@ -1,0 +1,33 @@
+"""Building the schemas of prompts and answers: through a chat template, or joined as they are."""
+
+from batchwright._engine.core.contents import ANSWERS, MAIN, Contents
+from batchwright._engine.schemas.base import Detected, Schema, is_filled, optional_field
+from batchwright._engine.schemas.chat import ChatPairSchema, ChatSchema
+from batchwright._engine.schemas.completion import CHAT_ROLES, CompletionSchema, TextPairSchema
+from batchwright._engine.schemas.conversations import as_messages
+from batchwright._engine.schemas.templating import resolve_templating
+
+
+def build(detected: Detected) -> Schema:
+    options, is_pair = detected.options, detected.name == "preference"
+    contents = Contents(detected.tracks(ANSWERS if is_pair else [MAIN], loss_mask="bool"))
+    if detected.name == "chat" or (options.schema != "completion" and _wants_template(detected)):
+        templating = resolve_templating(options, detected.required_tokenizer())
+        return (ChatPairSchema if is_pair else ChatSchema)(detected.columns, contents, options.supervise, templating)
+    options.refuse_chat_options(detected.name, ("assistant", "all"))
+    return (TextPairSchema if is_pair else CompletionSchema)(detected.columns, contents, options.supervise)
+
+
+def _wants_template(detected: Detected) -> bool:
+    """Plain strings are joined as they are, unless the options or the other columns speak of a chat."""
+    columns, options, records = detected.columns.roles, detected.options, detected.records
+    has_template = bool(detected.required_tokenizer().chat_template)
+    if options.chat_template is not None or (has_template and "instruction" in columns):
+        return True
+    # columns={"prompt": ..., "completion": ...} always means a completion, whatever else the records hold.
+    plainly_asked = options.columns.keys() == {"prompt", "completion"}
+    cells = (optional_field(record, columns[role]) for role in CHAT_ROLES & columns.keys() for record in records)
+    if has_template and not plainly_asked and any(map(is_filled, cells)):
+        return True
+    turns = [columns[role] for role in ("prompt", "completion", *ANSWERS) if role in columns]
+    return any(as_messages(optional_field(record, column)) for record in records for column in turns)

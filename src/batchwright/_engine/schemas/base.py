@@ -1,0 +1,175 @@
+"""What every schema provides, and the look-up of a record's columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, ClassVar, Literal, get_args
+
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.contents import IDS, Chunk, Contents, Track
+from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers.model import Records, column_key
+from batchwright._engine.store.columns import ColumnType, token_type
+from batchwright._engine.text.encoder import Encoder
+from batchwright._engine.text.spec import TokenizerSpec
+
+SchemaName = Literal["auto", "text", "tokens", "completion", "chat", "preference"]
+Supervise = Literal["assistant", "last_turn", "all"]
+# The role of a column that is only checked for text that would be lost.
+DOUBTFUL = "doubtful"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemaOptions:
+    """What the user asked for. `columns` maps our roles to their columns, and `absent` roles are to have none."""
+
+    schema: SchemaName = "auto"
+    columns: dict[str, str] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+    supervise: Supervise = "assistant"
+    chat_template: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("schema", self.schema, get_args(SchemaName))
+        check_choice("supervise", self.supervise, get_args(Supervise))
+
+    def refuse_chat_options(self, schema: str, supervise: tuple[Supervise, ...]) -> None:
+        """For a schema that renders no template, and knows only these values of `supervise`."""
+        given = {
+            "supervise": self.supervise not in supervise,
+            "chat_template": self.chat_template is not None,
+            "template_args": bool(self.template_args),
+        }
+        way = "chat_template='default'" if schema == "preference" else "schema='chat'"
+        for option in filter(given.get, given):
+            raise ArgumentError(
+                f"{option} is {brief(getattr(self, option))}, which is for conversations, but the {schema} schema "
+                f"takes these records as they are. Leave it out, or use {way}."
+            )
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a worker brings to a schema. `started` is when the job first began, and stays the same on resume.
+
+    `kept` is for what a schema builds or learns, and lasts as long as the worker.
+    """
+
+    encoder: Encoder
+    ledger: Ledger
+    started: datetime
+    kept: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """Documents, with the number of the record that each came from."""
+
+    chunk: Chunk
+    numbers: list[int]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which column plays which role. `roles` maps each role to its column.
+
+    `late` maps a `column_key` to its role, for optional columns that the first records lack, and later ones may have.
+    """
+
+    roles: dict[str, str]
+    late: dict[str, str] = field(default_factory=dict)
+
+    def wanted(self) -> set[str]:
+        """The `column_key`s that are read."""
+        return {column_key(column) for column in self.roles.values()} | self.late.keys()
+
+    def of(self, record: dict[Any, Any]) -> dict[str, str]:
+        """`roles`, and the late ones that this record fills."""
+        late = {role: name for name in record if (role := self.late.get(column_key(name))) and is_filled(record[name])}
+        return late | self.roles
+
+
+@dataclass(frozen=True)
+class Schema(ABC):
+    """How records become documents that have `contents`. It is built once for a job, and pickled to its workers."""
+
+    name: ClassVar[str]
+    tokenises: ClassVar[bool] = True
+
+    columns: Columns
+    contents: Contents
+
+    @abstractmethod
+    def encode(self, records: Records, context: Context) -> Encoded:
+        """Each record becomes a document, or is counted or rejected in the ledger."""
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the documents, apart from the records and the tokenizer."""
+        stored = self.contents.column_types
+        return {"name": self.name, "columns": self.columns.roles, "stored": stored, "late": self.columns.late}
+
+
+@dataclass(frozen=True)
+class Detected:
+    """What detection found out, for a schema to be built from. `records` are the first of the input."""
+
+    name: str
+    columns: Columns
+    options: SchemaOptions
+    tokenizer: TokenizerSpec | None
+    records: list[dict[Any, Any]]
+
+    def required_tokenizer(self) -> TokenizerSpec:
+        if self.tokenizer is None:
+            raise ArgumentError(f"tokenizer is None, but the {self.name} schema needs one.")
+        return self.tokenizer
+
+    def tracks(self, names: Iterable[str], **others: ColumnType) -> tuple[Track, ...]:
+        """Each with ids as wide as the tokenizer needs, and with the `others`."""
+        ids = token_type(self.required_tokenizer().vocabulary_size - 1)
+        return tuple(Track(name, {IDS: ids, **others}) for name in names)
+
+
+def is_filled(cell: Any) -> bool:
+    return cell is not None and (not isinstance(cell, Sized) or len(cell) > 0)
+
+
+def find_column(record: Mapping[Any, Any], name: str) -> Any | None:
+    """The record's own spelling of a column's name."""
+    if name in record:
+        return name
+    key = column_key(name)
+    return next((own for own in record if column_key(own) == key), None)
+
+
+def get_field(record: Any, name: str) -> Any:
+    """Raises a ValueError whose text is the reason to reject the record."""
+    if not isinstance(record, dict):
+        raise ValueError(f"the record is {brief(record)}, not an object with a column {name!r}")
+    own = find_column(record, name)
+    if own is None:
+        raise ValueError(f"there is no column {name!r}; the columns are {brief(list(record), 300)}")
+    return record[own]
+
+
+def as_text(value: Any, name: str, *, numbers: bool = False) -> str:
+    """Null is empty. With `numbers`, a whole number is its digits. Raises a ValueError to reject the record."""
+    if numbers and type(value) is int:
+        return str(value)
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise ValueError(f"column {name!r} holds the bytes {brief(value)}, which are not UTF-8") from None
+    raise ValueError(f"column {name!r} holds {brief(value)}, which is not text")
+
+
+def optional_field(record: dict[Any, Any], name: str | None) -> Any:
+    """None where the schema or the record has no such column."""
+    own = None if name is None else find_column(record, name)
+    return None if own is None else record[own]

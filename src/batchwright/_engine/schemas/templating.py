@@ -1,0 +1,74 @@
+"""The chat template and its arguments, from the user's options and the tokenizer."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.schemas.base import SchemaOptions
+from batchwright._engine.schemas.conversations import RESERVED_VARIABLES
+from batchwright._engine.text.chat.template import variables_read
+from batchwright._engine.text.spec import TokenizerSpec
+
+
+@dataclass(frozen=True)
+class Templating:
+    """`templates` holds a "default" and may hold one for "tool_use"."""
+
+    templates: dict[str, str]
+    args: dict[str, Any]
+    named_tokens: dict[str, Any]
+
+    def describe(self) -> dict[str, Any]:
+        # As text, since a template prints an argument's keys in their order.
+        args = json.dumps(sorted(self.args.items()))
+        return {"chat_template": hash_json([self.templates, self.named_tokens]), "template_args": hash_json(args)}
+
+
+def resolve_templating(options: SchemaOptions, tokenizer: TokenizerSpec) -> Templating:
+    tokenizer.check_parses_control_tokens("a chat template")
+    templates = _templates(options.chat_template, tokenizer)
+    try:
+        read = frozenset().union(*map(variables_read, templates.values()))
+    except TemplateSyntaxError as error:
+        raise ArgumentError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+    if "messages" not in read:
+        raise ArgumentError("The chat template never reads `messages`; give a chat_template that prints them.")
+    if reserved := RESERVED_VARIABLES & options.template_args.keys():
+        raise ArgumentError(f"template_args sets {min(reserved)!r}, which each record decides; leave it out.")
+    try:
+        args = json.loads(json.dumps(options.template_args))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"template_args is {brief(options.template_args)}: {error}. Give JSON values.") from None
+    if unread := sorted(args.keys() - read):
+        warn(f"The chat template does not read {unread} of template_args. It reads {sorted(read)}.")
+    return Templating(templates, args, {name: str(token) for name, token in tokenizer.named_tokens.items()})
+
+
+def _templates(given: str | None, tokenizer: TokenizerSpec) -> dict[str, str]:
+    own = tokenizer.chat_template or {}
+    named = {"default": own} if isinstance(own, str) else own
+    if given is None or given == "default":
+        if usual := {name: text for name, text in named.items() if name in ("default", "tool_use")}:
+            return usual
+        others = f" by default, only {sorted(named)}" if named else ""
+        raise ArgumentError(
+            f"The tokenizer {tokenizer.name} has no chat template{others}. Give chat_template, as Jinja text or "
+            "a file, or use the tokenizer of an instruction-tuned model."
+        )
+    if given in named:
+        return {"default": named[given]}
+    if "{{" in given or "{%" in given:
+        return {"default": given}
+    try:
+        text = Path(given).expanduser().read_text(encoding="utf-8-sig")
+        return {"default": str(json.loads(text)["chat_template"]) if given.endswith(".json") else text}
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise ArgumentError(
+            f"chat_template is {brief(given, 200)}, which is neither Jinja text nor a file that holds a template "
+            f"({getattr(error, 'strerror', None) or repr(error)})."
+        ) from None

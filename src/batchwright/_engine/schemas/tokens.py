@@ -1,0 +1,129 @@
+"""The `tokens` schema: ids as given, with a loss mask and other token-aligned columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwright._engine.core.contents import IDS, IGNORE, LOSS_MASK, MAIN, Chunk, Contents, Track
+from batchwright._engine.core.errors import brief
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.readers.model import Records
+from batchwright._engine.schemas.base import Context, Detected, Encoded, Schema, find_column, get_field
+from batchwright._engine.store.columns import (
+    ID_LIMIT,
+    ColumnType,
+    as_numbers,
+    check_aligned,
+    check_column_name,
+    check_ids,
+    column_type,
+    token_type,
+)
+
+# A token is a target if all of these that are present say so. The last two are TRL's names.
+MASK_ROLES = ("loss_mask", "labels", "completion_mask", "assistant_masks")
+
+
+def build(detected: Detected) -> Schema:
+    detected.options.refuse_chat_options(detected.name, ("assistant",))
+    id_limit = detected.tokenizer.vocabulary_size if detected.tokenizer else ID_LIMIT
+    stored: dict[str, str] = {IDS: token_type(id_limit - 1)}
+    for role, column in detected.columns.roles.items():
+        if role in MASK_ROLES:
+            stored[LOSS_MASK] = "bool"
+        elif role not in (IDS, "attention_mask"):
+            check_column_name(role)
+            stored[role] = _sampled_type(detected.records, column)
+    return TokensSchema(detected.columns, Contents((Track(MAIN, stored),)), id_limit)
+
+
+@dataclass(frozen=True)
+class TokensSchema(Schema):
+    """`labels` that are the ids or -100 become the loss mask. Where `attention_mask` is 0, padding is removed."""
+
+    name = "tokens"
+    tokenises = False
+
+    id_limit: int
+
+    @property
+    def _stored(self) -> dict[str, str]:
+        return self.contents.tracks[0].columns
+
+    def encode(self, records: Records, context: Context) -> Encoded:
+        documents, numbers = [], []
+        for record, number in zip(records.values, records.numbers, strict=True):
+            try:
+                document, padding = self._document(record)
+            except ValueError as error:
+                context.ledger.reject(number, str(error))
+                continue
+            context.ledger.count(Notice.PADDING_TOKENS_REMOVED, padding)
+            if len(document["input_ids"]):
+                documents.append(document)
+                numbers.append(number)
+            else:
+                context.ledger.count(Notice.EMPTY_RECORDS)
+        columns = {name: Ragged.from_arrays([d[name] for d in documents], kind) for name, kind in self._stored.items()}
+        return Encoded(Chunk({MAIN: columns}), numbers)
+
+    def _document(self, record: Any) -> tuple[dict[str, Array], int]:
+        """The stored columns, and how many padding tokens were removed."""
+        document: dict[str, Array] = {}
+        columns = self.columns.of(record) if isinstance(record, dict) else self.columns.roles
+        for role in sorted(columns, key=lambda role: role != "input_ids"):
+            column = columns[role]
+            if role in MASK_ROLES and "loss_mask" not in self._stored:
+                raise ValueError(
+                    f"it has the column {column!r}, and the first records have no loss mask. Prepare the two kinds "
+                    f"apart and mix them, or leave it out with columns={{{role!r}: None}}"
+                )
+            value = get_field(record, column)
+            try:
+                document[role] = values = _numbers(value)
+                if role == "input_ids":
+                    check_ids(values, self.id_limit)
+                else:
+                    kind = "int32" if role == "labels" else self._stored.get(role, "bool")
+                    check_aligned(values, len(document["input_ids"]), kind)
+            except ValueError as error:
+                raise ValueError(f"column {column!r} {error}") from None
+        real = document.pop("attention_mask", None)
+        if real is not None:
+            document = {role: values[real != 0] for role, values in document.items()}
+        if (labels := document.get("labels")) is not None:
+            supervised = labels != IGNORE
+            if (labels != document["input_ids"])[supervised].any():
+                raise ValueError(
+                    f"column {columns['labels']!r} holds {brief(labels.tolist())}: each label must be its "
+                    "token's id or -100, not shifted. To leave it out, give columns={'labels': None}"
+                )
+            document["labels"] = supervised
+        if masks := [document.pop(role) for role in MASK_ROLES if role in document]:
+            document["loss_mask"] = np.all(masks, axis=0)
+        return document, 0 if real is None else len(real) - len(document["input_ids"])
+
+
+def _numbers(value: Any) -> Array:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        # A table's cell spells its list.
+        try:
+            value = msgspec.json.decode(value)
+        except (msgspec.DecodeError, RecursionError):
+            raise ValueError(f"is {brief(value)}, not a flat list of numbers") from None
+    return as_numbers([] if value is None or (isinstance(value, str) and not value) else value)
+
+
+def _sampled_type(sample: list[Any], column: str) -> ColumnType:
+    kinds = set()
+    for record in sample:
+        if isinstance(record, dict) and (own := find_column(record, column)) is not None:
+            try:
+                values = _numbers(record[own])
+            except ValueError:
+                continue  # The job rejects this record, with its line.
+            kinds |= {column_type(values)} if len(values) else set()
+    return "float32" if "float32" in kinds else "bool" if kinds == {"bool"} else "int32"

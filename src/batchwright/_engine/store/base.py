@@ -1,0 +1,107 @@
+"""What every kind of store has in common. A new kind implements the abstract methods, and gets the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from batchwright._engine.collate.gathering import read_pieces
+from batchwright._engine.core.contents import Chunk, Contents
+from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, TokenizerEntry, numbers_of
+from batchwright._engine.core.ragged import Array, Ragged, offsets_of
+from batchwright._engine.core.summary import SkippedRecord, Summary
+from batchwright._engine.store.fingerprint import Digest, hash_documents
+from batchwright._engine.store.manifest import damaged
+
+_CHUNK_TOKENS = 1 << 22
+_CHUNK_DOCUMENTS = 1 << 16
+
+
+class StoredDocuments(ABC):
+    """The `Documents` behind a `Store`. `path` is where they lie, if on a disk."""
+
+    contents: Contents
+    pad_id: int
+    summary: Summary
+    tokenizer: TokenizerEntry | None = None
+    tokenizer_file: Path | None = None
+    path: Path | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def lengths(self, documents: Selection, track: str) -> Array: ...
+
+    @abstractmethod
+    def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched: ...
+
+    @abstractmethod
+    def values(self, documents: Selection, name: str) -> Ragged: ...
+
+    @abstractmethod
+    def metadata(self, documents: Selection, name: str) -> Ragged: ...
+
+    @abstractmethod
+    def origin(self, document: int) -> Origin: ...
+
+    def skipped(self) -> Iterator[SkippedRecord]:
+        return iter(())
+
+    def plan_folders(self) -> Sequence[Path]:
+        return ()
+
+    def read(self, documents: Selection) -> Chunk:
+        """Whole documents. The arrays may be read-only."""
+        numbers, tracks = numbers_of(documents), {}
+        for track in self.contents.tracks:
+            whole = Pieces(numbers, np.zeros_like(numbers), self.lengths(documents, track.name))
+            tracks[track.name] = read_pieces(self, whole, track.name, track.columns)
+        values = {field.name: self.values(documents, field.name) for field in self.contents.values}
+        metadata = {field.name: self.metadata(documents, field.name) for field in self.contents.metadata}
+        return Chunk(tracks, values, metadata)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """All documents in order, a few million tokens at a time."""
+        return map(self.read, self.chunk_ranges(range(len(self))))
+
+    def chunk_ranges(self, documents: range) -> Iterator[range]:
+        for first in documents[::_CHUNK_DOCUMENTS]:
+            group = range(first, min(first + _CHUNK_DOCUMENTS, documents.stop))
+            ends = offsets_of(np.sum([self.lengths(group, track.name) for track in self.contents.tracks], axis=0))
+            start = 0
+            while start < len(group):
+                stop = min(max(int(ends.searchsorted(ends[start] + _CHUNK_TOKENS)), start + 1), len(group))
+                yield group[start:stop]
+                start = stop
+
+    def hashes(self, documents: range) -> Array:
+        """As `hash_documents` gives them."""
+        found = [hash_documents(self.read(own), self.contents) for own in self.chunk_ranges(documents)]
+        return np.concatenate([np.zeros((0, 2), np.uint64), *found])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.compute_fingerprint()
+
+    def compute_fingerprint(self) -> str:
+        """From the documents themselves, whatever is stored of it."""
+        digests = (Digest.of(hash_documents(chunk, self.contents)) for chunk in self.chunks())
+        return sum(digests, Digest()).fingerprint(self.contents)
+
+    def verify(self) -> None:
+        if self.fingerprint != self.compute_fingerprint():
+            raise damaged(self.path, "its documents do not match its fingerprint")
+
+    def tokens_before(self, documents: Array, track: str) -> Array:
+        starts: Array = self._joined_offsets[track][documents]
+        return starts
+
+    def documents_at(self, tokens: Array, track: str) -> Array:
+        return self._joined_offsets[track].searchsorted(tokens, side="right") - 1
+
+    @cached_property
+    def _joined_offsets(self) -> dict[str, Array]:
+        return {track.name: offsets_of(self.lengths(range(len(self)), track.name)) for track in self.contents.tracks}

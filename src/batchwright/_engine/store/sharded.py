@@ -1,0 +1,167 @@
+"""Documents that lie in shards, one after another."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from batchwright._engine.collate.gathering import PieceReader
+from batchwright._engine.core.contents import Chunk, Contents
+from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, numbers_of
+from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
+from batchwright._engine.core.summary import SkippedRecord
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.manifest import damaged
+from batchwright._engine.store.shards import Shard
+from batchwright._engine.store.suffixes import HASHES, LINES, Role, Series, chunk_of, series_of
+
+
+class ShardedDocuments(StoredDocuments):
+    def __init__(self, shards: Sequence[Shard], contents: Contents) -> None:
+        self.contents, self._shards, self._series = contents, list(shards), series_of(contents)
+        self._first_documents = offsets_of([len(shard) for shard in shards])
+        self._first_numbers: list[int] = self._first_documents.tolist()
+
+    def __len__(self) -> int:
+        return self._first_numbers[-1]
+
+    def lengths(self, documents: Selection, track: str) -> Array:
+        series = self._series["track", track]
+        if isinstance(documents, range):
+            found = [np.diff(self._offsets(number, local, series)) for number, local in self._by_shard(documents)]
+            return found[0] if len(found) == 1 else np.concatenate([np.zeros(0, np.int64), *found])
+        _, starts, stops = self._extents(documents, series)
+        stops -= starts
+        return stops
+
+    def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
+        series = self._series["track", track]
+        shards, starts, stops = self._extents(pieces.documents, series)
+        starts += pieces.starts
+        if (starts + pieces.lengths > stops).any():
+            raise damaged(self.path, "a row lies outside its document")
+        return self._in_buffers(shards, starts, series, columns, scattered)
+
+    def values(self, documents: Selection, name: str) -> Ragged:
+        return self._field(documents, "value", name)
+
+    def metadata(self, documents: Selection, name: str) -> Ragged:
+        return self._field(documents, "metadata", name)
+
+    def origin(self, document: int) -> Origin:
+        number = bisect_right(self._first_numbers, document) - 1
+        return self._shards[number].origin(document - self._first_numbers[number])
+
+    def skipped(self) -> Iterator[SkippedRecord]:
+        for shard in self._shards:
+            yield from shard.skipped()
+
+    def read(self, documents: Selection) -> Chunk:
+        """Consecutive documents of one shard are not copied."""
+        if not isinstance(documents, range) or len(places := list(self._by_shard(documents))) != 1:
+            return super().read(documents)
+        return chunk_of({key: self._slice(*places[0], series) for key, series in self._series.items()})
+
+    def chunk_ranges(self, documents: range) -> Iterator[range]:
+        for number, local in self._by_shard(documents):
+            first = self._first_numbers[number]
+            yield from super().chunk_ranges(range(first + local.start, first + local.stop))
+
+    def hashes(self, documents: range) -> Array:
+        found = [np.zeros((0, 2), np.uint64)]
+        for number, local in self._by_shard(documents):
+            shard, first = self._shards[number], self._first_numbers[number]
+            if shard.count(HASHES, "uint64") is None:
+                found.append(super().hashes(range(first + local.start, first + local.stop)))
+            else:
+                found.append(shard.array(HASHES, "uint64").reshape(-1, 2)[local.start : local.stop])
+        return np.concatenate(found)
+
+    def tokens_before(self, documents: Array, track: str) -> Array:
+        series, last = self._series["track", track], len(self) - 1
+        shards, starts, stops = self._extents(np.minimum(documents, last), series)
+        before: Array = self._first_items[series.offsets][shards] + np.where(documents > last, stops, starts)
+        return before
+
+    def documents_at(self, tokens: Array, track: str) -> Array:
+        series = self._series["track", track]
+        first_tokens = self._first_items[series.offsets]
+        shards = first_tokens.searchsorted(tokens, side="right") - 1
+        local = tokens - first_tokens[shards]
+        for number, indices in group_indices(shards):
+            offsets = self._shards[number].array(series.offsets, "int64", scattered=True)
+            local[indices] = offsets.searchsorted(local[indices], side="right") - 1
+        documents: Array = local + self._first_documents[shards]
+        if ((documents < 0) | (documents >= len(self))).any():
+            raise damaged(self.path, "its offsets do not span their shard")
+        return documents
+
+    @cached_property
+    def _items(self) -> dict[str, Array]:
+        """By the suffix of a series' offsets: the tokens, or bytes, that each shard has in it."""
+        return {
+            series.offsets: np.array([shard.count(*series.columns[series.leading]) for shard in self._shards], np.int64)
+            for series in self._series.values()
+        }
+
+    @cached_property
+    def _first_items(self) -> dict[str, Array]:
+        return {suffix: offsets_of(counts) for suffix, counts in self._items.items()}
+
+    def _by_shard(self, documents: range) -> Iterator[tuple[int, range]]:
+        """Each shard that holds some of `documents`, and their numbers within it."""
+        firsts = self._first_numbers
+        for number in range(bisect_right(firsts, documents.start) - 1, len(self._shards)):
+            if firsts[number] >= documents.stop:
+                return
+            start, stop = max(documents.start, firsts[number]), min(documents.stop, firsts[number + 1])
+            if start < stop:
+                yield number, range(start - firsts[number], stop - firsts[number])
+
+    def _offsets(self, number: int, local: range, series: Series) -> Array:
+        """The borders of consecutive documents of one shard."""
+        whole = self._shards[number].array(series.offsets, "int64")
+        offsets = whole[local.start : local.stop + 1]
+        spans_shard = whole[0] == 0 and whole[-1] == self._items[series.offsets][number]
+        if not spans_shard or offsets[0] < 0 or offsets[-1] > whole[-1] or (offsets[1:] < offsets[:-1]).any():
+            raise damaged(self.path, "its offsets do not ascend through their shard")
+        return offsets
+
+    def _slice(self, number: int, local: range, series: Series) -> dict[str, Ragged]:
+        shard, offsets = self._shards[number], self._offsets(number, local, series)
+        start, stop, borders = offsets[0], offsets[-1], offsets - offsets[0]
+        return {column: Ragged(shard.array(*file)[start:stop], borders) for column, file in series.columns.items()}
+
+    def _extents(self, documents: Array, series: Series) -> tuple[Array, Array, Array]:
+        """Each document's shard, and where it starts and stops in there."""
+        shards = self._first_documents.searchsorted(documents, side="right") - 1
+        local = documents - self._first_documents[shards]
+        starts, stops = np.empty_like(local), np.empty_like(local)
+        for number, indices in group_indices(shards):
+            offsets, here = self._shards[number].array(series.offsets, "int64", scattered=True), local[indices]
+            starts[indices], stops[indices] = offsets[here], offsets[here + 1]
+        if ((starts < 0) | (stops < starts) | (stops > self._items[series.offsets][shards])).any():
+            raise damaged(self.path, "its offsets do not ascend through their shard")
+        return shards, starts, stops
+
+    def _in_buffers(
+        self, shards: Array, starts: Array, series: Series, columns: Collection[str], scattered: bool
+    ) -> Fetched:
+        """Only the shards that are needed are mapped."""
+        is_needed = np.bincount(shards) > 0
+        needed = [self._shards[number] for number in np.flatnonzero(is_needed).tolist()]
+        buffers = {
+            column: [shard.array(*series.columns[column], scattered=scattered) for shard in needed]
+            for column in columns
+        }
+        return Fetched(buffers, (is_needed.cumsum() - 1)[shards], starts)
+
+    def _field(self, documents: Selection, role: Role, name: str) -> Ragged:
+        series = self._series[role, name]
+        if isinstance(documents, range) and len(places := list(self._by_shard(documents))) == 1:
+            return self._slice(*places[0], series)[LINES]
+        shards, starts, stops = self._extents(numbers_of(documents), series)
+        fetched = self._in_buffers(shards, starts, series, [LINES], scattered=False)
+        reader = PieceReader(fetched, LINES, stops - starts, "uint8")
+        return Ragged(reader.read(0, len(starts)), offsets_of(stops - starts))

@@ -1,0 +1,91 @@
+"""Refusing the set-ups in which a `Trainer` would train on something other than its loader's batches."""
+
+from typing import Any
+
+from batchwright._engine.audit.model_fit import check_model_fits
+from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.loading.loader import Loader, anchor_of
+from batchwright._engine.order.mixture import Mixture
+from batchwright._engine.rows.dataset import Dataset
+from batchwright._engine.store.store import Store
+
+_LIBRARIES = ("transformers", "trl", "batchwright")
+# What these do to causal batches, a loader has done already.
+_PADDING_COLLATORS = {
+    "DataCollatorForLanguageModeling",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForTokenClassification",
+    "DataCollatorWithFlattening",
+    "DataCollatorWithPadding",
+    "DefaultDataCollator",
+    "default_data_collator",
+    "torch_default_data_collator",
+}
+
+
+def holds_loaders(value: object) -> bool:
+    """Whether a data set of a Trainer is a loader, or a dict with one."""
+    items = value.values() if isinstance(value, dict) else [value]
+    for item in items:
+        if isinstance(item, Store | Dataset | Mixture):
+            rows = "pack(store, length)" if isinstance(item, Store) else "data"
+            raise ArgumentError(
+                f"A Trainer's data set is {brief(item)}; give Loader({rows}, batch_size, format='transformers')."
+            )
+    return any(isinstance(item, Loader) for item in items)
+
+
+def check_job(trainer: Any, loader: Loader) -> None:
+    args = trainer.args
+    if loader.format != "transformers":
+        raise ArgumentError(f"The loader has format={loader.format!r}; a Trainer needs format='transformers'.")
+    if args.n_gpu > 1:
+        raise ArgumentError(f"One process sees {args.n_gpu} GPUs; start one for each, with torchrun.")
+    if trainer.get_cp_size() > 1:
+        raise ArgumentError(
+            f"cp_size is {trainer.get_cp_size()}. Trainer's context parallelism drops the attention mask, so documents "
+            "would attend to each other and to padding. Set it to 1."
+        )
+    if trainer.get_sp_size() > 1:
+        raise ArgumentError(
+            f"sp_size is {trainer.get_sp_size()}. DeepSpeed's Ulysses shares out a batch of each rank among its group, "
+            "so a loader's batches would repeat. Set it to 1."
+        )
+    replicas = args.world_size // trainer.get_tp_size()
+    if loader.world_size != replicas or (replicas == args.world_size and loader.rank != args.process_index):
+        raise ArgumentError(
+            f"The loader is rank {loader.rank} of {loader.world_size}, but this is process "
+            f"{args.process_index} of a job with {replicas} data-parallel ranks. Give the loader those."
+        )
+    # A loss of the user's own may mask or split the batch as its model needs.
+    if trainer.compute_loss_func is None and _library_of(type(trainer).compute_loss) in _LIBRARIES:
+        check_model_fits(trainer.model)
+
+
+def check_collator(collator: Any, *, has_other_use: bool) -> None:
+    """`collator` is one that the user gave. A loader's batches never pass through it."""
+    kind = collator if hasattr(collator, "__name__") else type(collator)
+    only_pads = kind.__name__ in _PADDING_COLLATORS and _library_of(kind) in _LIBRARIES
+    if not only_pads or getattr(collator, "mlm", False):
+        raise ArgumentError(
+            f"data_collator is {kind.__name__}, which would change the batches, but a loader's batches are ready and "
+            "never pass through a collator. Leave it out, and make any change in compute_loss."
+        )
+    if not has_other_use:
+        warn(f"data_collator is {kind.__name__}, which is not used: the loader pads its own batches. Leave it out.")
+
+
+def check_starts_afresh(loader: Loader) -> None:
+    """For a run that resumes no checkpoint, and so begins with the loader's first batch."""
+    anchor = anchor_of(loader)
+    if anchor.step:
+        raise ArgumentError(
+            f"The loader was moved to step {anchor.step}, but a Trainer counts steps itself, and would begin at 0. "
+            "Resume with train(resume_from_checkpoint=...), or begin afresh after loader.seek(0)."
+        )
+    if anchor.epoch:
+        warn(f"The loader is in epoch {anchor.epoch}, but a Trainer counts epochs itself, and begins with epoch 0.")
+
+
+def _library_of(defined: Any) -> str:
+    return str(defined.__module__).partition(".")[0]
