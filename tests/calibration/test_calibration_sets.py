@@ -57,8 +57,7 @@ def test_documents_are_whole_and_those_left_out_are_counted():
 def test_a_store_on_disk_gives_the_same_rows_however_it_is_sharded(tmp_path):
     parts = [[{"text": f"part {part} line {n} " * (n % 4 + 1)} for n in range(9)] for part in range(3)]
     files = [write_jsonl(tmp_path / f"{number}.jsonl", part) for number, part in enumerate(parts)]
-    stores = [bw.prepare(file, tmp_path / file.stem, tokenizer="bytes", workers=1) for file in files]
-    sharded = bw.Store([shard for one in stores for shard in one._shards], stores[0].dtypes, pad_id=0, stats={})
+    sharded = bw.prepare(files, tmp_path / "store", tokenizer="bytes", workers=1, part_bytes=200)
     whole = bw.from_tokens(documents(sharded))
     count = whole.stats["tokens"] // 50
     assert documents(sample_windows(sharded, count, 50)) == documents(sample_windows(whole, count, 50))

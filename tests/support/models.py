@@ -14,6 +14,7 @@ _SETTINGS = {
     "llama": _ATTENTION,
     "mistral": {**_ATTENTION, "num_key_value_heads": 2, "sliding_window": 3},
     "roberta": {**_ATTENTION, "is_decoder": True, "pad_token_id": 1},
+    "stablelm": {**_ATTENTION, "num_key_value_heads": 4},
     "bloom": {"n_head": 4},
     "mamba": {"state_size": 4},
 }
@@ -23,6 +24,14 @@ def tiny_model(kind, attention="eager"):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_COMMON, **_SETTINGS[kind])
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def unfit_model(kind):
+    """A "t5" or a masked-LM "bert", which causal batches would teach to copy."""
+    if kind == "t5":
+        sizes = {"d_model": 16, "d_ff": 16, "d_kv": 4, "num_layers": 1, "decoder_start_token_id": 0}
+        return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=VOCABULARY, **sizes))
+    return transformers.BertForMaskedLM(transformers.BertConfig(**_COMMON, **_ATTENTION))
 
 
 def random_store(count, seed=0, masked=False):

@@ -97,22 +97,28 @@ def trainer(folder, stop_at=None):
 def accelerate(folder):
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True), tiny_model("llama")
+    accelerator, model = Accelerator(cpu=True, step_scheduler_with_optimizer=False), tiny_model("llama")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     loader = bw.Loader(mixture(), 4, steps=STEPS, seed=5, format="transformers", device=accelerator.device)
-    wrapped, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    # By default accelerate steps a scheduler once for each rank, as if it had shared out the batches itself.
+    watched = torch.optim.SGD(model.parameters(), lr=1)
+    scheduler = torch.optim.lr_scheduler.LinearLR(watched, 1, 0, len(loader))
+    wrapped, optimizer, loader, watched, scheduler = accelerator.prepare(model, optimizer, loader, watched, scheduler)
+    rates = []
     accelerator.register_for_checkpointing(loader)
     rows = []
     for batch in loader:
         accelerator.backward(wrapped(**batch).loss * loader.world_size)
         optimizer.step()
         optimizer.zero_grad()
+        scheduler.step()
+        rates += scheduler.get_last_lr()
         rows += accelerator.gather(batch["input_ids"]).tolist()
     accelerator.save_state(folder / "accelerate")
     accelerator.wait_for_everyone()
-    loader.load_state_dict(loader.state_dict() | {"step": 0, "row": 0})
+    loader.seek(0)
     accelerator.load_state(folder / "accelerate")
-    return {"rows": rows, "weights": weights(model).tolist(), "step": loader.state_dict()["step"]}
+    return {"rows": rows, "weights": weights(model).tolist(), "step": loader.step, "rates": rates}
 
 
 JOBS = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from support import ROOT, free_port, run_python
 from support.models import loss_alone, tiny_model
 from training import distributed_run
+
+import batchwright as bw
 
 HERE = Path(__file__).parent
 
@@ -53,6 +56,28 @@ def test_accelerate_neither_shards_again_nor_loses_the_state(results, unbroken):
     assert results["accelerate-2"]["rows"] == unbroken["rows"]
     assert results["accelerate-2"]["step"] == distributed_run.STEPS
     assert_same_weights(results["accelerate-2"], unbroken)
+
+
+def test_a_scheduler_under_accelerate_ends_with_the_run(results):
+    steps = distributed_run.STEPS
+    assert results["accelerate-2"]["rates"] == pytest.approx([1 - step / steps for step in range(1, steps + 1)])
+
+
+@pytest.mark.parametrize("launch", ["ddp", "ddp_fork", "srun"])
+def test_lightning_gives_each_of_two_devices_its_own_rows(launch, tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    script = [HERE / "lightning_run.py", tmp_path, "ddp" if launch == "srun" else launch]
+    if launch == "srun":
+        job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
+        tasks = [environment | job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda task: run_python(*script, env=task, timeout=300), tasks))
+    else:
+        run_python(*script, env=environment, timeout=300)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    whole = bw.Loader(bw.pad(bw.from_tokens([[n] for n in range(1, 17)])), 4)
+    expected = [batch["input_ids"][:, 0].tolist() for _ in range(2) for batch in whole]
+    assert [ours + theirs for ours, theirs in zip(first, second, strict=True)] == expected
 
 
 def test_trainer_resumes_from_two_ranks_on_one(results, tmp_path):

@@ -1,8 +1,11 @@
 """Batches through real transformers models."""
 
+from itertools import pairwise
+
 import pytest
 import torch
-from support.models import loss_alone, random_store, tiny_model
+import transformers
+from support.models import loss_alone, random_store, tiny_model, unfit_model
 
 import batchwright as bw
 
@@ -112,3 +115,41 @@ def test_batches_arrive_on_their_device(device):
     data = bw.pack(random_store(50), 16)
     for moved, plain in zip(bw.Loader(data, 2, format="torch", device=device), bw.Loader(data, 2), strict=True):
         assert all(moved[key].device.type == device and moved[key].tolist() == plain[key].tolist() for key in plain)
+
+
+@pytest.mark.parametrize(("kind", "sound"), [("llama", True), ("stablelm", False)])
+def test_check_packing_sees_a_model_that_keeps_the_borders_from_flash_attention(kind, sound, monkeypatch):
+    """transformers' own dispatch, over kernels for the CPU. On one row it would find the borders by itself."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    def attend(q, k, v, **options):
+        q, k, v = (own.transpose(1, 2) for own in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+
+    def attend_apart(q, k, v, cu_seqlens_q, **options):
+        return torch.cat([attend(q[None, a:b], k[None, a:b], v[None, a:b])[0] for a, b in pairwise(cu_seqlens_q)])
+
+    def attention(module, q, k, v, mask, **options):
+        given = {key: value for key, value in options.items() if key.startswith(("cu_seq", "max_length", "position"))}
+        q, k, v = (own.transpose(1, 2) for own in (q, k, v))
+        return flash._flash_attention_forward(q, k, v, None, q.shape[1], True, **given), None
+
+    kernels = (attend, attend_apart, None, None, None)
+    imported = (kernels, (lambda **kwargs: {}, None))
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *args, **kwargs: imported)
+    transformers.AttentionInterface.register("borrowed", attention)
+    model = tiny_model(kind, "borrowed")
+    assert bw.check_packing(model, bw.Loader(bw.pack(random_store(99), 512), 2)).ok == sound
+
+
+@pytest.mark.parametrize(("kind", "message"), [("t5", "encoder-decoder"), ("bert", "learn to copy")])
+def test_check_packing_refuses_a_model_that_the_batches_do_not_fit(kind, message):
+    with pytest.raises(bw.BatchwrightError, match=message):
+        bw.check_packing(unfit_model(kind), bw.Loader(bw.pad(random_store(9)), 4))
+
+
+def test_token_types_reach_a_model_and_other_columns_are_warned_of():
+    store = bw.from_tokens([[5, 6, 7], [8]], columns={"token_type_ids": [[0, 0, 1], [1]], "weight": [[1, 2, 3], [4]]})
+    with pytest.warns(bw.BatchwrightWarning, match=r"leaves out the stored columns \['weight'\]"):
+        batch = bw.Loader(bw.pad(store), 2, shuffle=False, format="transformers")[0]
+    assert (batch["token_type_ids"].tolist(), batch["token_type_ids"].dtype) == ([[0, 0, 1], [1, 0, 0]], torch.int64)

@@ -1,10 +1,12 @@
 """`batchwright.trainer` in one process. test_distributed.py has the runs on several."""
 
+from itertools import islice
+
 import pytest
 import torch
 import transformers
-from support import GPT2
-from support.models import loss_alone, random_store, tiny_model, weights
+from support import BERT, GPT2
+from support.models import loss_alone, random_store, tiny_model, unfit_model, weights
 
 import batchwright as bw
 from batchwright.trainer import LoaderMixin, Trainer
@@ -115,3 +117,80 @@ def test_the_loader_can_be_replaced(tmp_path):
     own = trainer(tmp_path, loader(steps=2), save_strategy="no")
     own.train_dataset = loader(steps=3)
     assert own.train().global_step == 3
+
+
+@pytest.mark.parametrize(("kind", "message"), [("t5", "encoder-decoder"), ("bert", "learn to copy")])
+def test_a_model_that_the_batches_do_not_fit_is_refused(kind, message, tmp_path):
+    job = Trainer(unfit_model(kind), transformers.TrainingArguments(tmp_path, **SETTINGS), train_dataset=loader())
+    for use in (job.train, lambda: job.evaluate(loader())):
+        with pytest.raises(bw.BatchwrightError, match=message):
+            use()
+
+
+def test_a_collator_is_never_ignored_in_silence(tmp_path, hub_tokenizer):
+    def train(collator):
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS, max_steps=1, save_strategy="no")
+        Trainer(tiny_model("gpt2"), arguments, collator, loader()).train()
+
+    tokenizer = hub_tokenizer(BERT)
+    for collator in (transformers.DataCollatorForLanguageModeling(tokenizer), lambda rows: rows):
+        with pytest.raises(bw.BatchwrightError, match="would change the batches"):
+            train(collator)
+    for collator in (
+        transformers.DataCollatorForLanguageModeling(tokenizer, False),
+        transformers.default_data_collator,
+    ):
+        with pytest.warns(bw.BatchwrightWarning, match="is not used"):
+            train(collator)
+
+
+def test_a_loader_that_was_moved_is_refused_and_one_that_was_peeked_at_is_not(tmp_path):
+    peeked, moved = loader(steps=8), loader(steps=8)
+    list(islice(peeked, 5))
+    moved.load_state_dict(peeked.state_dict())
+    with pytest.raises(bw.BatchwrightError, match="moved to step 5"):
+        trainer(tmp_path, moved).train()
+    assert trainer(tmp_path, peeked, save_strategy="no").train().global_step == 8
+
+
+def test_starting_the_data_afresh_with_no_step_left_is_an_error(tmp_path):
+    trainer(tmp_path, loader(steps=6), save_steps=6).train()
+    for settings in ({}, {"ignore_data_skip": True}):
+        with pytest.raises(bw.BatchwrightError, match="from_pretrained"):
+            trainer(tmp_path, loader(steps=4, seed=1), **settings).train(True)
+
+
+@pytest.mark.parametrize("size", ["cp_size", "sp_size"])
+def test_context_and_sequence_parallelism_are_refused(size, tmp_path, monkeypatch):
+    job = trainer(tmp_path, loader())
+    monkeypatch.setattr(job, f"get_{size}", lambda: 2)  # Neither can be set up on a CPU.
+    with pytest.raises(bw.BatchwrightError, match=f"{size} is 2"):
+        job.train()
+
+
+def test_there_is_a_loss_for_each_evaluated_row(tmp_path):
+    def count(prediction):
+        return {"losses": len(prediction.losses)}
+
+    evaluator = trainer(tmp_path, None, compute_metrics=count, include_for_metrics=["loss"])
+    rows = bw.Loader(bw.pad(random_store(31)), 16, format="transformers")
+    assert evaluator.evaluate(rows)["eval_losses"] == 31
+
+
+def test_trl_takes_plain_arguments_and_a_loader_for_evaluation_alone(tmp_path, hub_tokenizer):
+    import datasets
+    import trl
+
+    class SFTTrainer(LoaderMixin, trl.SFTTrainer):
+        pass
+
+    def tuner(train):
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS, max_steps=1, save_strategy="no")
+        model = tiny_model("llama")
+        model.resize_token_embeddings(50257, mean_resizing=False)
+        return SFTTrainer(model, arguments, None, train, loader(7), processing_class=hub_tokenizer(GPT2))
+
+    for train in (loader(), datasets.Dataset.from_dict({"text": ["Some words", "More words"]})):
+        job = tuner(train)
+        assert job.train().global_step == 1
+        assert job.evaluate()["eval_loss"] == pytest.approx(loss_alone(job.model, STORE).item(), rel=1e-5)

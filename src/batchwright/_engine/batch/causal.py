@@ -13,22 +13,24 @@ from batchwright._engine.core.contents import IDS, IGNORE, LOSS_MASK
 from batchwright._engine.core.ragged import Array
 
 
-def only_targets(values: Array, offsets: Array, loss_mask: Array | None, blank: int) -> Array:
-    """A copy of `values`, with `blank` for each token that is no target. Segments begin at `offsets`.
+def keep_only_targets(values: Array, offsets: Array, loss_mask: Array | None, blank: int) -> Array:
+    """Overwrite with `blank` each of `values` whose token is no target. Segments begin at `offsets`.
 
     This is the rule: a target is a token that the loss mask marks, if there is one, and that is not the first of its
     segment, which nothing comes before to predict.
     """
-    kept = values.copy()
     if loss_mask is not None:
-        np.putmask(kept, ~loss_mask, blank)
-    kept[offsets[: offsets.searchsorted(len(values))]] = blank
-    return kept
+        np.putmask(values, ~loss_mask, blank)
+    starts = offsets[:-1]
+    # Empty segments at the very end have no token to blank.
+    values[starts if len(starts) and starts.item(-1) < len(values) else starts[starts < len(values)]] = blank
+    return values
 
 
 def target_mask(offsets: Array, loss_mask: Array | None) -> Array:
     """True for each target."""
-    return only_targets(np.ones(offsets[-1], bool) if loss_mask is None else loss_mask, offsets, None, False)
+    marked = np.ones(offsets[-1], bool) if loss_mask is None else loss_mask.copy()
+    return keep_only_targets(marked, offsets, None, False)
 
 
 def count_targets(offsets: Array, loss_mask: Array | None) -> Array:
@@ -67,15 +69,19 @@ class Causal:
         return segments.borders.sum_by_row(counts)
 
     def _lane(self, segments: Segments) -> Lane:
-        others = dict(segments.columns)
-        ids, loss_mask = others.pop(IDS).astype(self.dtype), others.pop(LOSS_MASK, None)
-        labels = only_targets(ids, segments.borders.offsets, loss_mask, IGNORE)
+        columns = segments.columns
+        ids = columns[IDS].astype(self.dtype)
+        labels = keep_only_targets(
+            columns[IDS].astype(self.dtype), segments.borders.offsets, columns.get(LOSS_MASK), IGNORE
+        )
         arrays = {IDS: (ids, self.pad_id)}
         if self.labels:
             arrays["labels"] = labels, IGNORE
         if self.targets:
             arrays["targets"] = _successors(labels, segments), IGNORE
-        arrays.update((name, (values, 0)) for name, values in others.items())
+        for name, values in columns.items():
+            if name not in (IDS, LOSS_MASK):
+                arrays[name] = values.copy(), 0
         return Lane(segments.track, segments.borders, arrays)
 
 

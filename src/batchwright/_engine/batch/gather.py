@@ -14,7 +14,7 @@ from batchwright._engine.batch.borders import Borders
 from batchwright._engine.collate.gathering import PieceReader
 from batchwright._engine.core.contents import LOSS_MASK, Track
 from batchwright._engine.core.documents import Documents, Fetched, Pieces
-from batchwright._engine.core.ragged import Array, group_indices
+from batchwright._engine.core.ragged import Array, group_indices, offsets_of
 from batchwright._engine.core.rows import RowPieces
 
 
@@ -36,7 +36,8 @@ class Block:
     ) -> None:
         self.located, self.sources, self.track = located, sources, track
         pieces = located.pieces
-        self.borders = Borders.of(located.counts, pieces.lengths)
+        self._borders = Borders.of(located.counts, pieces.lengths)
+        self._first_pieces = offsets_of(located.counts).data
         # With the token after a piece that is continued, which is the target of its last one.
         wanted = Pieces(pieces.documents, pieces.starts, pieces.lengths + located.continued)
         names = [column for column in track.columns if column in columns]
@@ -45,9 +46,9 @@ class Block:
 
     def gather(self, start: int, stop: int) -> "Segments":
         """The rows `start` to `stop`."""
-        first, last = self.borders.first_segments.item(start), self.borders.first_segments.item(stop)
-        columns = {name: reader.read(first, last) for name, reader in self.readers.items()}
-        return Segments(self.track, columns, self.borders.of_rows(start, stop), self, slice(first, last))
+        pieces = slice(self._first_pieces[start], self._first_pieces[stop])
+        columns = {name: reader.read(pieces) for name, reader in self.readers.items()}
+        return Segments(self.track, columns, self._borders.part(slice(start, stop), pieces), self, pieces)
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from batchwright._engine.batch.objective import Lane
 from batchwright._engine.collate.padding import pad_flat, padded_width, real_mask
 from batchwright._engine.collate.segmenting import segment_tokens
 from batchwright._engine.core.contents import MAIN
-from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.core.rows import RowShape
 
 
@@ -30,24 +30,24 @@ class Layout:
         segment_ids, positions = segment_tokens(borders.offsets, borders.lengths, numbers)
         if self.first_position:
             positions += self.first_position
-        row_lengths = borders.row_lengths.tolist()
-        # Most batches of a large packed store need no padding, and so no second copy.
-        is_full = len(positions) == len(row_lengths) * width
         flat = lane.arrays | {"position_ids": (positions, 0), "segment_ids": (segment_ids, 0)}
-        arrays = {}
-        for name, (values, fill) in flat.items():
-            is_ready = is_full and values.flags.writeable
-            arrays[name] = values.reshape(-1, width) if is_ready else pad_flat(values, row_lengths, width, fill, side)
+        rectangle = len(borders.counts), width
+        if len(positions) == rectangle[0] * width:
+            # Most batches of a large packed store need no padding, and so no second copy.
+            arrays = {name: values.reshape(rectangle) for name, (values, _) in flat.items()}
+        else:
+            row_lengths = borders.row_lengths.tolist()
+            arrays = {name: pad_flat(values, row_lengths, width, fill, side) for name, (values, fill) in flat.items()}
         if not self.shape.packed:
             # A filler row attends to one token, which keeps its softmax finite.
-            arrays["attention_mask"] = real_mask(np.maximum(row_lengths, 1), width, side).astype(self.dtype)
+            arrays["attention_mask"] = real_mask(np.maximum(borders.row_lengths, 1), width, side).astype(self.dtype)
         return arrays if lane.track.name == MAIN else {lane.track.key(name): own for name, own in arrays.items()}
 
 
 def flattened_borders(borders: Borders, width: int) -> Array:
     """Where each segment begins once packed rows are joined, then the end. A row's padding counts as a segment."""
-    row_starts = np.arange(len(borders.row_lengths) + 1) * width
-    padding_before = row_starts - borders.offsets[borders.first_segments]
-    segment_starts = borders.offsets[:-1] + padding_before[:-1].repeat(np.diff(borders.first_segments))
+    row_starts = np.arange(len(borders.counts) + 1) * width
+    padding_before = row_starts - offsets_of(borders.row_lengths)
+    segment_starts = borders.offsets[:-1] + padding_before[:-1].repeat(borders.counts)
     padding_starts = (row_starts[:-1] + borders.row_lengths)[borders.row_lengths < width]
     return np.sort(np.concatenate([segment_starts, padding_starts, row_starts[-1:]]))

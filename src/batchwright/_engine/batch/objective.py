@@ -14,7 +14,7 @@ from batchwright._engine.core.ragged import Array
 class Lane:
     """Flat arrays that share their borders, and so one width in the batch: that of `track`, which names them too.
 
-    `arrays` holds each one with the value that pads it. Layout may use a writable one as it is.
+    `arrays` holds each one with the value that pads it. Each must be fresh, since the batch may get it as it is.
     """
 
     track: Track

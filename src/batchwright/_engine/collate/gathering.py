@@ -23,9 +23,9 @@ class PieceReader:
         # The sources of a mixture may store their ids in different widths.
         self._dtype, self._is_uniform = np.result_type(*types), len(types) == 1
 
-    def read(self, first: int, stop: int) -> Array:
-        """The pieces `first` to `stop`, joined. The result may be read-only."""
-        places = zip(self._views[first:stop].tolist(), self._starts[first:stop], self._stops[first:stop], strict=True)
+    def read(self, chosen: slice = slice(None)) -> Array:
+        """Some of the pieces, joined. The result may be read-only."""
+        places = zip(self._views[chosen].tolist(), self._starts[chosen], self._stops[chosen], strict=True)
         pieces = [view[start:end] for view, start, end in places]
         if self._is_uniform or not pieces:
             return np.frombuffer(b"".join(pieces), self._dtype)
@@ -46,4 +46,4 @@ def read_pieces(documents: Documents, pieces: Pieces, track: str, columns: Mappi
     """Fetch and gather in one go. `columns` maps names to types, as a track's does."""
     fetched, offsets = documents.fetch(pieces, track, columns, scattered=False), offsets_of(pieces.lengths)
     readers = {column: PieceReader(fetched, column, pieces.lengths, kind) for column, kind in columns.items()}
-    return {column: Ragged(reader.read(0, len(pieces)), offsets) for column, reader in readers.items()}
+    return {column: Ragged(reader.read(), offsets) for column, reader in readers.items()}

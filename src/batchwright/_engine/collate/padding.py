@@ -52,15 +52,16 @@ def pad_flat(
         padded[...] = fill
         padded[real_mask(lengths, width, side)] = values
         return padded
-    start = 0
-    for row, length in zip(padded, lengths, strict=True):
-        if side == "right":
-            row[:length] = values[start : start + length]
-            row[length:] = fill
-        else:
-            row[width - length :] = values[start : start + length]
-            row[: width - length] = fill
-        start += length
+    # Values lie back to back between one row's padding and the next's, which in a packed batch are far apart.
+    flat, written, read = padded.reshape(len(lengths) * width, *shape[2:]), 0, 0
+    for row, length in enumerate(lengths):
+        if length < width:
+            gap = row * width + (length if side == "right" else 0)
+            flat[written:gap] = values[read : read + gap - written]
+            read += gap - written
+            written = gap + width - length
+            flat[gap:written] = fill
+    flat[written:] = values[read:]
     return padded
 
 

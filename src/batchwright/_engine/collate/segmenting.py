@@ -15,7 +15,7 @@ def number_segments(counts: Array) -> Array:
 
 def segment_tokens(offsets: Array, lengths: Array, numbers: Array) -> tuple[Array, Array]:
     """Segment ids and positions, in the dtype of `numbers`, for segments that lie back to back from 0."""
-    positions = offsets[:-1].astype(numbers.dtype).repeat(lengths)
+    positions = offsets[:-1].astype(numbers.dtype, copy=False).repeat(lengths)
     counting = _counting(len(positions).bit_length(), numbers.dtype)
     return numbers.repeat(lengths), np.subtract(counting[: len(positions)], positions, out=positions)
 

@@ -30,8 +30,8 @@ def group_indices(keys: Array) -> list[tuple[int, Array]]:
     if len(keys) == 0:
         return []
     counts = np.bincount(keys)
-    # NumPy sorts 16-bit keys by radix, in linear time.
-    order = np.argsort(keys.astype(np.uint16) if len(counts) <= 1 << 16 else keys, kind="stable")
+    # NumPy sorts keys of up to 16 bits by radix, in linear time.
+    order = np.argsort(keys.astype(np.min_scalar_type(len(counts) - 1)), kind="stable")
     bounds = offsets_of(counts).tolist()
     return [(key, order[bounds[key] : bounds[key + 1]]) for key in np.flatnonzero(counts).tolist()]
 

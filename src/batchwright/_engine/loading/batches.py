@@ -54,18 +54,16 @@ class BatchBuilder:
         longest_rows = repeat(None) if has_own_width else _in_blocks(steps, steps.size, self._longest_rows)
         global_counts = self.count_targets(steps) if counting == "global" and not is_alone else repeat(None)
         gathered = _in_blocks(steps, len(self.slots), self._gather)
+        objective, layout, constant_width = self.objective, self.layout, self.layout.shape.constant_width
         for tracks, longest, targets in zip(gathered, longest_rows, global_counts, strict=False):
-            if targets is None:
-                counted = tracks if counting != "none" else ()
-                targets = {own.track.name: int(self.objective.count_targets(own).sum()) for own in counted}
-            batch = Batch({}, {}, targets)
-            for lane in self.objective(tracks):
-                name = lane.track.name
-                width = self.layout.shape.constant_width or self.layout.width(
-                    int(lane.borders.row_lengths.max()) if longest is None else longest[name]
-                )
-                batch.arrays |= self.layout(lane, width)
-                batch.borders[name] = lane.borders
+            if counting != "none" and targets is None:
+                targets = {own.track.name: int(objective.count_targets(own).sum()) for own in tracks}
+            batch = Batch({}, {}, targets or {})
+            for lane in objective(tracks):
+                name, borders = lane.track.name, lane.borders
+                width = constant_width or layout.width(longest[name] if longest else int(borders.row_lengths.max()))
+                batch.arrays |= layout(lane, width)
+                batch.borders[name] = borders
             yield batch
 
     def count_targets(self, steps: Steps) -> Iterator[ByTrack]:

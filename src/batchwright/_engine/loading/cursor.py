@@ -41,14 +41,15 @@ class Cursor:
             self.current = self.current.starting_at(Position(self.epoch))
             self.anchor, self.step, self._has_ended, self._leader = 0, 0, False, None
 
-    def follow(self, deliveries: Iterable[tuple[T, int]]) -> Generator[T, None, None]:
-        """Pass on a loop's items, from the anchor on. Each comes with the number of batches in it."""
+    def follow(self, items: Iterable[T], batches_in_each: int) -> Generator[T, None, None]:
+        """Pass on a loop's items, from the anchor on."""
         current, step, loop = self.current, self.anchor, object()
-        end = len(current) if current.steps is None else None
+        length = len(current)
+        end = length if current.steps is None else None
         is_first = True
         try:
-            for item, batches in deliveries:
-                step += batches
+            for item in items:
+                step = min(step + batches_in_each, length)
                 if current is self.current and self._follows(loop, step, is_first):
                     self.step, self._leader = step, loop
                     # One batch that was left of an epoch may only have been peeked at. It stays until the loop asks on.

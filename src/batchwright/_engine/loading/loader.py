@@ -2,11 +2,11 @@
 
 import copy
 import operator
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex, TypeVar
 
 from batchwright._engine.batch.causal import Causal
 from batchwright._engine.batch.layout import Layout
@@ -33,6 +33,8 @@ from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.order.shuffle import Shuffle, describe_shuffle
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.dataset import Dataset
+
+T = TypeVar("T")
 
 
 class Loader:
@@ -116,7 +118,7 @@ class Loader:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Start at the anchor, which only `seek`, `load_state_dict`, `set_epoch` and the end of an epoch move."""
         self._cursor.turn_over()
-        return self._one_by_one(self._loop(1, self._counting))
+        return self._loop(None, self._counting)
 
     def __getitem__(self, step: SupportsIndex) -> dict[str, Any]:
         """Build batch `step` of the pass, and move nothing."""
@@ -264,32 +266,28 @@ class Loader:
         layout = Layout(stream.shape, self.first_position, dtype)
         return BatchBuilder(stream, objective, layout, counter, slots, self._slot_key)
 
-    def _loop(self, together: int, counting: Counting) -> Generator[list[dict[str, Any]], None, None]:
+    def _loop(self, together: int | None, counting: Counting) -> Iterator[Any]:
+        """Batches or, with `together`, lists of so many."""
         # The anchor is read with the first batch, since Lightning sets the epoch after it has made an iterator.
         cursor, slots = self._cursor, self._slots()
         cursor.turn_over()
         form, steps = self._format(slots), cursor.current.batches(cursor.anchor, len(self))
         # The thread must not refer to the loader, or an abandoned iterator that the loader's owner holds would live on.
-        lists = _converted_lists(self._builder(slots).batches(steps, counting), together, form)
-        with closing(prefetched(lists, -(-self.prefetch // together)) if self.prefetch else lists) as ready:
-            yield from cursor.follow((list(map(form.deliver, batches)), len(batches)) for batches in ready)
-
-    @staticmethod
-    def _one_by_one(lists: Generator[list[dict[str, Any]], None, None]) -> Iterator[dict[str, Any]]:
-        with closing(lists):
-            for (batch,) in lists:
-                yield batch
+        built = self._builder(slots).batches(steps, counting)
+        converted = (form.convert(batch) for batch in (_with_joint_counts(built, together) if together else built))
+        with closing(prefetched(converted, self.prefetch) if self.prefetch else converted) as ready:
+            delivered = map(form.deliver, ready)
+            yield from cursor.follow(_in_lists(delivered, together) if together else delivered, together or 1)
 
 
-def _converted_lists(
-    batches: Iterator[Batch], together: int, form: Format
-) -> Generator[list[dict[str, Any]], None, None]:
-    while joined := list(islice(batches, together)):
-        if len(joined) > 1:
-            totals = {track: sum(batch.targets[track] for batch in joined) for track in joined[0].targets}
-            for batch in joined:
-                batch.targets = totals
-        yield [form.convert(batch) for batch in joined]
+def _in_lists(items: Iterator[T], count: int) -> Iterator[list[T]]:
+    return iter(lambda: list(islice(items, count)), [])
+
+
+def _with_joint_counts(batches: Iterator[Batch], together: int) -> Iterator[Batch]:
+    for joined in _in_lists(batches, together):
+        totals = {track: sum(batch.targets[track] for batch in joined) for track in joined[0].targets}
+        yield from (replace(batch, targets=totals) for batch in joined)
 
 
 def anchor_of(loader: Loader) -> Position:

@@ -63,6 +63,10 @@ class StoredDocuments(ABC):
         metadata = {field.name: self.metadata(documents, field.name) for field in self.contents.metadata}
         return Chunk(tracks, values, metadata)
 
+    def document(self, number: int) -> dict[str, Array]:
+        """One document's columns, by key. They may be read-only."""
+        return {key: column.values for key, column in self.read(range(number, number + 1)).columns(self.contents)}
+
     def chunks(self) -> Iterator[Chunk]:
         """All documents in order, a few million tokens at a time."""
         return map(self.read, self.chunk_ranges(range(len(self))))

@@ -71,11 +71,13 @@ class MegatronDocuments(ShardedDocuments):
 
     def read(self, documents: Selection) -> Chunk:
         chunk = super().read(documents)
-        try:
-            check_ids(chunk.tracks[MAIN][IDS].values)
-        except ValueError as error:
-            raise broken(self._bin, f"it {error}") from None
+        self._check_ids(chunk.tracks[MAIN][IDS].values)
         return chunk
+
+    def document(self, number: int) -> dict[str, Array]:
+        columns = super().document(number)
+        self._check_ids(columns[IDS])
+        return columns
 
     def verify(self) -> None:
         """A pair holds no checksums, so this checks its index and the range of its ids."""
@@ -86,6 +88,12 @@ class MegatronDocuments(ShardedDocuments):
             first += len(offsets)
         if not sound or self.fingerprint != self.compute_fingerprint():
             raise broken(self._bin, f"it differs from what is cached of it in {cache_folder() / 'megatron'}")
+
+    def _check_ids(self, ids: Array) -> None:
+        try:
+            check_ids(ids)
+        except ValueError as error:
+            raise broken(self._bin, f"it {error}") from None
 
     def _derived(self, name: str, from_bytes: int, make: Callable[[], Iterable[Array]]) -> Array:
         def stretches() -> Iterator[dict[str, Array]]:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,20 @@ from batchwright._engine.store.shards import Shard
 from batchwright._engine.store.suffixes import HASHES, LINES, Role, Series, chunk_of, series_of
 
 
+class Extents(NamedTuple):
+    """Each document's shard, and where it starts and stops in there."""
+
+    shards: Array
+    starts: Array
+    stops: Array
+
+
 class ShardedDocuments(StoredDocuments):
     def __init__(self, shards: Sequence[Shard], contents: Contents) -> None:
         self.contents, self._shards, self._series = contents, list(shards), series_of(contents)
         self._first_documents = offsets_of([len(shard) for shard in shards])
         self._first_numbers: list[int] = self._first_documents.tolist()
+        self._last_extents: tuple[Array, Series, Extents] | None = None
 
     def __len__(self) -> int:
         return self._first_numbers[-1]
@@ -32,13 +42,13 @@ class ShardedDocuments(StoredDocuments):
             found = [np.diff(self._offsets(number, local, series)) for number, local in self._by_shard(documents)]
             return found[0] if len(found) == 1 else np.concatenate([np.zeros(0, np.int64), *found])
         _, starts, stops = self._extents(documents, series)
-        stops -= starts
-        return stops
+        lengths: Array = stops - starts
+        return lengths
 
     def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
         series = self._series["track", track]
         shards, starts, stops = self._extents(pieces.documents, series)
-        starts += pieces.starts
+        starts = starts + pieces.starts
         if (starts + pieces.lengths > stops).any():
             raise damaged(self.path, "a row lies outside its document")
         return self._in_buffers(shards, starts, series, columns, scattered)
@@ -62,6 +72,16 @@ class ShardedDocuments(StoredDocuments):
         if not isinstance(documents, range) or len(places := list(self._by_shard(documents))) != 1:
             return super().read(documents)
         return chunk_of({key: self._slice(*places[0], series) for key, series in self._series.items()})
+
+    def document(self, number: int) -> dict[str, Array]:
+        shard = bisect_right(self._first_numbers, number) - 1
+        local, columns = number - self._first_numbers[shard], {}
+        for track in self.contents.tracks:
+            series = self._series["track", track.name]
+            start, stop = self._offsets(shard, range(local, local + 1), series).tolist()
+            for column, file in series.columns.items():
+                columns[track.key(column)] = self._shards[shard].array(*file)[start:stop]
+        return columns
 
     def chunk_ranges(self, documents: range) -> Iterator[range]:
         for number, local in self._by_shard(documents):
@@ -121,10 +141,10 @@ class ShardedDocuments(StoredDocuments):
 
     def _offsets(self, number: int, local: range, series: Series) -> Array:
         """The borders of consecutive documents of one shard."""
-        whole = self._shards[number].array(series.offsets, "int64")
+        whole, items = self._shards[number].array(series.offsets, "int64"), self._items[series.offsets].item(number)
         offsets = whole[local.start : local.stop + 1]
-        spans_shard = whole[0] == 0 and whole[-1] == self._items[series.offsets][number]
-        if not spans_shard or offsets[0] < 0 or offsets[-1] > whole[-1] or (offsets[1:] < offsets[:-1]).any():
+        is_within = whole.item(0) == 0 <= offsets.item(0) <= offsets.item(-1) <= whole.item(-1) == items
+        if not is_within or (len(local) > 1 and (offsets[1:] < offsets[:-1]).any()):
             raise damaged(self.path, "its offsets do not ascend through their shard")
         return offsets
 
@@ -133,17 +153,22 @@ class ShardedDocuments(StoredDocuments):
         start, stop, borders = offsets[0], offsets[-1], offsets - offsets[0]
         return {column: Ragged(shard.array(*file)[start:stop], borders) for column, file in series.columns.items()}
 
-    def _extents(self, documents: Array, series: Series) -> tuple[Array, Array, Array]:
-        """Each document's shard, and where it starts and stops in there."""
+    def _extents(self, documents: Array, series: Series) -> Extents:
+        """The last answer is kept, since rows are located and then fetched, which asks about the same documents."""
+        last = self._last_extents
+        if last is not None and last[1] is series and np.array_equal(last[0], documents):
+            return last[2]
         shards = self._first_documents.searchsorted(documents, side="right") - 1
         local = documents - self._first_documents[shards]
         starts, stops = np.empty_like(local), np.empty_like(local)
         for number, indices in group_indices(shards):
             offsets, here = self._shards[number].array(series.offsets, "int64", scattered=True), local[indices]
-            starts[indices], stops[indices] = offsets[here], offsets[here + 1]
+            starts[indices], stops[indices] = offsets[here], offsets[1:][here]
         if ((starts < 0) | (stops < starts) | (stops > self._items[series.offsets][shards])).any():
             raise damaged(self.path, "its offsets do not ascend through their shard")
-        return shards, starts, stops
+        extents = Extents(shards, starts, stops)
+        self._last_extents = documents.copy(), series, extents
+        return extents
 
     def _in_buffers(
         self, shards: Array, starts: Array, series: Series, columns: Collection[str], scattered: bool
@@ -164,4 +189,4 @@ class ShardedDocuments(StoredDocuments):
         shards, starts, stops = self._extents(numbers_of(documents), series)
         fetched = self._in_buffers(shards, starts, series, [LINES], scattered=False)
         reader = PieceReader(fetched, LINES, stops - starts, "uint8")
-        return Ragged(reader.read(0, len(starts)), offsets_of(stops - starts))
+        return Ragged(reader.read(), offsets_of(stops - starts))

@@ -31,9 +31,10 @@ class Store:
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         number = self._number(index)
-        chunk = self._documents.read(range(number, number + 1))
-        columns = {key: _for_users(column.values) for key, column in chunk.columns(self._documents.contents)}
-        return columns | {name: decode_values(encoded)[0] for name, encoded in chunk.values.items()}
+        document: dict[str, Any] = {key: _for_users(values) for key, values in self._documents.document(number).items()}
+        for field in self._documents.contents.values:
+            [document[field.name]] = decode_values(self._documents.values(range(number, number + 1), field.name))
+        return document
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for chunk in self._documents.chunks():
@@ -103,10 +104,10 @@ class Store:
         self._documents.verify()
 
     def _number(self, index: SupportsIndex) -> int:
-        number = operator.index(index)
-        if not -len(self) <= number < len(self):
-            raise BatchIndexError(f"There is no document {number}: the store has {len(self):,}, numbered from 0.")
-        return number % len(self)
+        number, count = operator.index(index), len(self._documents)
+        if not -count <= number < count:
+            raise BatchIndexError(f"There is no document {number}: the store has {count:,}, numbered from 0.")
+        return number % count
 
 
 def documents_of(store: object) -> StoredDocuments:
