@@ -154,6 +154,7 @@ class Notice(StrEnum):
     SKIPPED_RECORDS = ("skipped_records", "bad [record was|records were] skipped")
 
     # No cause for a warning
+    FILTERED_RECORDS = "filtered_records"
     BLANK_LINES = "blank_lines"
     BLANK_STRETCHES = "blank_stretches"
     LENIENT_JSON_RECORDS = "lenient_json_records"

@@ -23,7 +23,10 @@ DOUBTFUL = "doubtful"
 
 @dataclass(frozen=True, kw_only=True)
 class SchemaOptions:
-    """What the user asked for. `columns` maps our roles to their columns, and `absent` roles are to have none."""
+    """What the user asked for. `columns` maps our roles to their columns, and `absent` roles are to have none.
+
+    `masks` maps a mask's name to the column of its spans. `kept` holds the columns that are stored as metadata.
+    """
 
     schema: SchemaName = "auto"
     columns: dict[str, str] = field(default_factory=dict)
@@ -31,6 +34,9 @@ class SchemaOptions:
     supervise: Supervise = "assistant"
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    label_names: tuple[str, ...] | None = None
+    masks: dict[str, str] = field(default_factory=dict)
+    kept: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         check_choice("schema", self.schema, get_args(SchemaName))
