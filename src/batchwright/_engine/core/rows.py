@@ -3,21 +3,27 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from batchwright._engine.core.documents import Documents, Pieces
-from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.ragged import Array, offsets_of
 
 Side = Literal["left", "right"]
 
 
 @dataclass(frozen=True, slots=True)
 class RowShape:
-    """Packed rows are `length` wide. Padded rows are as wide as their batch needs, and at most `length`."""
+    """Packed rows are `length` wide. Padded rows are as wide as their batch needs, and at most `length`.
+
+    `group_rows`, unless it is 0, is the number of consecutive rows of an order that are sorted by length.
+    """
 
     packed: bool
     length: int | None
     multiple_of: int = 1
     side: Side = "right"
     fixed: bool = False
+    group_rows: int = 0
 
     @property
     def constant_width(self) -> int | None:
@@ -31,6 +37,10 @@ class RowPieces:
     counts: Array
     pieces: Pieces
     continued: Array  # For each piece, whether its document goes on in another row.
+
+    @property
+    def row_lengths(self) -> Array:
+        return np.diff(offsets_of(self.pieces.lengths)[offsets_of(self.counts)])
 
 
 class Rows(Protocol):
