@@ -41,6 +41,14 @@ def parse_pairs(flag: str, given: list[str] | None, *, json_values: bool = True)
     return pairs
 
 
+def parse_names(given: list[str] | None) -> list[str] | None:
+    """One entry is `a,b` or a JSON list. Of several entries each is one name, which may then hold a comma."""
+    if not given or len(given) > 1:
+        return given or None
+    parsed = _json_or_text(given[0])
+    return parsed if isinstance(parsed, list) else [name.strip() for name in given[0].split(",")]
+
+
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))

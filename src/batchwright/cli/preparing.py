@@ -10,7 +10,7 @@ from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import MAX_RECORD_BYTES, InputFormat, Quoting, RecordType, TextSplit
 from batchwright._engine.schemas.base import SchemaName, Supervise
 from batchwright._engine.text.encoder import SpecialTokens
-from batchwright.cli.options import StorageOptions, parse_pairs, parse_storage_options
+from batchwright.cli.options import StorageOptions, parse_names, parse_pairs, parse_storage_options
 
 
 def prepare(
@@ -30,6 +30,8 @@ def prepare(
     supervise: Annotated[Supervise, Option(help="The targets of a chat.")] = "assistant",
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
     template_args: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="For Jinja; repeatable.")] = None,
+    label_names: Annotated[list[str] | None, Option(metavar="A,B", help="The classes, in their order.")] = None,
+    masks: Annotated[list[str] | None, Option(metavar="MASK=COLUMN", help="From spans of text; repeatable.")] = None,
     input_format: Annotated[InputFormat | None, Option(help="Where the extension does not say.")] = None,
     encoding: Annotated[str | None, Option(help="Where it is not UTF-8 and there is no BOM.")] = None,
     delimiter: Annotated[str | None, Option(help=r"A table's delimiter; \t is a tab.")] = None,
@@ -49,6 +51,8 @@ def prepare(
         "tokenizer": None if tokenizer == "none" else tokenizer,
         "columns": parse_pairs("--columns", columns, json_values=False),
         "template_args": parse_pairs("--template-args", template_args),
+        "label_names": parse_names(label_names),
+        "masks": parse_pairs("--masks", masks, json_values=False),
         "storage_options": parse_storage_options(storage_options),
         "delimiter": _unescape(delimiter),
         "separator": _unescape(separator),

@@ -29,6 +29,15 @@ def decode_values(encoded: Ragged) -> list[Any]:
     return _DECODER.decode_lines(np.ascontiguousarray(encoded.values).data)
 
 
+def numbered(field: Field, values: Sequence[Any]) -> list[Any]:
+    """Decoded values, with each text of a field that has `names` replaced by its number."""
+    if field.names is None or field.kind != "text":
+        return list(values)
+    numbers: dict[str | None, int | None] = {name: number for number, name in enumerate(field.names)}
+    numbers[None] = None
+    return [[numbers[item] for item in value] if type(value) is list else numbers[value] for value in values]
+
+
 def field_of(name: str, value: Any) -> Field:
     """The narrowest field that holds one value. Raises a ValueError whose text follows the field's name."""
     if value is None:

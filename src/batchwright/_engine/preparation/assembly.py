@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from batchwright._engine.core.contents import Contents
 from batchwright._engine.core.documents import TokenizerEntry
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.hashing import checksum_file
@@ -21,9 +22,9 @@ from batchwright._engine.store.shards import FileShard
 _LISTED_SKIPS = 20
 
 
-def assemble(task: Task, done: list[tuple[Part, Receipt]], job: dict[str, Any]) -> Manifest:
+def assemble(task: Task, done: list[tuple[Part, Receipt]], contents: Contents, job: dict[str, Any]) -> Manifest:
     """`done` is in the order of the input."""
-    shards, spec, contents = _with_bases(done), task.tokenizer, task.schema.contents
+    shards, spec = _with_bases(done), task.tokenizer
     summary = _summarise(task, shards, [receipt for _, receipt in done])
     if not summary.documents:
         reasons = ", ".join(f"{notice}: {count:,}" for notice, count in summary.counts.items() if count)

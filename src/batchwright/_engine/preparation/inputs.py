@@ -14,7 +14,7 @@ from batchwright._engine.core.ledger import Ledger, RecordError
 from batchwright._engine.readers import iterables, text_files
 from batchwright._engine.readers.model import BATCH_BYTES, InputFile, ReadOptions, Records, Span, column_key
 from batchwright._engine.readers.sources import change_times, find_sources
-from batchwright._engine.readers.spans import read_span, split_source
+from batchwright._engine.readers.spans import read_span, records_before, split_source
 
 MEMORY = "<records>"
 _SAMPLE_RECORDS, _HOPELESS_RECORDS = 100, 10_000
@@ -29,6 +29,13 @@ class Part:
     size: int
     spans: tuple[Span, ...] = ()
     records: tuple[Records, ...] = ()
+
+    def place(self, span: int, record: int, options: ReadOptions) -> str:
+        """Where a record of one of the spans lies. That may read the file up to there, so it is for errors only."""
+        if not self.spans:
+            return f"record {record} of the input"
+        source = self.spans[span].source
+        return f"{source.path}, {place_word(source)} {records_before(self.spans[span], options) + record}"
 
 
 def open_inputs(inputs: Any, options: ReadOptions, out: Path, part_bytes: int | None) -> "Inputs":

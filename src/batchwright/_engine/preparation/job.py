@@ -5,12 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from batchwright._engine.core.contents import Contents
 from batchwright._engine.core.errors import BatchwrightError, StoreError, warn
 from batchwright._engine.preparation.assembly import assemble
+from batchwright._engine.preparation.field_types import FieldTypes
 from batchwright._engine.preparation.fixes import FIXES, doubts
 from batchwright._engine.preparation.inputs import Part
 from batchwright._engine.preparation.output import Job, Output, save_job
@@ -69,7 +72,7 @@ class Preparation:
         folder, job = self.output.begin(self.request.settings)
         try:
             try:
-                task, done, resumed = self._run_parts(folder, job)
+                task, done, contents, resumed = self._run_parts(folder, job)
             except EngineMismatchError as mismatch:
                 job = msgspec.structs.replace(job, reference_only=True)
                 save_job(folder, job)
@@ -78,8 +81,8 @@ class Preparation:
                         f"{mismatch}, and a generator cannot be read twice. Run again with engine='tokenizers'."
                     ) from None
                 warn(f"{mismatch}. The job is redone with tokenizers, the slower reference.")
-                task, done, resumed = self._run_parts(folder, job)
-            manifest = assemble(task, done, described)
+                task, done, contents, resumed = self._run_parts(folder, job)
+            manifest = assemble(task, done, contents, described)
         except BaseException:
             if self.request.inputs.identity is None:
                 shutil.rmtree(folder, ignore_errors=True)  # No later run could trust these parts.
@@ -87,21 +90,26 @@ class Preparation:
         self.output.publish(manifest)
         return resumed
 
-    def _run_parts(self, folder: Path, job: Job) -> tuple[Task, list[tuple[Part, Receipt]], int]:
+    def _run_parts(self, folder: Path, job: Job) -> tuple[Task, list[tuple[Part, Receipt]], Contents, int]:
         request = self.request
         settings = (request.schema, request.tokenizer, request.special_tokens, request.read_options, request.on_error)
         task = Task(folder, *settings, job.started, job.reference_only or request.reference_only)
         order: list[Part] = []
+        positions: dict[str, int] = {}
         receipts: dict[str, Receipt] = {}
+        types = FieldTypes(request.schema.contents)
 
         def accept(part: Part, receipt: Receipt, advance: Advance) -> None:
             if request.tokenizer and request.tokenizer.loaded is not None:
                 check_specimens(request.tokenizer.loaded, receipt.specimens, receipt.engine)
-            receipts[part.key] = msgspec.structs.replace(receipt, specimens=[])
+            position = positions[part.key]
+            types.add(receipt.fields, position, partial(order[position].place, options=request.read_options))
+            receipts[part.key] = msgspec.structs.replace(receipt, specimens=[], fields=[])
             advance(part, part.size)
 
         def unfinished(advance: Advance) -> Iterator[Part]:
             for part in self.request.inputs.parts(request.schema.columns.wanted()):
+                positions[part.key] = len(order)
                 order.append(replace(part, records=()))
                 if self.request.inputs.identity is not None and (receipt := task.finished(part)):
                     accept(part, receipt, advance)
@@ -116,4 +124,4 @@ class Preparation:
             for part, receipt in results:
                 accept(part, receipt, advance)
                 fresh += 1
-        return task, [(part, receipts[part.key]) for part in order], len(order) - fresh
+        return task, [(part, receipts[part.key]) for part in order], types.contents(), len(order) - fresh

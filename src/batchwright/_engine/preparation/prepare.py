@@ -1,7 +1,8 @@
 """`prepare`: the arguments of a job, checked and put together."""
 
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -54,6 +55,8 @@ def prepare(
     storage_options: Mapping[str, Any] | None = None,
     part_bytes: int | None = None,
     quiet: bool = False,
+    label_names: Sequence[str] | None = None,
+    masks: Mapping[str, str] | None = None,
 ) -> Store:
     """Read and tokenise `inputs` into a store in the folder `out`.
 
@@ -76,6 +79,8 @@ def prepare(
         supervise: The targets of a chat: every `"assistant"` turn, the `"last_turn"`, or `"all"` tokens.
         chat_template: A Jinja template, or its file, in place of the tokenizer's own.
         template_args: Further variables for the chat template.
+        label_names: The classes, in the order of their numbers. The default is the input's, sorted.
+        masks: Token-aligned masks to store, each with the column that holds its character spans or substrings.
         input_format: The files' format, where their extension does not say.
         encoding: The files' encoding, where it is not UTF-8 and there is no BOM.
         delimiter, quoting, header_line: A table's layout, where it cannot be told. Line 0 means no header.
@@ -105,6 +110,8 @@ def prepare(
         supervise=supervise,
         chat_template=None if chat_template is None else os.fspath(chat_template),
         template_args=_as_dict("template_args", template_args),
+        label_names=None if label_names is None else _as_names("label_names", label_names),
+        masks=_as_dict("masks", masks, str),
     )
     read_options = ReadOptions(
         input_format=input_format,
@@ -133,6 +140,7 @@ def prepare(
         read_options=read_options,
         on_error=on_error,
         reference_only=engine == "tokenizers",
+        options=schema_options,
     )
     return Store(Preparation(request, output, _executor(executor, workers, address, opened), Reporter(quiet)).run())
 
@@ -143,6 +151,16 @@ def _executor(name: str, workers: int | None, address: str | None, inputs: Input
     from batchwright._engine.preparation.cluster import run_on_ray
 
     return partial(run_on_ray, workers=workers, address=address, sources=inputs.sources)
+
+
+def _as_names(name: str, given: object) -> tuple[str, ...]:
+    is_ordered = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | set | frozenset)
+    names = tuple(given) if is_ordered and isinstance(given, Iterable) else ()
+    if not names or not all(isinstance(own, str) for own in names):
+        raise ArgumentError(f"{name} is {brief(given)}; give a list of names.")
+    if repeated := [own for own, count in Counter(names).items() if count > 1]:
+        raise ArgumentError(f"{name} holds {brief(repeated[0])} twice; give each name once.")
+    return tuple(map(str, names))
 
 
 def _as_dict(name: str, given: Mapping[str, Any] | None, value_type: Any = object) -> dict[str, Any]:

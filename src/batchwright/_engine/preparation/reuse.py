@@ -9,7 +9,7 @@ import msgspec
 from batchwright._engine.preparation.inputs import Inputs
 from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import ReadOptions
-from batchwright._engine.schemas.base import Schema
+from batchwright._engine.schemas.base import Schema, SchemaOptions
 from batchwright._engine.text.encoder import SpecialTokens
 from batchwright._engine.text.spec import TokenizerSpec
 
@@ -28,6 +28,7 @@ class Request:
     read_options: ReadOptions
     on_error: OnError
     reference_only: bool
+    options: SchemaOptions
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -36,6 +37,8 @@ class Request:
             "tokenizer": self.tokenizer and self.tokenizer.identity,
             "special_tokens": self.special_tokens,
             **self.read_options.describe(),
+            "label_names": self.options.label_names,
+            "masks": self.options.masks or None,
         }
         # As they read back from a manifest, where tuples are lists.
         return msgspec.json.decode(msgspec.json.encode(settings), type=dict[str, Any])

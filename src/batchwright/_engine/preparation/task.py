@@ -16,6 +16,7 @@ from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ledger import Ledger, RecordError
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.io.files import write_atomically
+from batchwright._engine.preparation.field_types import FieldNotes, FieldWatch
 from batchwright._engine.preparation.inputs import MEMORY, Part, place_word
 from batchwright._engine.readers.model import ReadOptions, Records, Span
 from batchwright._engine.readers.sources import current_stamp
@@ -42,6 +43,7 @@ class Receipt(msgspec.Struct, frozen=True):
     supervised_tokens: int
     engine: str | None
     specimens: list[Specimen] = []
+    fields: list[FieldNotes] = []
 
 
 @dataclass(frozen=True)
@@ -60,20 +62,22 @@ class Task:
         # A name of its own: an attempt that was given up on may still be writing.
         with ShardWriter(self.folder, f"{part.key[:16]}-{secrets.token_hex(3)}", self.schema.contents) as writer:
             ledger = Ledger(writer.note_skipped if self.on_error == "skip" else None)
-            reached, done = [], 0
+            reached, done, watch = [], 0, FieldWatch(self.schema.contents)
             for span in part.spans:
-                reached.append(self._write_span(span, writer, ledger, lambda size, done=done: advance(done + size)))  # type: ignore[misc]
+                reached.append(
+                    self._write_span(span, writer, watch, ledger, lambda size, done=done: advance(done + size))
+                )  # type: ignore[misc]
                 done += span.size
             if part.records:
                 writer.begin_run(MEMORY)
                 try:
-                    reached.append(self._write(part.records, writer, ledger, lambda size: None))
+                    reached.append(self._write(part.records, writer, watch, ledger, lambda size: None))
                 except RecordError as error:
                     raise InputError(f"Record {error.number} of the input: {error.reason}. {_FIX}") from None
             encoder = self._worker.encoder
             engine = encoder.engine.name if self.schema.tokenises else None
             counts = (dict(ledger.counts), writer.tokens, writer.supervised_tokens)
-            receipt = Receipt(writer.finish(), reached, *counts, engine, encoder.specimens.take())
+            receipt = Receipt(writer.finish(), reached, *counts, engine, encoder.specimens.take(), watch.notes)
         write_atomically(self._receipt_path(part), msgspec.json.encode(receipt))
         return receipt
 
@@ -101,12 +105,14 @@ class Task:
     def _receipt_path(self, part: Part) -> Path:
         return self.folder / f"{part.key[:32]}{RECEIPT_SUFFIX}"
 
-    def _write_span(self, span: Span, writer: ShardWriter, ledger: Ledger, advance: Callable[[int], None]) -> int:
+    def _write_span(
+        self, span: Span, writer: ShardWriter, watch: FieldWatch, ledger: Ledger, advance: Callable[[int], None]
+    ) -> int:
         source, options = span.source, self.read_options
         writer.begin_run(source.path)
         try:
             reached = self._write(
-                read_span(span, options, self.schema.columns.wanted(), ledger), writer, ledger, advance
+                read_span(span, options, self.schema.columns.wanted(), ledger), writer, watch, ledger, advance
             )
         except RecordError as error:
             self._check_unchanged(span)
@@ -120,11 +126,18 @@ class Task:
             raise InputError(f"{span.source.path} changed while it was being read. Run the same command again.")
 
     def _write(
-        self, batches: Iterable[Records], writer: ShardWriter, ledger: Ledger, advance: Callable[[int], None]
+        self,
+        batches: Iterable[Records],
+        writer: ShardWriter,
+        watch: FieldWatch,
+        ledger: Ledger,
+        advance: Callable[[int], None],
     ) -> int:
         context, reached = replace(self._worker, ledger=ledger), 0
         for records in batches:
             encoded = self.schema.encode(records, context)
+            if encoded.numbers:
+                encoded = watch.admit(encoded, writer.run, ledger)
             if encoded.numbers:
                 writer.append(encoded.chunk, np.array(encoded.numbers, np.int64))
                 for columns in encoded.chunk.tracks.values():

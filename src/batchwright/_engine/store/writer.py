@@ -66,6 +66,11 @@ class ShardWriter:
             if not self._finished:
                 own.path.unlink(missing_ok=True)
 
+    @property
+    def run(self) -> int:
+        """The number of the input file that is being written."""
+        return len(self._runs) - 1
+
     def begin_run(self, file: str) -> None:
         """Start on the documents of another input file."""
         self._runs.append(FileRun(_encodable(file), 0))
@@ -89,7 +94,7 @@ class ShardWriter:
         self._runs[-1] = FileRun(self._runs[-1].file, self._runs[-1].documents + len(records))
 
     def note_skipped(self, record: int, reason: str) -> None:
-        self._file(SKIPPED).write(msgspec.json.encode([len(self._runs) - 1, record, _encodable(reason)]) + b"\n")
+        self._file(SKIPPED).write(msgspec.json.encode([self.run, record, _encodable(reason)]) + b"\n")
 
     def finish(self) -> ShardEntry:
         """Sync the files and describe them."""
