@@ -19,11 +19,15 @@ FILLER = -1  # In place of a position: a row without pieces.
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """What one source gives to some positions of the stream: its `rows`, for the positions at `slots`."""
+    """What one source gives to some positions of the stream: its `rows`, for the positions at `slots`.
+
+    `epochs` counts, for each row, the passes through the source that came before it.
+    """
 
     source: int
     slots: Array
     rows: Array
+    epochs: Array
 
 
 class RowStream:
@@ -35,7 +39,7 @@ class RowStream:
         self.shuffle = shuffle
         self.schedule = Schedule(list(data.quotas.values()) if isinstance(data, Mixture) else [1])
         self._sizes = np.array([len(rows) for rows in self.sources], np.int64)
-        self._keys = np.array([make_key(seed, name) for name in self.names], np.uint64)
+        self.keys = np.array([make_key(seed, name) for name in self.names], np.uint64)
         self.shape = self.sources[0].shape
         # A store that knows its tokenizer knows the pad id best.
         self.pad_id = min((rows.documents for rows in self.sources), key=lambda own: own.tokenizer is None).pad_id
@@ -44,12 +48,16 @@ class RowStream:
     def draw(self, positions: Array) -> list[Draw]:
         real = np.flatnonzero(positions != FILLER)
         sources, taken = self.schedule.locate(positions[real])
-        rows = self.rows_at(sources, taken)
-        return [Draw(source, real[indices], rows[indices]) for source, indices in group_indices(sources)]
+        rows, epochs = self.rows_at(sources, taken), taken // self._sizes[sources]
+        return [Draw(source, real[own], rows[own], epochs[own]) for source, own in group_indices(sources)]
+
+    def counts(self, positions: int) -> list[int]:
+        """How many of the first `positions` each source fills."""
+        return self.schedule.counts(positions)
 
     def rows_at(self, sources: Array, taken: Array) -> Array:
         """The row that each of `sources` gives once `taken` of its rows have been."""
-        return rows_at(taken, self._sizes[sources], self._keys[sources], self.shuffle)
+        return rows_at(taken, self._sizes[sources], self.keys[sources], self.shuffle)
 
     def locate(self, draws: list[Draw], count: int, track: str) -> tuple[RowPieces, Array]:
         """The pieces of the `count` positions that gave `draws`, and the source of each piece."""
