@@ -1,11 +1,13 @@
 """Everything that is counted as dropped, repaired or doubtful. `prepare` warns of it, and a report lists it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
 _FORMS = re.compile(r"\[(.*?)\|(.*?)\]")
+_OR_LEAVE_IT = ". If that is as meant, say so with columns={<first>: None}"
 
 
 class Notice(StrEnum):
@@ -83,15 +85,15 @@ class Notice(StrEnum):
         "records_without_targets",
         "[record has|records have] no target, such as an assistant turn with a weight of 1, and [was|were] left out",
     )
-    UNUSED_TEXTS = (
-        "unused_texts",
-        "[record has|records have] an input, context, completion or response that is in no column that was used. To "
-        "use it, give columns={'instruction': 'prompt'} or {'prompt': 'messages'}",
+    UNDESIRABLE_ANSWERS = (
+        "undesirable_answers",
+        "[answer is|answers are] labelled false, as for KTO, and [was|were] left out. To train on [it|them] too, give "
+        "columns={'label': None}",
     )
-    UNUSED_CHAT_COLUMNS = (
-        "unused_chat_columns",
-        "[record has|records have] a system prompt, history, tools or template arguments, which only a chat template "
-        "can render, so they were left out. Use schema='chat' for them",
+    MARKED_RECORDS = (
+        "marked_records",
+        "[record is|records are] marked as not for training, by a column such as train or weight, and [was|were] left "
+        "out. To keep [it|them], give that column as None, as in columns={'train': None}",
     )
     EMPTY_PROMPTS = (
         "empty_prompts",
@@ -132,6 +134,55 @@ class Notice(StrEnum):
         "tool call[|s] had null arguments, as a table adds for other rows' keys; these were removed",
     )
 
+    # Content that no document took up. <names> stands for its columns or keys, and <first> for the first of them.
+    UNUSED_TEXTS = (
+        "unused_texts",
+        "[record has|records have] text in <names> that is in no column that was used. To use it, give it a role in "
+        "columns, such as 'input' beside an 'instruction', or join it to another column with transform" + _OR_LEAVE_IT,
+    )
+    UNUSED_CHAT_COLUMNS = (
+        "unused_chat_columns",
+        "[record has|records have] a system prompt, history, tools or template arguments in <names>, which only a chat "
+        "template can render, so they were left out. Use schema='chat' for them, and give their role in columns"
+        + _OR_LEAVE_IT,
+    )
+    UNUSED_REJECTED = (
+        "unused_rejected",
+        "[record has|records have] a rejected answer in <names>, which was left out. For pairs, use "
+        "schema='preference', and name 'chosen' and 'rejected' in columns" + _OR_LEAVE_IT,
+    )
+    UNUSED_LABELS = (
+        "unused_labels",
+        "[record has|records have] a label in <names>, which was left out. To train on labels, use "
+        "schema='classification'. If it says whether an answer is good, give columns={'label': <first>}" + _OR_LEAVE_IT,
+    )
+    UNUSED_MARKS = (
+        "unused_marks",
+        "[record has|records have] a weight or a mark for the loss in <names>, which was not applied. To leave "
+        "records out, use transform" + _OR_LEAVE_IT,
+    )
+    UNUSED_SPEAKERS = (
+        "unused_speakers",
+        "[record names|records name] a speaker in <names>, so each may be one message, but was read as a document of "
+        "its own. For chats, gather each conversation's messages in a column 'messages'" + _OR_LEAVE_IT,
+    )
+    UNUSED_BORDERS = (
+        "unused_borders",
+        "[record was|records were] packed already, going by <names>, but each was read as one document, whose parts "
+        "will see each other. Give each document a record of its own" + _OR_LEAVE_IT,
+    )
+    UNUSED_MEDIA = (
+        "unused_media",
+        "[record has|records have] images, audio or video in <names>, and only [its|their] text was kept. To leave "
+        "such records out, use transform" + _OR_LEAVE_IT,
+    )
+    UNUSED_KEYS = (
+        "unused_keys",
+        "[key|keys] in messages, tool calls or content parts [looks|look] like training content, but [was|were] not "
+        "used: <names>. Move what is to be trained on into 'content' with transform, or give a chat_template that "
+        "reads it",
+    )
+
     # What only a report counts
     NO_TARGETS = ("no_targets", "[document has|documents have] no target, so [it teaches|they teach] nothing")
     MISSING_EOS = (
@@ -163,10 +214,27 @@ class Notice(StrEnum):
     SEQUENCES = "sequences"
 
 
-def explain_counts(counts: Mapping[Notice, int]) -> dict[Notice, str]:
+@dataclass(frozen=True, slots=True)
+class Ignored:
+    """A column or key that no document took up, and how often it was filled. `notice` is the warning that it gives."""
+
+    place: str
+    name: str
+    notice: Notice | None
+    count: int
+
+
+def explain_counts(counts: Mapping[Notice, int], ignored: Sequence[Ignored] = ()) -> dict[Notice, str]:
     """For each count that is cause for a warning, the words that follow it."""
-    return {
-        notice: _FORMS.sub(r"\1" if counts[notice] == 1 else r"\2", notice.meaning) + "."
-        for notice in Notice
-        if notice.meaning and counts.get(notice)
-    }
+    explained = {}
+    for notice in Notice:
+        if notice.meaning and counts.get(notice):
+            words = _FORMS.sub(r"\1" if counts[notice] == 1 else r"\2", notice.meaning)
+            names = list(dict.fromkeys(repr(entry.name) for entry in ignored if entry.notice is notice))
+            explained[notice] = _with_names(words, names) + "."
+    return explained
+
+
+def _with_names(words: str, names: list[str]) -> str:
+    values = {"<names>": ", ".join(names) or "a column", "<first>": names[0] if names else "'its name'"}
+    return re.sub("|".join(values), lambda found: values[found[0]], words)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.notices import Ignored, Notice, explain_counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +28,13 @@ class Summary:
     columns: dict[str, str] = field(default_factory=dict)  # The input's column for each role.
     engine: str | None = None
     skipped: list[SkippedRecord] = field(default_factory=list)  # The first few.
+    ignored: list[Ignored] = field(default_factory=list)
     undeclared: Mapping[str, Any] = field(default_factory=dict)  # What another release wrote.
 
     @classmethod
     def from_stats(cls, stats: Mapping[str, Any]) -> "Summary":
         """Raises a `msgspec.ValidationError`."""
-        own = {"documents", "tokens", "supervised_tokens", "schema", "columns", "engine", "skipped"}
+        own = {"documents", "tokens", "supervised_tokens", "schema", "columns", "engine", "skipped", "ignored"}
         notices = {notice.value for notice in Notice}
         counts = {name: value for name, value in stats.items() if name in notices}
         undeclared = {name: value for name, value in stats.items() if name not in own | notices}
@@ -49,4 +50,17 @@ class Summary:
         if self.schema is not None:
             stats |= {"schema": self.schema, "columns": dict(self.columns), "engine": self.engine}
             stats["skipped"] = [asdict(record) for record in self.skipped]
+        if self.ignored:
+            stats["ignored"] = msgspec.to_builtins(self.ignored)
         return stats
+
+    def warnings(self) -> dict[Notice, str]:
+        """For each count that is cause for a warning, the words that follow it."""
+        return explain_counts(self.counts, self.ignored)
+
+    def ignored_in_words(self) -> str:
+        """Such as "column 'title'; message key 'mood'". Empty if everything was used."""
+        names: dict[str, dict[str, None]] = {}
+        for entry in self.ignored:
+            names.setdefault(entry.place if entry.place == "column" else f"{entry.place} key", {})[entry.name] = None
+        return "; ".join(f"{place}{'s' * (len(own) > 1)} {', '.join(map(repr, own))}" for place, own in names.items())

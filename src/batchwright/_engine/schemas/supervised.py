@@ -40,6 +40,7 @@ class SupervisedSchema(Schema, Generic[Draft]):
         drafts: list[list[Draft]] = []
         for record, number in zip(records.values, records.numbers, strict=True):
             counts.counts.clear()
+            counts.names.clear()
             try:
                 if not isinstance(record, dict):
                     raise ValueError(
@@ -57,8 +58,8 @@ class SupervisedSchema(Schema, Generic[Draft]):
                 continue
             if len(sides) == 2 and sides[0] == sides[1]:
                 counts.count(Notice.IDENTICAL_PAIRS)
-            if counts.counts:
-                noted[len(drafts)] = counts.counts.copy()
+            if counts.counts or counts.names:
+                noted[len(drafts)] = (counts.counts.copy(), counts.ignored)
             drafts.append(sides)
             numbers.append(number)
         if not drafts:
@@ -70,8 +71,8 @@ class SupervisedSchema(Schema, Generic[Draft]):
                 mask.values[:] = True
             tracks[track.name] = {IDS: ids, LOSS_MASK: mask}
         encoded, kept = _with_targets(Chunk(tracks), numbers, ledger)
-        for index in noted.keys() & kept:
-            ledger.counts.update(noted[index])
+        for index in sorted(noted.keys() & kept):
+            ledger.add(*noted[index])
         return encoded
 
 
