@@ -8,25 +8,16 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any, Self, SupportsIndex, TypeVar
 
-from batchwright._engine.batch.causal import Causal
-from batchwright._engine.batch.layout import Layout
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief
 from batchwright._engine.core.permutation import make_key
 from batchwright._engine.loading.batches import Batch, BatchBuilder, Counting
-from batchwright._engine.loading.counting import TargetCounter
 from batchwright._engine.loading.cursor import Cursor
-from batchwright._engine.loading.formats import (
-    Format,
-    FormatName,
-    check_count_has_a_key,
-    check_format,
-    index_type,
-    make_format,
-)
+from batchwright._engine.loading.formats import Format, FormatName
 from batchwright._engine.loading.passes import Pass, Steps
 from batchwright._engine.loading.prefetch import prefetched
 from batchwright._engine.loading.ranks import Ranks
+from batchwright._engine.loading.recipe import Recipe
 from batchwright._engine.loading.state import MAX_ROWS, Position, load_state, save_state
 from batchwright._engine.loading.usage import explain_rows, report_usage
 from batchwright._engine.order.mixture import Mixture
@@ -79,14 +70,16 @@ class Loader:
         with_num_targets: bool = False,
         global_count: bool = True,
         shuffle_within_batch: bool = False,
+        with_ids: bool = False,
+        objective: Any = None,
+        max_segments: int | None = None,
     ) -> None:
         self.data, self.shuffle, self.drop_last, self.shift, self.format = data, shuffle, drop_last, shift, format
         self.global_batch_size = size = check_integer("global_batch_size", global_batch_size)
         self.seed = check_integer("seed", seed, minimum=None)
         self.steps = None if steps is None else check_integer("steps", steps, maximum=MAX_ROWS // size)
-        self.first_position = check_integer("first_position", first_position, 0, 2**30)
         self.prefetch = (0 if device is None else 2) if prefetch is None else check_integer("prefetch", prefetch, 0)
-        flags = {"drop_last": drop_last, "shift": shift, "with_num_targets": with_num_targets}
+        flags = {"drop_last": drop_last, "with_num_targets": with_num_targets}
         for name, flag in (
             flags | {"global_count": global_count, "shuffle_within_batch": shuffle_within_batch}
         ).items():
@@ -94,14 +87,27 @@ class Loader:
         if not isinstance(shuffle, Shuffle):
             raise ArgumentError(f"shuffle is {brief(shuffle)}; use True, False, a BlockShuffle or a WindowedShuffle.")
         self._cursor = Cursor(Pass(size, self._check_data(), self.steps, drop_last), 0)
-        self._stream = RowStream(data, self.seed, shuffle)
-        self._ranks, self._device = Ranks(rank, world_size), device
+        self._stream = stream = RowStream(data, self.seed, shuffle)
+        self._recipe = Recipe.choose(
+            stream.sources,
+            stream.tracks,
+            stream.pad_id,
+            seed=self.seed,
+            format=format,
+            device=device,
+            shift=shift,
+            first_position=first_position,
+            with_ids=with_ids,
+            objective=objective,
+            max_segments=max_segments,
+        )
+        self.first_position = int(first_position)
+        self._ranks = Ranks(rank, world_size)
         self._slot_key = make_key(self.seed, "within a batch", 1) if shuffle_within_batch else None
         self._count_scope: Counting = "global" if global_count else "own"
-        self._counting: Counting = self._count_scope if with_num_targets or format == "transformers" else "none"
-        check_format(format, device, self._stream.tracks)
+        self._counting: Counting = self._count_scope if with_num_targets or self._recipe.counts_by_default else "none"
         if with_num_targets:
-            check_count_has_a_key(format, self._stream.tracks)
+            self._recipe.check_count_has_a_key()
         if not self._ranks.are_pending:
             slots = self._slots()
             if format == "jax":
@@ -149,6 +155,11 @@ class Loader:
         return self._cursor.epoch
 
     @property
+    def source_names(self) -> list[str]:
+        """The sources, sorted, as `source_ids` numbers them. A single dataset has an empty name."""
+        return list(self._stream.names)
+
+    @property
     def sampler(self) -> Self:
         """The loader itself. Lightning and many training scripts call `loader.sampler.set_epoch`."""
         return self
@@ -178,7 +189,7 @@ class Loader:
 
         The state moves on list by list. The last list of a pass may be shorter.
         """
-        check_count_has_a_key(self.format, self._stream.tracks)
+        self._recipe.check_count_has_a_key()
         self._cursor.turn_over()
         return self._loop(check_integer("batches", batches), self._count_scope)
 
@@ -256,15 +267,12 @@ class Loader:
         return range(rank * size // world_size, (rank + 1) * size // world_size)
 
     def _format(self, slots: range) -> Format:
-        return make_format(self.format, self._stream.tracks, self._device, slots, self.global_batch_size)
+        return self._recipe.format_for(slots, self.global_batch_size)
 
     def _builder(self, slots: range) -> BatchBuilder:
         self._ranks.warn_of_unjoined_tasks()
-        stream, dtype, size = self._stream, index_type(self.format), self.global_batch_size
-        objective = Causal(self.format == "transformers" or not self.shift, self.shift, stream.pad_id, dtype)
-        counter = TargetCounter(stream, objective, size // len(slots), len(self) * size)
-        layout = Layout(stream.shape, self.first_position, dtype)
-        return BatchBuilder(stream, objective, layout, counter, slots, self._slot_key)
+        size = self.global_batch_size
+        return self._recipe.builder(self._stream, slots, self._slot_key, size // len(slots), len(self) * size)
 
     def _loop(self, together: int | None, counting: Counting) -> Iterator[Any]:
         """Batches or, with `together`, lists of so many."""

@@ -1,6 +1,7 @@
 """The endless sequence of rows that data, seed and shuffle define. Batch size and ranks only slice it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.order.schedule import Schedule
 from batchwright._engine.order.shuffle import Shuffle, rows_at
 from batchwright._engine.rows.dataset import Dataset, rows_of
+from batchwright._engine.rows.grouping import by_length
 
 FILLER = -1  # In place of a position: a row without pieces.
 
@@ -57,6 +59,14 @@ class RowStream:
 
     def rows_at(self, sources: Array, taken: Array) -> Array:
         """The row that each of `sources` gives once `taken` of its rows have been."""
+        if self.shape.group_rows:
+            taken = taken.copy()
+            for source, own in group_indices(sources):
+                taken[own] = by_length(self.sources[source], taken[own], partial(self._shuffled, source))
+        return rows_at(taken, self._sizes[sources], self.keys[sources], self.shuffle)
+
+    def _shuffled(self, source: int, taken: Array) -> Array:
+        sources = np.full_like(taken, source)
         return rows_at(taken, self._sizes[sources], self.keys[sources], self.shuffle)
 
     def locate(self, draws: list[Draw], count: int, track: str) -> tuple[RowPieces, Array]:
