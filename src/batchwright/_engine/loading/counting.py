@@ -34,7 +34,7 @@ class TargetCounter:
     def __init__(self, stream: RowStream, objective: Objective, world_size: int, planned_rows: int) -> None:
         self._stream, self._objective = stream, objective
         may_use_tables = world_size > _RANKS_WITHOUT_TABLES and objective.counting_rule is not None
-        taken = stream.schedule.counts(planned_rows) if may_use_tables else [0] * len(stream.sources)
+        taken = stream.counts(planned_rows) if may_use_tables else [0] * len(stream.sources)
         self._uses_table = [2 * count >= len(rows) for count, rows in zip(taken, stream.sources, strict=True)]
 
     def __call__(self, positions: Array) -> dict[str, Array]:

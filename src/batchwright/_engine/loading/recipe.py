@@ -49,6 +49,7 @@ class Recipe:
         with_ids: bool = False,
         objective: Any = None,
         max_segments: int | None = None,
+        local_attention: int | None = None,
     ) -> "Recipe":
         check_choice("shift", shift, (False, True))
         check_format(format, device, tracks)
