@@ -14,8 +14,23 @@ IGNORE = -100  # The label of a token that is no target.
 
 MAIN = ""  # The name of a document's only track.
 ANSWERS = ("chosen", "rejected")  # The tracks of a preference pair.
+SOURCE, TARGET = "source", "target"  # Those of an encoder and its decoder.
+PROMPT = "prompt"  # The only track of an input for generation.
+
+TOKEN_TYPES = "token_type_ids"
+LABEL = "label"
+FIRST_LENGTH = "first_length"  # A value: how many ids the first text of a pair has. None for a single text.
 
 FieldKind = Literal["missing", "bool", "int", "float", "text"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How many tokens the tokenizer adds before a text, after it, and between the two of a pair. Cuts spare them."""
+
+    opening: int
+    closing: int
+    middle: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Track:
 
     name: str
     columns: dict[str, str]
+    frame: Frame | None = None
 
     @property
     def has_loss_mask(self) -> bool:
