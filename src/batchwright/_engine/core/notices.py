@@ -213,6 +213,13 @@ class Notice(StrEnum):
     FALLBACK_BATCHES = "fallback_batches"
     SEQUENCES = "sequences"
 
+    # What a view counts
+    UNSELECTED_DOCUMENTS = "unselected_documents"
+    OTHER_SIDE_DOCUMENTS = "other_side_documents"
+    DUPLICATE_DOCUMENTS = "duplicate_documents"
+    CONTAMINATED_DOCUMENTS = "contaminated_documents"
+    TOO_SHORT_TO_MATCH = "too_short_to_match"
+
 
 @dataclass(frozen=True, slots=True)
 class Ignored:
