@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from batchwright._engine.collate.gathering import read_pieces
-from batchwright._engine.core.contents import Chunk, Contents
+from batchwright._engine.core.contents import IDS, Chunk, Contents
 from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, TokenizerEntry, numbers_of
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.core.summary import SkippedRecord, Summary
@@ -17,6 +18,7 @@ from batchwright._engine.store.manifest import damaged
 
 _CHUNK_TOKENS = 1 << 22
 _CHUNK_DOCUMENTS = 1 << 16
+_Chosen = TypeVar("_Chosen", range, Array)
 
 
 class StoredDocuments(ABC):
@@ -53,15 +55,30 @@ class StoredDocuments(ABC):
     def plan_folders(self) -> Sequence[Path]:
         return ()
 
+    def whole(self, documents: Selection, track: str) -> Pieces:
+        numbers = numbers_of(documents)
+        return Pieces(numbers, np.zeros_like(numbers), self.lengths(documents, track))
+
     def read(self, documents: Selection) -> Chunk:
         """Whole documents. The arrays may be read-only."""
-        numbers, tracks = numbers_of(documents), {}
-        for track in self.contents.tracks:
-            whole = Pieces(numbers, np.zeros_like(numbers), self.lengths(documents, track.name))
-            tracks[track.name] = read_pieces(self, whole, track.name, track.columns)
+        tracks = {
+            track.name: read_pieces(self, self.whole(documents, track.name), track.name, track.columns)
+            for track in self.contents.tracks
+        }
         values = {field.name: self.values(documents, field.name) for field in self.contents.values}
         metadata = {field.name: self.metadata(documents, field.name) for field in self.contents.metadata}
         return Chunk(tracks, values, metadata)
+
+    def read_ids(self, documents: Selection) -> dict[str, Ragged]:
+        """Each track's ids alone, by its name."""
+        if isinstance(documents, range):
+            # Consecutive documents are seldom copied, so their other columns cost nothing.
+            tracks = self.read(documents).tracks
+            return {track.name: tracks[track.name][IDS] for track in self.contents.tracks}
+        return {
+            track.name: read_pieces(self, self.whole(documents, track.name), track.name, {IDS: track.columns[IDS]})[IDS]
+            for track in self.contents.tracks
+        }
 
     def document(self, number: int) -> dict[str, Array]:
         """One document's columns, by key. They may be read-only."""
@@ -72,8 +89,11 @@ class StoredDocuments(ABC):
         return map(self.read, self.chunk_ranges(range(len(self))))
 
     def chunk_ranges(self, documents: range) -> Iterator[range]:
-        for first in documents[::_CHUNK_DOCUMENTS]:
-            group = range(first, min(first + _CHUNK_DOCUMENTS, documents.stop))
+        return self.in_chunks(documents)
+
+    def in_chunks(self, documents: _Chosen) -> Iterator[_Chosen]:
+        for first in range(0, len(documents), _CHUNK_DOCUMENTS):
+            group = documents[first : first + _CHUNK_DOCUMENTS]
             ends = offsets_of(np.sum([self.lengths(group, track.name) for track in self.contents.tracks], axis=0))
             start = 0
             while start < len(group):
@@ -83,7 +103,16 @@ class StoredDocuments(ABC):
 
     def hashes(self, documents: range) -> Array:
         """As `hash_documents` gives them."""
-        found = [hash_documents(self.read(own), self.contents) for own in self.chunk_ranges(documents)]
+        return self.compute_hashes(documents)
+
+    def hashes_at(self, documents: Selection) -> Array:
+        """As `hashes`, of any documents."""
+        return self.hashes(documents) if isinstance(documents, range) else self.compute_hashes(documents)
+
+    def compute_hashes(self, documents: Selection) -> Array:
+        """From the documents themselves, whatever is stored of them."""
+        chunks = self.chunk_ranges(documents) if isinstance(documents, range) else self.in_chunks(documents)
+        found = [hash_documents(self.read(own), self.contents) for own in chunks]
         return np.concatenate([np.zeros((0, 2), np.uint64), *found])
 
     @cached_property

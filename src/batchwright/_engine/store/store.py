@@ -4,23 +4,27 @@ import operator
 from collections.abc import Iterator
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.documents import Origin, TokenizerEntry
-from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted
+from batchwright._engine.core.errors import ArgumentError, brief, counted
 from batchwright._engine.core.fields import decode_values
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.summary import SkippedRecord
 from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.metadata import field_array
+from batchwright._engine.store.selecting import no_such_document, selection_of
+from batchwright._engine.store.view import LeftOut, as_view, view_of
 
 
 class Store:
     """Tokenised documents. Get one from `prepare`, `open` or `from_tokens`.
 
-    `store[i]` is a dict of arrays: `input_ids`, and every other token-aligned column.
+    `store[i]` is a dict of arrays: `input_ids`, and every other token-aligned column. It also holds the document's
+    values, such as `label`. `store[a:b]` is a *view*: a store of some of these documents, which copies no tokens.
     """
 
     def __init__(self, documents: StoredDocuments) -> None:
@@ -29,7 +33,15 @@ class Store:
     def __len__(self) -> int:
         return len(self._documents)
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Store": ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> "dict[str, Any] | Store":
+        if isinstance(index, slice):
+            return self.select(index)
         number = self._number(index)
         document: dict[str, Any] = {key: _for_users(values) for key, values in self._documents.document(number).items()}
         for field in self._documents.contents.values:
@@ -63,7 +75,7 @@ class Store:
 
     @property
     def path(self) -> Path | None:
-        """The store's folder, or a Megatron pair's index. None for a store in memory."""
+        """The store's folder, or a Megatron pair's index. None for a view, or a store in memory."""
         return self._documents.path
 
     @property
@@ -79,6 +91,42 @@ class Store:
     def tokenizer(self) -> TokenizerEntry | None:
         """The `name`, `vocabulary_size`, `eos_id` and `bos_id` of the tokenizer that made the ids, if known."""
         return self._documents.tokenizer
+
+    @property
+    def label_names(self) -> tuple[str, ...] | None:
+        """The names of the classes, in the order of their numbers. None unless the documents have named labels."""
+        return next((field.names for field in self._documents.contents.values if field.name == "label"), None)
+
+    def metadata(self, name: str) -> "np.ma.MaskedArray[Any, Any]":
+        """A field's value for each document, as a masked array in which the missing values are masked.
+
+        Args:
+            name: A field that `prepare(metadata=...)` kept, or a value such as `"label"`.
+
+        Example:
+            >>> good = store.select(store.metadata("score") > 0.5)
+        """
+        return field_array(self._documents, name)
+
+    def select(self, chosen: Any) -> "Store":
+        """A view of some documents.
+
+        Args:
+            chosen: Indices, in any order and with repeats, or a boolean for each document. A masked boolean, which a
+                comparison with a missing value gives, counts as False.
+
+        Example:
+            >>> short = store.select(store.lengths() <= 512)
+        """
+        return Store(view_of(self._documents, selection_of(chosen, len(self))))
+
+    def left_out(self) -> Iterator[LeftOut]:
+        """Every document that was left out on the way to this view, with its `file`, its `record` and the `reason`.
+
+        Example:
+            >>> [(gone.file, gone.record) for gone in store.deduplicate().left_out()]
+        """
+        return as_view(self._documents).left_out()
 
     def origin(self, index: int) -> Origin:
         """The file and record that document `index` came from."""
@@ -106,14 +154,14 @@ class Store:
     def _number(self, index: SupportsIndex) -> int:
         number, count = operator.index(index), len(self._documents)
         if not -count <= number < count:
-            raise BatchIndexError(f"There is no document {number}: the store has {count:,}, numbered from 0.")
+            raise no_such_document(number, count)
         return number % count
 
 
-def documents_of(store: object) -> StoredDocuments:
-    """What the engine works with, for the argument `store` of a public function."""
+def documents_of(store: object, name: str = "store") -> StoredDocuments:
+    """What the engine works with, for the argument `name` of a public function."""
     if not isinstance(store, Store):
-        raise ArgumentError(f"store is {brief(store)}; give what prepare, open or from_tokens returned.")
+        raise ArgumentError(f"{name} is {brief(store)}; give what prepare, open or from_tokens returned.")
     return store._documents
 
 

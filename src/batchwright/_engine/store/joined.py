@@ -1,0 +1,141 @@
+"""Several stores' documents, one store after another."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from batchwright._engine.collate.gathering import read_pieces
+from batchwright._engine.core.contents import LOSS_MASK, Contents
+from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, numbers_of
+from batchwright._engine.core.fields import encode_values
+from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
+from batchwright._engine.core.summary import SkippedRecord
+from batchwright._engine.io.files import cache_folder
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.manifest import PLANS
+
+
+class JoinedDocuments(StoredDocuments):
+    """Only ever read through a view. `contents` may hold a loss mask or metadata that some of the parents lack."""
+
+    def __init__(self, parents: Sequence[StoredDocuments], contents: Contents) -> None:
+        self.parents, self.contents = parents, contents
+        leading = next((parent for parent in parents if parent.tokenizer), parents[0])
+        self.pad_id, self.tokenizer = leading.pad_id, leading.tokenizer
+        self.first_documents = offsets_of([len(parent) for parent in parents])
+
+    def __len__(self) -> int:
+        return int(self.first_documents[-1])
+
+    def lengths(self, documents: Selection, track: str) -> Array:
+        lengths = np.empty(len(documents), np.int64)
+        for parent, places, local in self._by_parent(documents):
+            lengths[places] = parent.lengths(local, track)
+        return lengths
+
+    def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
+        buffers: dict[str, list[Array]] = {column: [] for column in columns}
+        numbers, starts = np.empty(len(pieces), np.int64), np.empty(len(pieces), np.int64)
+        for parent, places, local in self._by_parent(pieces.documents):
+            own = Pieces(numbers_of(local), pieces.starts[places], pieces.lengths[places])
+            if LOSS_MASK in columns and not parent.contents.track(track).has_loss_mask:
+                fetched = _fetch_as_targets(parent, own, track, columns)
+            else:
+                fetched = parent.fetch(own, track, columns, scattered=scattered)
+            numbers[places] = fetched.numbers + len(next(iter(buffers.values()), ()))
+            starts[places] = fetched.starts
+            for column in columns:
+                buffers[column] += fetched.buffers[column]
+        return Fetched(buffers, numbers, starts)
+
+    def read_ids(self, documents: Selection) -> dict[str, Ragged]:
+        if len(parts := list(self._by_parent(documents))) == 1:
+            [(parent, _, local)] = parts
+            tracks = parent.read_ids(local)
+            return {track.name: tracks[track.name] for track in self.contents.tracks}
+        return super().read_ids(numbers_of(documents))
+
+    def values(self, documents: Selection, name: str) -> Ragged:
+        return _in_order([(places, parent.values(local, name)) for parent, places, local in self._by_parent(documents)])
+
+    def metadata(self, documents: Selection, name: str) -> Ragged:
+        parts = []
+        for parent, places, local in self._by_parent(documents):
+            has_field = any(field.name == name for field in parent.contents.metadata)
+            parts.append((places, parent.metadata(local, name) if has_field else encode_values([None] * len(local))))
+        return _in_order(parts)
+
+    def origin(self, document: int) -> Origin:
+        [(parent, _, local)] = self._by_parent(np.array([document]))
+        return parent.origin(int(local[0]))
+
+    def skipped(self) -> Iterator[SkippedRecord]:
+        for parent in self.parents:
+            yield from parent.skipped()
+
+    def plan_folders(self) -> Sequence[Path]:
+        return [cache_folder() / PLANS] if any(parent.plan_folders() for parent in self.parents) else []
+
+    def hashes(self, documents: range) -> Array:
+        return self.hashes_at(documents)
+
+    def hashes_at(self, documents: Selection) -> Array:
+        hashes, numbers = np.empty((len(documents), 2), np.uint64), numbers_of(documents)
+        for parent, places, local in self._by_parent(documents):
+            # A document that gains a loss mask gets another hash.
+            is_unchanged = parent.contents.column_types.keys() == self.contents.column_types.keys()
+            hashes[places] = parent.hashes_at(local) if is_unchanged else self.compute_hashes(numbers[places])
+        return hashes
+
+    def verify(self) -> None:
+        for parent in self.parents:
+            parent.verify()
+
+    def tokens_before(self, documents: Array, track: str) -> Array:
+        before = np.empty(len(documents), np.int64)
+        owners = self.first_documents[:-1].searchsorted(documents, side="right") - 1
+        for number, places in group_indices(owners):
+            local = self.parents[number].tokens_before(documents[places] - self.first_documents[number], track)
+            before[places] = self._first_tokens[track][number] + local
+        return before
+
+    def documents_at(self, tokens: Array, track: str) -> Array:
+        documents, first_tokens = np.empty(len(tokens), np.int64), self._first_tokens[track]
+        for number, places in group_indices(first_tokens.searchsorted(tokens, side="right") - 1):
+            local = self.parents[number].documents_at(tokens[places] - first_tokens[number], track)
+            documents[places] = self.first_documents[number] + local
+        return documents
+
+    @cached_property
+    def _first_tokens(self) -> dict[str, Array]:
+        return {
+            track.name: offsets_of([own.tokens_before(np.array([len(own)]), track.name)[0] for own in self.parents])
+            for track in self.contents.tracks
+        }
+
+    def _by_parent(self, documents: Selection) -> Iterator[tuple[StoredDocuments, Array, Selection]]:
+        """Each parent that holds some of `documents`, their places among those, and their numbers within it."""
+        numbers = numbers_of(documents)
+        for number, places in group_indices(self.first_documents.searchsorted(numbers, side="right") - 1):
+            local = numbers[places] - self.first_documents[number]
+            is_run = isinstance(documents, range)
+            yield self.parents[number], places, range(int(local[0]), int(local[-1]) + 1) if is_run else local
+
+
+def _fetch_as_targets(parent: StoredDocuments, pieces: Pieces, track: str, columns: Collection[str]) -> Fetched:
+    """With a loss mask of ones. All columns share their starts, so the others are copied to lie as it does."""
+    stored = {column: kind for column, kind in parent.contents.track(track).columns.items() if column in columns}
+    buffers = {column: [own.values] for column, own in read_pieces(parent, pieces, track, stored).items()}
+    offsets = offsets_of(pieces.lengths)
+    return Fetched(buffers | {LOSS_MASK: [np.ones(offsets[-1], bool)]}, np.zeros(len(pieces), np.int64), offsets[:-1])
+
+
+def _in_order(parts: Sequence[tuple[Array, Ragged]]) -> Ragged:
+    """Each part is some of a field's lines, and the places where they belong."""
+    if len(parts) < 2:
+        return parts[0][1] if parts else encode_values([])
+    content = np.concatenate([lines.values for _, lines in parts])
+    joined = Ragged(content, offsets_of(np.concatenate([lines.lengths for _, lines in parts])))
+    return joined.take(np.concatenate([places for places, _ in parts]).argsort())

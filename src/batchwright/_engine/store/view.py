@@ -1,0 +1,200 @@
+"""A view: some of a store's documents, in any order. No token is copied."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.collate.gathering import read_pieces
+from batchwright._engine.core.contents import LOSS_MASK, Chunk
+from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, numbers_of
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.ragged import Array, Ragged, offsets_of
+from batchwright._engine.core.summary import SkippedRecord, Summary
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.fingerprint import Digest
+from batchwright._engine.store.joined import JoinedDocuments
+from batchwright._engine.store.numbering import Numbering, groups_of
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    """A document that a view left out. `reason` is the key under which `stats` counts it."""
+
+    file: str
+    record: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Omission:
+    """What one step of choosing left out, by their numbers in the view's source, and what else it counted."""
+
+    reason: Notice
+    numbers: Numbering
+    counts: tuple[tuple[Notice, int], ...] = ()
+
+
+class ViewDocuments(StoredDocuments):
+    """The documents `numbering` of `source`, which is never a view itself."""
+
+    def __init__(self, source: StoredDocuments, numbering: Numbering, omissions: Sequence[Omission] = ()) -> None:
+        self.source, self.numbering, self.omissions = source, numbering, tuple(omissions)
+        self.contents, self.pad_id, self.tokenizer = source.contents, source.pad_id, source.tokenizer
+
+    def __len__(self) -> int:
+        return len(self.numbering)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @property
+    def parents(self) -> Sequence[StoredDocuments]:
+        return self.source.parents if isinstance(self.source, JoinedDocuments) else [self.source]
+
+    @property
+    def tokenizer_file(self) -> Path | None:  # type: ignore[override]
+        return next(filter(None, (parent.tokenizer_file for parent in self.parents)), None)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digests = (Digest.of(self.hashes(group)) for group in groups_of(len(self)))
+        return sum(digests, Digest()).fingerprint(self.contents)
+
+    @cached_property
+    def summary(self) -> Summary:  # type: ignore[override]
+        """The parents' other counts are left behind, since they may concern documents that are not here."""
+        summaries = [parent.summary for parent in self.parents]
+        counts = Counter({Notice.SKIPPED_RECORDS: sum(own.counts.get(Notice.SKIPPED_RECORDS, 0) for own in summaries)})
+        for omission in self.omissions:
+            counts.update({omission.reason: len(omission.numbers), **dict(omission.counts)})
+        tracks, first = self.contents.tracks, summaries[0]
+        summary = Summary(
+            documents=len(self),
+            tokens=sum(int(self.lengths(group, own.name).sum()) for group in groups_of(len(self)) for own in tracks),
+            supervised_tokens=self._count_targets() if self.contents.has_loss_mask else None,
+            counts=dict(counts),
+            skipped=next((own.skipped for own in summaries if own.skipped), []),
+        )
+        if any((own.schema, own.columns) != (first.schema, first.columns) for own in summaries):
+            return summary
+        return replace(summary, schema=first.schema, columns=first.columns, engine=first.engine)
+
+    def lengths(self, documents: Selection, track: str) -> Array:
+        return self.source.lengths(self.numbering.at(documents), track)
+
+    def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
+        in_source = Pieces(numbers_of(self.numbering.at(pieces.documents)), pieces.starts, pieces.lengths)
+        return self.source.fetch(in_source, track, columns, scattered=scattered)
+
+    def values(self, documents: Selection, name: str) -> Ragged:
+        return self.source.values(self.numbering.at(documents), name)
+
+    def metadata(self, documents: Selection, name: str) -> Ragged:
+        return self.source.metadata(self.numbering.at(documents), name)
+
+    def read(self, documents: Selection) -> Chunk:
+        return self.source.read(self.numbering.at(documents))
+
+    def read_ids(self, documents: Selection) -> dict[str, Ragged]:
+        return self.source.read_ids(self.numbering.at(documents))
+
+    def document(self, number: int) -> dict[str, Array]:
+        return self.source.document(self._in_source(number))
+
+    def origin(self, document: int) -> Origin:
+        return self.source.origin(self._in_source(document))
+
+    def skipped(self) -> Iterator[SkippedRecord]:
+        return self.source.skipped()
+
+    def left_out(self) -> Iterator[LeftOut]:
+        for omission in self.omissions:
+            for origin in map(self.source.origin, omission.numbers):
+                yield LeftOut(origin.file, origin.record, omission.reason.value)
+
+    def plan_folders(self) -> Sequence[Path]:
+        """The source's own will do, since what is saved there is named by the fingerprint."""
+        return self.source.plan_folders()
+
+    def hashes(self, documents: range) -> Array:
+        return self.hashes_at(documents)
+
+    def hashes_at(self, documents: Selection) -> Array:
+        return self.source.hashes_at(self.numbering.at(documents))
+
+    def verify(self) -> None:
+        self.source.verify()
+
+    def tokens_before(self, documents: Array, track: str) -> Array:
+        if self.numbering.firsts is None or len(self) == 0:
+            return super().tokens_before(documents, track)
+        firsts, (_, shifts) = self.numbering.firsts, self._run_tokens[track]
+        runs = firsts[:-1].searchsorted(documents, side="right") - 1
+        in_source = self.numbering.starts[runs] + documents - firsts[runs]
+        before: Array = self.source.tokens_before(in_source, track) - shifts[runs]
+        return before
+
+    def documents_at(self, tokens: Array, track: str) -> Array:
+        if self.numbering.firsts is None or len(self) == 0:
+            return super().documents_at(tokens, track)
+        first_tokens, shifts = self._run_tokens[track]
+        runs = first_tokens.searchsorted(tokens, side="right") - 1
+        in_source = self.source.documents_at(tokens + shifts[runs], track)
+        documents: Array = in_source - self.numbering.starts[runs] + self.numbering.firsts[runs]
+        return documents
+
+    @cached_property
+    def _run_tokens(self) -> dict[str, tuple[Array, Array]]:
+        """For each track: the token at which each run begins, and how much later it begins in the source."""
+        (starts, lengths), found = self.numbering.runs(), {}
+        for track in self.contents.tracks:
+            begins, ends = (self.source.tokens_before(border, track.name) for border in (starts, starts + lengths))
+            first_tokens = offsets_of(ends - begins)[:-1]
+            found[track.name] = first_tokens, begins - first_tokens
+        return found
+
+    def _in_source(self, document: int) -> int:
+        return int(self.numbering.at(np.array([document]))[0])
+
+    def _count_targets(self) -> int:
+        count = 0
+        for track in (track.name for track in self.contents.tracks if track.has_loss_mask):
+            for documents in self.chunk_ranges(range(len(self))):
+                masks = read_pieces(self, self.whole(documents, track), track, {LOSS_MASK: "bool"})
+                count += int(np.count_nonzero(masks[LOSS_MASK].values))
+        return count
+
+
+def as_view(documents: StoredDocuments) -> ViewDocuments:
+    if isinstance(documents, ViewDocuments):
+        return documents
+    return ViewDocuments(documents, Numbering.of(range(len(documents))))
+
+
+def view_of(
+    documents: StoredDocuments,
+    chosen: Selection,
+    reason: Notice = Notice.UNSELECTED_DOCUMENTS,
+    counts: Sequence[tuple[Notice, int]] = (),
+) -> ViewDocuments:
+    """The documents `chosen`, which must exist. The view may keep that array, and counts the rest under `reason`."""
+    whole, places = as_view(documents), Numbering.of(chosen)
+    kept, others = places, places.others(len(documents))
+    if whole is documents:
+        kept, others = whole.numbering.take(kept), whole.numbering.take(others)
+    view = ViewDocuments(whole.source, kept, [*whole.omissions, Omission(reason, others, tuple(counts))])
+    view.pad_id = whole.pad_id
+    return view
+
+
+def view_without(
+    documents: StoredDocuments, unwanted: Array, reason: Notice, counts: Sequence[tuple[Notice, int]] = ()
+) -> ViewDocuments:
+    is_kept = np.ones(len(documents), bool)
+    is_kept[unwanted] = False
+    return view_of(documents, np.flatnonzero(is_kept), reason, counts)
