@@ -12,6 +12,7 @@ from batchwright._engine.preparation.prepare import prepare
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.rows.packed import pack
 from batchwright._engine.rows.padded import pad
+from batchwright._engine.store.concatenating import concat
 from batchwright._engine.store.copying import copy
 from batchwright._engine.store.exporting import export
 from batchwright._engine.store.memory import from_tokens
@@ -31,6 +32,7 @@ __all__ = [
     "WindowedShuffle",
     "block_diagonal_mask",
     "check_packing",
+    "concat",
     "copy",
     "export",
     "from_tokens",
