@@ -89,6 +89,12 @@ class Decoder:
         padding = int(np.count_nonzero(numbers == 0))
         return RowView(segments, padding, 0) if rows_of(data).shape.side == "left" else RowView(segments, 0, padding)
 
+    def excerpt(self, document: int, track: str, start: int, length: int, margin: int) -> list[Phrase]:
+        """Some tokens, marked as targets are, with up to `margin` others on each side."""
+        ids = self._store[document][documents_of(self._store).contents.track(track).key(IDS)]
+        places = np.arange(max(start - margin, 0), min(start + length + margin, len(ids)))
+        return self._phrases(ids[places], (start <= places) & (places < start + length))
+
     def _segment(self, document: int, track: Track, ids: Array, targets: Array) -> SegmentView:
         limit = self._max_tokens
         if limit is None or len(ids) <= limit:

@@ -49,6 +49,10 @@ def show(
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=file)
 
 
+def in_one_line(phrases: Iterable[Phrase]) -> str:
+    return "".join(_marked(phrase, color=False) for phrase in phrases).replace("⟧⟦", "").replace("\n", "↵")
+
+
 def _lines(view: RowView, color: bool) -> Iterator[str]:
     if view.padding_before:
         yield _styled(f"── padding: {counted(view.padding_before, 'token')}", _DIM, color)
