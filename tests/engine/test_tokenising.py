@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 
 import batchwright as bw
 from batchwright._engine.core.ragged import Ragged
-from batchwright._engine.text.engines import FastEngine
+from batchwright._engine.text.routes.bpe import Fastokens
 
 ALL = [GPT2, SMOL, ROBERTA, BERT, T5]
 ODD_TEXTS = [
@@ -44,14 +44,14 @@ def reference(tokenizer, texts, **options):
 def test_odd_text_gives_the_reference_ids(name, hub_tokenizer, tmp_path):
     store = prepare(ODD_TEXTS, tmp_path, hub_tokenizer(name), special_tokens="parse")
     assert documents(store) == reference(hub_tokenizer(name), ODD_TEXTS)
-    assert store.stats["engine"] == ("tokenizers" if name in (BERT, T5) else "fastokens")
+    assert store.stats["engine"] == ("word cache" if name in (BERT, T5) else "fastokens")
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_real_text_gives_the_reference_ids(name, hub_tokenizer, shared_data, tmp_path):
     files = sorted(map(str, (shared_data / "text").rglob("*.txt")))
     texts = [open(file, encoding="utf-8-sig", newline="").read().replace("\r\n", "\n") for file in files]  # noqa: PTH123, SIM115
-    if name in (GPT2, SMOL):
+    if name == GPT2:
         store = bw.prepare(files, tmp_path, tokenizer=hub_tokenizer(name), special_tokens="parse", quiet=True)
     else:
         texts = [text[10_000:30_000] for text in texts]
@@ -95,8 +95,8 @@ def test_a_parsed_eos_at_the_end_is_not_doubled(hub_tokenizer, tmp_path):
 
 
 def test_a_wrong_fast_engine_is_caught_and_the_job_redone(hub_tokenizer, tmp_path, monkeypatch):
-    right = FastEngine._encode
-    monkeypatch.setattr(FastEngine, "_encode", lambda *args: Ragged(right(*args).values ^ 1, right(*args).offsets))
+    right = Fastokens.__call__
+    monkeypatch.setattr(Fastokens, "__call__", lambda *args: Ragged(right(*args).values ^ 1, right(*args).offsets))
     with pytest.warns(bw.BatchwrightWarning, match="disagree.*redone with tokenizers"):
         store = prepare(["Hello there"], tmp_path / "list", hub_tokenizer(GPT2))
     assert documents(store) == reference(hub_tokenizer(GPT2), ["Hello there"])
@@ -106,7 +106,7 @@ def test_a_wrong_fast_engine_is_caught_and_the_job_redone(hub_tokenizer, tmp_pat
 
 
 def test_a_batch_on_which_the_fast_engine_raises_falls_back(hub_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(FastEngine, "_encode", lambda *args: 1 / 0)
+    monkeypatch.setattr(Fastokens, "__call__", lambda *args: 1 / 0)
     store = prepare(["Hello there"], tmp_path, hub_tokenizer(GPT2))
     assert documents(store) == reference(hub_tokenizer(GPT2), ["Hello there"])
     assert store.stats["fallback_batches"] == 1

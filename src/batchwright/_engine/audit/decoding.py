@@ -18,7 +18,7 @@ from batchwright._engine.loading.loader import Loader
 from batchwright._engine.rows.dataset import Dataset, rows_of
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.store import Store, documents_of
-from batchwright._engine.text.load import unknown_id
+from batchwright._engine.text.pipeline import unknown_id
 from batchwright._engine.text.spec import BYTES
 
 

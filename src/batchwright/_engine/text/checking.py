@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchwright._engine.core.errors import BatchwrightError, brief
-from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.text.reference import ReferenceEngine
 
@@ -19,14 +18,19 @@ _WHOLE, _EXCERPT = 1 << 15, 1 << 12
 
 
 class EngineMismatchError(BatchwrightError):
-    """fastokens and the reference disagree."""
+    """A fast route and the reference disagree."""
+
+
+def fast_engines_in(engine: str | None) -> list[str]:
+    """Of those that a receipt or a summary names, the ones that `engine="tokenizers"` rules out."""
+    return [name for name in ("fastokens", "word cache") if name in (engine or "")]
 
 
 class RunningCheck:
     """Compares a sample of an engine's results: random texts, and each that is far longer than all before it."""
 
-    def __init__(self, reference: ReferenceEngine) -> None:
-        self._reference = reference
+    def __init__(self, reference: ReferenceEngine, engine: str) -> None:
+        self._reference, self._engine = reference, engine
         self._owed: float = _FIRST_SAMPLE
         self._longest = 0
         self._random = np.random.default_rng(0)
@@ -46,14 +50,14 @@ class RunningCheck:
         self._longest = max(self._longest, len(text))
         cuts = self._cuts(text)
         if cuts is None:
-            agree = np.array_equal(ids, self._reference.encode([text], Ledger()).values)
+            agree = np.array_equal(ids, self._reference([text]).values)
         else:
             head_end, start, stop, tail_start = cuts
-            excerpts = self._reference.encode([text[:head_end], text[start:stop], text[tail_start:]], Ledger())
+            excerpts = self._reference([text[:head_end], text[start:stop], text[tail_start:]])
             stored, (head, middle, tail) = ids.tobytes(), (excerpts[index].tobytes() for index in range(3))
             agree = stored.startswith(head) and middle in stored and stored.endswith(tail)
         if not agree:
-            raise EngineMismatchError(f"fastokens and tokenizers disagree on {brief(text)}")
+            raise EngineMismatchError(f"{self._engine} and tokenizers disagree on {brief(text)}")
         return len(text) if cuts is None else 3 * _EXCERPT
 
     def _cuts(self, text: str) -> list[int] | None:

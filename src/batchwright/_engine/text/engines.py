@@ -11,6 +11,8 @@ from batchwright._engine.core.ragged import Ragged, offsets_of
 from batchwright._engine.text.checking import EngineMismatchError, RunningCheck
 from batchwright._engine.text.literal import any_of
 from batchwright._engine.text.reference import ReferenceEngine
+from batchwright._engine.text.routes.base import Route
+from batchwright._engine.text.routes.choice import choose_route
 
 
 class Engine(Protocol):
@@ -50,16 +52,12 @@ class PythonEngine:
 
 
 class FastEngine:
-    """fastokens, checked against the reference as it goes. Raises on construction if it refuses the tokenizer."""
+    """A fast route, checked against the reference as it goes."""
 
-    name = "fastokens"
-
-    def __init__(self, pipeline: str) -> None:
-        import fastokens
-
-        self._fast = fastokens.Tokenizer.from_json_str(pipeline)
-        self.reference = ReferenceEngine(pipeline)
-        self._check = RunningCheck(self.reference)
+    def __init__(self, route: Route, reference: ReferenceEngine) -> None:
+        self.name, self.reference = route.name, reference
+        self._encode = route
+        self._check = RunningCheck(reference, route.name)
 
     def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
         try:
@@ -69,20 +67,11 @@ class FastEngine:
             raise
         except BaseException:  # A panic in Rust is no Exception.
             ledger.count(Notice.FALLBACK_BATCHES)
-            return self.reference.encode(texts, ledger)
+            return self.reference(texts)
         return ids
-
-    def _encode(self, texts: Sequence[str]) -> Ragged:
-        values, offsets = self._fast.encode_batch_flat(list(texts), False, False)
-        return Ragged(np.frombuffer(values, "<u4"), np.frombuffer(offsets, "<i8"))
 
 
 def make_engine(pipeline: str, *, reference_only: bool) -> Engine:
-    if not reference_only:
-        try:
-            return FastEngine(pipeline)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException:  # It refuses WordPiece and Unigram, among others.
-            pass
-    return ReferenceEngine(pipeline)
+    reference = ReferenceEngine(pipeline)
+    route = None if reference_only else choose_route(reference)
+    return reference if route is None else FastEngine(route, reference)

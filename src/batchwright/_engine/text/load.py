@@ -2,20 +2,29 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from batchwright._engine.core.errors import ArgumentError, as_url, brief, warn
 from batchwright._engine.core.hashing import hash_chunks
+from batchwright._engine.text.pipeline import unknown_id
+from batchwright._engine.text.published import steps_if_they_differ
+from batchwright._engine.text.remembering import remembered
 from batchwright._engine.text.spec import BYTES, TokenizerSpec
 
 _CHOICES = "a hub name, a folder, a tokenizer.json, a transformers tokenizer or 'bytes'"
 
 
-def load_tokenizer(tokenizer: Any, eos_token: str | None = None) -> TokenizerSpec:
-    """`eos_token` replaces the tokenizer's own."""
+def load_tokenizer(tokenizer: Any, eos_token: str | None = None, revision: str | None = None) -> TokenizerSpec:
+    """`eos_token` replaces the tokenizer's own. `revision` is a hub name's branch, tag or commit."""
+    if revision is not None and not (isinstance(revision, str) and _is_hub_name(tokenizer)):
+        raise ArgumentError(
+            f"revision is {brief(revision)}, and tokenizer is {brief(tokenizer)}; "
+            "give a branch, tag or commit with a hub name, or leave revision out."
+        )
     if isinstance(tokenizer, str) and tokenizer == "bytes":
         if eos_token is not None:
             raise ArgumentError(f"eos_token is {brief(eos_token)}, but the EOS of 'bytes' is fixed; leave it out.")
@@ -26,15 +35,23 @@ def load_tokenizer(tokenizer: Any, eos_token: str | None = None) -> TokenizerSpe
         name = os.path.expanduser(tokenizer)  # noqa: PTH111 (a hub name must keep its spelling)
         if name.endswith(".json"):
             return _from_file(Path(name), eos_token)
-        tokenizer = _auto_tokenizer(name)
+        return remembered(name, revision, eos_token, partial(_from_name, name, revision, eos_token))
     if hasattr(tokenizer, "special_tokens_map"):
-        return _from_transformers(tokenizer, eos_token)
+        return _from_transformers(tokenizer, eos_token, None)
     if hasattr(tokenizer, "to_str"):
         return _from_bare_backend(tokenizer, "tokenizers.Tokenizer", {}, eos_token)
     raise ArgumentError(f"tokenizer is {brief(tokenizer)}; give {_CHOICES}.")
 
 
-def _auto_tokenizer(name: str) -> Any:
+def _is_hub_name(tokenizer: Any) -> bool:
+    return isinstance(tokenizer, str) and tokenizer != "bytes" and not Path(tokenizer).expanduser().exists()
+
+
+def _from_name(name: str, revision: str | None, eos_token: str | None) -> TokenizerSpec:
+    return _from_transformers(_auto_tokenizer(name, revision), eos_token, revision)
+
+
+def _auto_tokenizer(name: str, revision: str | None) -> Any:
     # Tokenizers need no framework, so transformers' notice that it found none would mislead.
     quiet = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
     was_set = quiet in os.environ
@@ -43,21 +60,27 @@ def _auto_tokenizer(name: str) -> Any:
         from transformers import AutoTokenizer
 
         # Where mistral-common is installed, its tokenizer would be chosen, which keeps control tokens as text.
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise ArgumentError(f"Cannot load the tokenizer {name!r}: {reason} Give {_CHOICES}.") from error
+        at = "" if revision is None else f" at the revision {brief(revision)}"
+        raise ArgumentError(f"Cannot load the tokenizer {name!r}{at}: {reason} Give {_CHOICES}.") from error
     finally:
         if not was_set:
             del os.environ[quiet]
 
 
-def _from_transformers(tokenizer: Any, eos_token: str | None) -> TokenizerSpec:
+def _from_transformers(tokenizer: Any, eos_token: str | None, revision: str | None) -> TokenizerSpec:
     named = dict(tokenizer.special_tokens_map) | ({} if eos_token is None else {"eos_token": eos_token})
     name = tokenizer.name_or_path or type(tokenizer).__name__
     backend = getattr(tokenizer, "backend_tokenizer", None)
     spec = _from_python(tokenizer, name, named) if backend is None else _from_backend(backend, name, named)
-    return replace(spec, chat_template=getattr(tokenizer, "chat_template", None), loaded=backend and tokenizer)
+    return replace(
+        spec,
+        chat_template=getattr(tokenizer, "chat_template", None),
+        loaded=backend and tokenizer,
+        published_steps=spec.pipeline and steps_if_they_differ(tokenizer.name_or_path, revision, spec.pipeline),
+    )
 
 
 def _from_file(path: Path, eos_token: str | None) -> TokenizerSpec:
@@ -108,15 +131,6 @@ def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSp
         model=model["type"],
         pipeline=pipeline,
     )
-
-
-def unknown_id(pipeline: dict[str, Any]) -> int | None:
-    """The model's unknown token, not `unk_token`: GPT-2 and SmolLM2 give that name to a real control token."""
-    model = pipeline["model"]
-    if "unk_id" in model:
-        return cast(int | None, model["unk_id"])
-    added = {token["content"]: token["id"] for token in pipeline["added_tokens"]}
-    return cast(int | None, added.get(model.get("unk_token"), model["vocab"].get(model.get("unk_token"))))
 
 
 def _added_by(post_processor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

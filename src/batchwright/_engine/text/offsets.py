@@ -12,6 +12,7 @@ from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.text.checking import EngineMismatchError
 from batchwright._engine.text.engines import BytesEngine, Engine, FastEngine
+from batchwright._engine.text.pipeline import steps_of
 from batchwright._engine.text.reference import ReferenceEngine
 
 CharacterSpan = tuple[int, int]
@@ -50,7 +51,7 @@ class SpanMasker:
         self._stripping: set[int] = set()
         if self._reference is not None:
             tree = msgspec.json.decode(self._reference.pipeline)
-            self._byte_lengths, self._normalises = _byte_lengths(tree), bool(_steps(tree["normalizer"]))
+            self._byte_lengths, self._normalises = _byte_lengths(tree), bool(steps_of(tree["normalizer"]))
             self._stripping = {token["id"] for token in tree["added_tokens"] if token["lstrip"] or token["rstrip"]}
 
     def __call__(self, texts: Sequence[str], spans: Sequence[Sequence[CharacterSpan]], ledger: Ledger) -> Masked:
@@ -132,20 +133,14 @@ class SpanMasker:
         return encoded[0], mask, straddles
 
 
-def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if stage is None or stage["type"] != "Sequence":
-        return [] if stage is None else [stage]
-    return [step for inner in stage.get("normalizers") or stage.get("pretokenizers") or () for step in _steps(inner)]
-
-
 def _byte_lengths(tree: dict[str, Any]) -> Array | None:
     """Each id's length, for a byte-level tokenizer that adds nothing: a sum that is right then proves every term."""
-    model, splitters = tree["model"], _steps(tree["pre_tokenizer"])
+    model, splitters = tree["model"], steps_of(tree["pre_tokenizer"])
     kinds = [step["type"] for step in splitters]
     if (
         model["type"] != "BPE"
         or any(model.get(option) for option in ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"))
-        or any(step["type"] != "NFC" for step in _steps(tree["normalizer"]))
+        or any(step["type"] != "NFC" for step in steps_of(tree["normalizer"]))
         or kinds.count("ByteLevel") != 1
         or not set(kinds) <= {"ByteLevel", "Split", "Digits", "Punctuation"}
         or any(step.get("add_prefix_space") for step in splitters)

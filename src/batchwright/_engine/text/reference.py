@@ -21,6 +21,14 @@ _CUTS_TRIED = 4
 _CONTEXT = 1 << 8
 
 
+class _Model(msgspec.Struct):
+    type: str | None = None
+
+
+class _Outline(msgspec.Struct):
+    model: _Model
+
+
 class ReferenceEngine:
     name = "tokenizers"
 
@@ -31,15 +39,25 @@ class ReferenceEngine:
     def backend(self) -> Any:
         from tokenizers import Tokenizer, models
 
-        backend = Tokenizer.from_str(self.pipeline)
-        if isinstance(backend.model, models.Unigram):
-            # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
-            model = msgspec.json.decode(self.pipeline)["model"]
-            scores = [(piece, float(score)) for piece, score in model["vocab"]]
-            backend.model = models.Unigram(scores, model["unk_id"], model.get("byte_fallback", False))
+        if msgspec.json.decode(self.pipeline, type=_Outline).model.type != "Unigram":
+            return Tokenizer.from_str(self.pipeline)
+        # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
+        tree = msgspec.json.decode(self.pipeline)
+        model, added = tree["model"], {token["content"]: token["id"] for token in tree["added_tokens"]}
+        stand_in = {"type": "WordLevel", "vocab": added, "unk_token": ""}
+        backend = Tokenizer.from_str(msgspec.json.encode(tree | {"model": stand_in}).decode())
+        scores = [(piece, float(score)) for piece, score in model["vocab"]]
+        backend.model = models.Unigram(scores, model["unk_id"], model.get("byte_fallback", False))
         return backend
 
+    def normalize(self, text: str) -> str:
+        normalizer = self.backend.normalizer
+        return text if normalizer is None else str(normalizer.normalize_str(text))
+
     def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        return self(texts)
+
+    def __call__(self, texts: Sequence[str]) -> Ragged:
         if max(map(len, texts), default=0) <= _STRETCH:
             return self._encode_whole(texts)
         borders = [self._borders(text) for text in texts]

@@ -14,7 +14,8 @@ class TokenizerSpec:
 
     The ids that the post-processor would add are `prefix` and `suffix`. `python_tokenizer` is set in place of
     `pipeline` for the few transformers tokenizers that have no Rust backend; `"bytes"` has neither.
-    `loaded` is the object that `pipeline` was taken from. It stays in the process that loaded it.
+    `loaded` is the object that `pipeline` was taken from. It stays in the process that loaded it, and a remembered
+    tokenizer has none. `published_steps` are the first steps of its `tokenizer.json`, if `pipeline` has others.
     """
 
     name: str
@@ -31,6 +32,7 @@ class TokenizerSpec:
     pipeline: str | None = field(default=None, repr=False)
     python_tokenizer: Any = field(default=None, repr=False)
     loaded: Any = field(default=None, repr=False, compare=False)
+    published_steps: str | None = field(default=None, repr=False)
     chat_template: str | dict[str, str] | None = field(default=None, repr=False)
     named_tokens: dict[str, Any] = field(default_factory=dict, repr=False)  # bos_token and the like, for templates.
 

@@ -4,15 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from batchwright._engine.core.errors import BatchwrightError, brief
+import msgspec
+
+from batchwright._engine.core.errors import BatchwrightError, brief, warn
 from batchwright._engine.core.ragged import Ragged
-from batchwright._engine.text.checking import EngineMismatchError
+from batchwright._engine.text.checking import EngineMismatchError, fast_engines_in
+from batchwright._engine.text.reference import ReferenceEngine
+from batchwright._engine.text.spec import TokenizerSpec
 
 # A text, and the ids that were stored for it, less those that are put around every text.
 Specimen = tuple[str, list[int]]
 
 # The parent process checks all workers' specimens, so after a worker's first ones they are few.
 _FIRST_CHARACTERS, _LATER_CHARACTERS = 1 << 14, 1 << 11
+_ENCODING_METHODS = {"__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "_convert_encoding"}
 
 
 class Specimens:
@@ -46,13 +51,45 @@ def check_specimens(tokenizer: Any, specimens: Sequence[Specimen], engine: str |
     for (text, stored), own in zip(specimens, expected, strict=True):
         if stored == own:
             continue
-        if engine == "fastokens":
-            raise EngineMismatchError(f"fastokens and the loaded tokenizer disagree on {brief(text)}")
+        if fast_engines_in(engine):
+            raise EngineMismatchError(f"{engine} and the loaded tokenizer disagree on {brief(text)}")
         raise BatchwrightError(
             f"The loaded tokenizer gives {brief(own)} for {brief(text)}, and the copy of it that the workers run gives "
             f"{brief(stored)}. It does something that its tokenizer.json does not say. "
             "Tokenise with it yourself, and give records that hold input_ids."
         )
+
+
+class PublishedCheck:
+    """Warns, once, if the published `tokenizer.json` gives other ids for the job's own text."""
+
+    def __init__(self, spec: TokenizerSpec | None) -> None:
+        self._published: ReferenceEngine | None = None
+        if spec is not None and spec.pipeline and spec.published_steps:
+            tree = msgspec.json.decode(spec.pipeline) | msgspec.json.decode(spec.published_steps)
+            self._name, self._published = spec.name, ReferenceEngine(msgspec.json.encode(tree).decode())
+
+    def __call__(self, specimens: Sequence[Specimen]) -> None:
+        if self._published is None or not specimens:
+            return
+        published = self._published([text for text, _ in specimens])
+        for index, (text, stored) in enumerate(specimens):
+            if stored != published[index].tolist():
+                self._published = None
+                warn(
+                    f"As transformers loads it, the tokenizer {self._name} differs from its own tokenizer.json on "
+                    f"this data, such as on {brief(text)}. The store has the loaded tokenizer's ids. If the model "
+                    "was trained, or will run, on that file's ids, give the file's path as the tokenizer."
+                )
+                return
+
+
+def copy_is_enough(spec: TokenizerSpec) -> bool:
+    """Whether later jobs can do without the loaded tokenizer, because its class adds nothing to its pipeline."""
+    if spec.loaded is None:
+        return False
+    owners = [cls for cls in type(spec.loaded).__mro__ if vars(cls).keys() & _ENCODING_METHODS]
+    return all(cls.__module__.startswith("transformers.tokenization_utils") for cls in owners)
 
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:

@@ -1,0 +1,89 @@
+"""Keeping a loaded tokenizer for the next job, since importing transformers takes longer than most jobs.
+
+An entry's name is a hash of all that loading depends on, so a stale one is never found.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields, replace
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from batchwright._engine.core.hashing import checksum_file, hash_json
+from batchwright._engine.io.files import atomic_file, cache_folder
+from batchwright._engine.text.published import find_folder
+from batchwright._engine.text.spec import TokenizerSpec
+from batchwright._engine.text.witness import copy_is_enough
+
+_LIBRARIES = ("transformers", "tokenizers", "sentencepiece", "tiktoken", "mistral-common", "protobuf")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
+_LARGEST_HASHED = 1 << 27
+_CHECKSUM_BYTES = 16
+
+Files = dict[str, str]
+
+
+def remembered(
+    name: str, revision: str | None, eos_token: str | None, load: Callable[[], TokenizerSpec]
+) -> TokenizerSpec:
+    """What `load` gives for a hub name or a folder, without calling it if the same files were loaded before."""
+    before = _files_of(name, revision)
+    if before and (spec := _read(_entry(name, eos_token, before))):
+        return spec
+    spec = load()
+    # Loading fetches more of a hub's files. Those that were there must not have changed meanwhile.
+    if before and copy_is_enough(spec) and before.items() <= (after := _files_of(name, revision)).items():
+        _write(_entry(name, eos_token, after), replace(spec, loaded=None))
+    return spec
+
+
+def _files_of(name: str, revision: str | None) -> Files:
+    """By path, which for a hub's files holds their commit. Empty if they cannot be told."""
+    folder = find_folder(name, revision, ask_hub=True)
+    if folder is None:
+        return {}
+    try:
+        paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+        return {str(path): _version_of(path) for path in paths if path.is_file() and path.suffix not in _WEIGHTS}
+    except OSError:
+        return {}
+
+
+def _version_of(path: Path) -> str:
+    status = path.stat()
+    return checksum_file(path) if status.st_size <= _LARGEST_HASHED else f"{status.st_size} {status.st_ctime_ns}"
+
+
+def _entry(name: str, eos_token: str | None, files: Files) -> Path:
+    libraries = [_library_version(library) for library in _LIBRARIES]
+    own_code = [checksum_file(Path(__file__).with_name("load.py")), *(field.name for field in fields(TokenizerSpec))]
+    return cache_folder() / "tokenizers" / hash_json([name, eos_token, files, libraries, own_code])[:32]
+
+
+def _library_version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _read(entry: Path) -> TokenizerSpec | None:
+    with suppress(OSError, msgspec.MsgspecError):
+        content = entry.read_bytes()
+        checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        if checksum == xxhash.xxh3_128_digest(body):
+            return msgspec.msgpack.decode(body, type=TokenizerSpec)
+    return None
+
+
+def _write(entry: Path, spec: TokenizerSpec) -> None:
+    """A cache that cannot be written only costs time."""
+    with suppress(OSError, TypeError, msgspec.MsgspecError):
+        body = msgspec.msgpack.encode(spec)
+        if msgspec.msgpack.decode(body, type=TokenizerSpec) == spec:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(entry, durable=False) as file:
+                file.write(xxhash.xxh3_128_digest(body) + body)
