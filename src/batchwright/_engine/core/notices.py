@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
 
-_FORMS = re.compile(r"\[(.*?)\|(.*?)\]")
+_FORMS = re.compile(r"\[([^\[\]]*?)\|(.*?)\]")
 _OR_LEAVE_IT = ". If that is as meant, say so with columns={<first>: None}"
 
 
@@ -69,6 +69,11 @@ class Notice(StrEnum):
         "[token is|tokens are] the unknown token, which stands for text that the vocabulary cannot spell. That text "
         "is lost; a tokenizer for this script or language would keep it",
     )
+    UNSPELLED_TEXTS = (
+        "unspelled_texts",
+        "[text holds|texts hold] a character whose bytes the vocabulary lacks. The tokenizer drops those bytes, so "
+        "the character is lost; remove it, or use a tokenizer that has all 256 bytes",
+    )
     CONTROL_TOKEN_DOCUMENTS = (
         "control_token_documents",
         "[document spells|documents spell] a control token, which was kept as text. Use special_tokens='parse' to "
@@ -78,6 +83,11 @@ class Notice(StrEnum):
     PADDING_TOKENS_REMOVED = (
         "padding_tokens_removed",
         "[token was|tokens were] padding, going by attention_mask, and removed",
+    )
+    UNPACKED_RECORDS = (
+        "unpacked_records",
+        "[record was|records were] packed already, going by seq_lengths or position_ids, and [was|were] cut into "
+        "[its|their] documents. To keep [it|them] whole, give that column as None in columns",
     )
 
     # Loss masks
@@ -133,6 +143,14 @@ class Notice(StrEnum):
         "null_argument_calls",
         "tool call[|s] had null arguments, as a table adds for other rows' keys; these were removed",
     )
+
+    # Labels and sides
+    MINUS_ONE_LABELS = (
+        "minus_one_labels",
+        "[label is|labels are] -1, so [its row is|their rows are] unlabelled, and no target. If -1 is a class, list the "
+        "classes in label_names, as in ['-1', '0', '1']",
+    )
+    HALF_EMPTY_PAIRS = ("half_empty_pairs", "[pair has|pairs have] one empty text")
 
     # Content that no document took up. <names> stands for its columns or keys, and <first> for the first of them.
     UNUSED_TEXTS = (
@@ -206,6 +224,7 @@ class Notice(StrEnum):
 
     # No cause for a warning
     FILTERED_RECORDS = "filtered_records"
+    UNLABELLED_RECORDS = "unlabelled_records"
     BLANK_LINES = "blank_lines"
     BLANK_STRETCHES = "blank_stretches"
     LENIENT_JSON_RECORDS = "lenient_json_records"
