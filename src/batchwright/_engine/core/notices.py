@@ -139,6 +139,20 @@ class Notice(StrEnum):
         "[reply has|replies have] no end-of-turn token in this chat template, so [it does|they do] not teach a model "
         "to stop",
     )
+    PARTLY_MARKED_CALLS = (
+        "partly_marked_calls",
+        "tool [call shares|calls share] a reply with one that is marked as not for training, and so [is|are] no target "
+        "either. Give the calls of a reply the same mark",
+    )
+    RENDERED_MESSAGES = (
+        "rendered_messages",
+        "[message begins or ends|messages begin or end] with a turn token of the chat template, which adds its own. "
+        "Remove the token, or give chats that are rendered already as plain text, with special_tokens='parse'",
+    )
+    REMOVED_REPLIES = (
+        "removed_replies",
+        "[conversation ends|conversations end] in a reply, which was left off so that a model can write it",
+    )
     NULL_ARGUMENT_CALLS = (
         "null_argument_calls",
         "tool call[|s] had null arguments, as a table adds for other rows' keys; these were removed",
