@@ -252,6 +252,8 @@ class Notice(StrEnum):
     DUPLICATE_DOCUMENTS = "duplicate_documents"
     CONTAMINATED_DOCUMENTS = "contaminated_documents"
     TOO_SHORT_TO_MATCH = "too_short_to_match"
+    DELIVERED_DOCUMENTS = "delivered_documents"
+    PARTLY_DELIVERED_DOCUMENTS = "partly_delivered_documents"
 
 
 @dataclass(frozen=True, slots=True)
