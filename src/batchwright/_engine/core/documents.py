@@ -31,6 +31,7 @@ class TokenizerEntry(Struct, frozen=True):
     vocabulary_hash: str
     eos_id: Count | None
     bos_id: Count | None
+    mask_id: Count | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,9 @@ class Documents(Protocol):
 
     @property
     def tokenizer(self) -> TokenizerEntry | None: ...
+
+    @property
+    def tokenizer_file(self) -> Path | None: ...
 
     @property
     def fingerprint(self) -> str: ...
