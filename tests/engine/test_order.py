@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from batchwright import WindowedShuffle
 from batchwright._engine.core.permutation import make_key, permute
-from batchwright._engine.order.schedule import Schedule, quotas_of
+from batchwright._engine.order.legs import Shares
+from batchwright._engine.order.quotas import quotas_of
+from batchwright._engine.order.schedule import Schedule
 from batchwright._engine.order.shuffle import rows_at
 
 
@@ -63,9 +65,13 @@ def test_sizes_and_keys_may_differ_within_one_call():
     assert permute(np.full(3, 4), sizes, keys).tolist() == alone
 
 
+def fixed(quotas):
+    return Schedule(len(quotas)).then([(0, Shares(tuple(range(len(quotas))), tuple(quotas)))])
+
+
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=12))
 def test_schedule_gives_exact_shares_and_counts_each_source_up(quotas):
-    schedule, total = Schedule(quotas), sum(quotas)
+    schedule, total = fixed(quotas), sum(quotas)
     sources, taken = schedule.locate(np.arange(2 * total))
     assert np.bincount(sources[:total]).tolist() == quotas
     for source, quota in enumerate(quotas):
@@ -74,7 +80,7 @@ def test_schedule_gives_exact_shares_and_counts_each_source_up(quotas):
 
 
 def test_schedule_does_not_overflow_far_into_a_run():
-    schedule, position = Schedule(quotas_of([np.pi, np.e, 1e-7])), 2**61 + 12345
+    schedule, position = fixed(quotas_of([np.pi, np.e, 1e-7])), 2**61 + 12345
     (source,), (taken,) = schedule.locate(np.array([position]))
     assert schedule.counts(position)[source] == taken
     assert schedule.counts(position + 1)[source] == taken + 1

@@ -103,7 +103,10 @@ def test_the_loader_state_is_as_documented():
         "epoch": 0,
         "step": 1,
         "row": 2,
-        "row_offset": 0,
+        "sizes": [[0, 0, 2]],
+        "sources": [["", "", loader.data.fingerprint]],
+        "history": ["0 0 1"],
+        "planned_from": 0,
     }
 
 

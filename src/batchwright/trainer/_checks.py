@@ -4,7 +4,7 @@ from typing import Any
 
 from batchwright._engine.audit.model_fit import check_model_fits
 from batchwright._engine.core.errors import ArgumentError, brief, warn
-from batchwright._engine.loading.loader import Loader, anchor_of
+from batchwright._engine.loading.loader import Loader, cursor_of
 from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.store import Store
@@ -77,7 +77,7 @@ def check_collator(collator: Any, *, has_other_use: bool) -> None:
 
 def check_starts_afresh(loader: Loader) -> None:
     """For a run that resumes no checkpoint, and so begins with the loader's first batch."""
-    anchor = anchor_of(loader)
+    anchor = cursor_of(loader).anchor_position
     if anchor.step:
         raise ArgumentError(
             f"The loader was moved to step {anchor.step}, but a Trainer counts steps itself, and would begin at 0. "

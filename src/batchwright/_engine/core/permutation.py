@@ -29,29 +29,31 @@ def derive_keys(keys: Array | np.uint64, numbers: Array) -> Array:
     return _mix(_mix(numbers.astype(np.uint64) + _ROUND_CONSTANTS[0]) ^ keys)
 
 
-def permute(indices: Array, sizes: Array | int, keys: Array | np.uint64) -> Array:
+def permute(indices: Array, sizes: Array | int, keys: Array | np.uint64, *, inverse: bool = False) -> Array:
     """Map each index below its size to another, one to one. Sizes and keys may differ from index to index."""
     values = indices.astype(np.uint64)
     limits = np.broadcast_to(np.asarray(sizes, np.uint64), values.shape)
     keys = np.broadcast_to(keys, values.shape)
     widths = np.searchsorted(_POWERS_OF_TWO, limits).astype(np.uint64)  # (size - 1).bit_length()
-    values = _feistel(values, widths, keys)
+    values = _feistel(values, widths, keys, inverse)
     # Cycle walking: a value past the size goes through the network again.
     outside = np.flatnonzero(values >= limits)
     while len(outside):
-        values[outside] = walked = _feistel(values[outside], widths[outside], keys[outside])
+        values[outside] = walked = _feistel(values[outside], widths[outside], keys[outside], inverse)
         outside = outside[walked >= limits[outside]]
     return values.astype(np.int64)
 
 
-def _feistel(values: Array, widths: Array, keys: Array) -> Array:
+def _feistel(values: Array, widths: Array, keys: Array, inverse: bool) -> Array:
     low_bits = widths >> 1
     low_mask = (np.uint64(1) << low_bits) - 1
     high_mask = (np.uint64(1) << (widths - low_bits)) - 1
     high, low = values >> low_bits, values & low_mask
     round_keys = keys + _ROUND_CONSTANTS[:, None]
-    for number in range(0, _ROUNDS, 2):
-        high ^= _mix(low ^ round_keys[number]) & high_mask
-        low ^= _mix(high ^ round_keys[number + 1]) & low_mask
+    for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
+        if number % 2:
+            low ^= _mix(high ^ round_keys[number]) & low_mask
+        else:
+            high ^= _mix(low ^ round_keys[number]) & high_mask
     result: Array = (high << low_bits) | low
     return result

@@ -1,4 +1,4 @@
-"""The one thing about a loader that changes: where it stands in its pass."""
+"""The one thing about a loader that changes: where it stands in its pass, and the stream that lies ahead."""
 
 from collections.abc import Generator, Iterable
 from typing import TypeVar
@@ -6,6 +6,7 @@ from typing import TypeVar
 from batchwright._engine.core.errors import warn
 from batchwright._engine.loading.passes import Pass
 from batchwright._engine.loading.state import Position
+from batchwright._engine.order.stream import RowStream
 
 T = TypeVar("T")
 
@@ -13,11 +14,12 @@ T = TypeVar("T")
 class Cursor:
     """Loops over `current` start at batch `anchor`, and the consumer has had the batches before `step`.
 
-    A loader that is moved gets a new cursor, so loops from before the move no longer speak for it.
+    A loader that is moved gets a new cursor, so loops from before the move no longer speak for it. New weights
+    replace only `stream`, and open loops go on with that.
     """
 
-    def __init__(self, current: Pass, anchor: int) -> None:
-        self.current, self.anchor, self.step = current, anchor, anchor
+    def __init__(self, stream: RowStream, current: Pass, anchor: int) -> None:
+        self.stream, self.current, self.anchor, self.step = stream, current, anchor, anchor
         # The epoch's last batch is out. Its numbers still hold while the consumer works on it.
         self._has_ended = current.steps is None and anchor == len(current)
         self._leader: object = None  # The open loop that `step` follows.
@@ -34,6 +36,14 @@ class Cursor:
     def epoch(self) -> int:
         """That of the next loop."""
         return self.current.base.epoch + self._has_ended
+
+    @property
+    def anchor_position(self) -> Position:
+        """Where the next loop begins. Unlike `position`, no peek moves it."""
+        return self.position if self._has_ended else self.current.position(self.anchor)
+
+    def at_epoch(self, epoch: int) -> "Cursor":
+        return Cursor(self.stream, self.current.starting_at(Position(epoch)), 0)
 
     def turn_over(self) -> None:
         """Begin the next epoch, if this one has ended."""

@@ -4,28 +4,29 @@ import copy
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
-from itertools import islice
-from typing import Any, Self, SupportsIndex, TypeVar
+from dataclasses import replace
+from typing import Any, Self, SupportsIndex
 
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief
 from batchwright._engine.core.permutation import make_key
-from batchwright._engine.loading.batches import Batch, BatchBuilder, Counting
+from batchwright._engine.loading.batches import Counting
+from batchwright._engine.loading.coverage import steps_holding, unseen_documents
 from batchwright._engine.loading.cursor import Cursor
-from batchwright._engine.loading.formats import Format, FormatName
-from batchwright._engine.loading.passes import Pass, Steps
-from batchwright._engine.loading.prefetch import prefetched
+from batchwright._engine.loading.delivery import Delivery
+from batchwright._engine.loading.formats import FormatName
+from batchwright._engine.loading.passes import Pass
 from batchwright._engine.loading.ranks import Ranks
 from batchwright._engine.loading.recipe import Recipe
-from batchwright._engine.loading.state import MAX_ROWS, Position, load_state, save_state
-from batchwright._engine.loading.usage import explain_rows, report_usage
+from batchwright._engine.loading.resuming import resume
+from batchwright._engine.loading.state import Position, read_state, save_state
+from batchwright._engine.loading.usage import check_passes, explain_rows, report_usage
 from batchwright._engine.order.mixture import Mixture
-from batchwright._engine.order.shuffle import Shuffle, describe_shuffle
+from batchwright._engine.order.quotas import check_names, check_weights
+from batchwright._engine.order.shuffle import Shuffle
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.dataset import Dataset
-
-T = TypeVar("T")
+from batchwright._engine.store.store import Store
 
 
 class Loader:
@@ -36,7 +37,10 @@ class Loader:
 
     Args:
         data: What `pack`, `pad` or `mix` returned.
-        global_batch_size: Rows in a batch, over all ranks.
+        global_batch_size: Rows in a batch, over all ranks. With `steps` it may be a dict such as `{0: 32, 1000: 64}`,
+            which gives the size from each step on. The sequence of rows stays the same.
+        seed: Decides the shuffle.
+        steps: The number of batches in the whole run. A mixture needs it.
         shuffle: True, False, a `BlockShuffle` or a `WindowedShuffle`.
         drop_last: Leave out an epoch's last batch if it is short. `dropped_rows` counts its rows.
         rank, world_size: Default to those of the torch or JAX job that runs when a batch is asked for, else to
@@ -49,12 +53,21 @@ class Loader:
         with_num_targets: Add `num_targets`, the global batch's count of targets, to each batch.
         global_count: False makes a batch's count of targets this rank's own, which costs the same on any world size.
         shuffle_within_batch: Shuffle the rows of each global batch, so that every rank sees every source of a mixture.
+        with_ids: Add `source_ids`, which number each row's source as in `source_names`, and `document_ids`, one for
+            each token. Both are -1 on filler and padding.
+        objective: A `MaskedLM` or a `SpanCorruption`. By default the data decides the task.
+        max_segments: Give the borders of packed segments a fixed size, for compiled models.
+        local_attention: The model's `config.local_attention`, for a packed `MaskedLM` with `format="transformers"`.
+
+    Example:
+        >>> for batch in Loader(pack(store, 2048), 64, steps=10_000, format="transformers"):
+        ...     model(**batch).loss.backward()
     """
 
     def __init__(
         self,
         data: Dataset | Mixture,
-        global_batch_size: int,
+        global_batch_size: int | Mapping[int, int],
         *,
         seed: int = 0,
         shuffle: Shuffle = True,
@@ -73,11 +86,10 @@ class Loader:
         with_ids: bool = False,
         objective: Any = None,
         max_segments: int | None = None,
+        local_attention: int | None = None,
     ) -> None:
         self.data, self.shuffle, self.drop_last, self.shift, self.format = data, shuffle, drop_last, shift, format
-        self.global_batch_size = size = check_integer("global_batch_size", global_batch_size)
         self.seed = check_integer("seed", seed, minimum=None)
-        self.steps = None if steps is None else check_integer("steps", steps, maximum=MAX_ROWS // size)
         self.prefetch = (0 if device is None else 2) if prefetch is None else check_integer("prefetch", prefetch, 0)
         flags = {"drop_last": drop_last, "with_num_targets": with_num_targets}
         for name, flag in (
@@ -86,9 +98,11 @@ class Loader:
             check_choice(name, flag, (False, True))
         if not isinstance(shuffle, Shuffle):
             raise ArgumentError(f"shuffle is {brief(shuffle)}; use True, False, a BlockShuffle or a WindowedShuffle.")
-        self._cursor = Cursor(Pass(size, self._check_data(), self.steps, drop_last), 0)
-        self._stream = stream = RowStream(data, self.seed, shuffle)
-        self._recipe = Recipe.choose(
+        current = Pass.over(data, global_batch_size, steps, drop_last)
+        stream = RowStream(data, self.seed, shuffle)
+        self.steps = current.steps
+        self._take(Cursor(stream, current, 0))
+        recipe = Recipe.choose(
             stream.sources,
             stream.tracks,
             stream.pad_id,
@@ -100,22 +114,22 @@ class Loader:
             with_ids=with_ids,
             objective=objective,
             max_segments=max_segments,
+            local_attention=local_attention,
         )
         self.first_position = int(first_position)
-        self._ranks = Ranks(rank, world_size)
-        self._slot_key = make_key(self.seed, "within a batch", 1) if shuffle_within_batch else None
+        slot_key = make_key(self.seed, "within a batch", 1) if shuffle_within_batch else None
+        self._delivery = Delivery(recipe, Ranks(rank, world_size), slot_key)
         self._count_scope: Counting = "global" if global_count else "own"
-        self._counting: Counting = self._count_scope if with_num_targets or self._recipe.counts_by_default else "none"
+        self._counting: Counting = self._count_scope if with_num_targets or recipe.counts_by_default else "none"
         if with_num_targets:
-            self._recipe.check_count_has_a_key()
-        if not self._ranks.are_pending:
-            slots = self._slots()
-            if format == "jax":
-                self._format(slots)
+            recipe.check_count_has_a_key()
+        if not self._delivery.ranks.are_pending:
+            self._delivery.check(current.planned, with_devices=format == "jax")
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy stands where this loader does, and moves on its own."""
-        return vars(self) | {"_cursor": copy.copy(self._cursor), "_ranks": copy.copy(self._ranks)}
+        delivery = replace(self._delivery, ranks=copy.copy(self._delivery.ranks))
+        return vars(self) | {"_cursor": copy.copy(self._cursor), "_delivery": delivery}
 
     def __len__(self) -> int:
         """Batches in the whole pass, the same on all ranks."""
@@ -128,21 +142,24 @@ class Loader:
 
     def __getitem__(self, step: SupportsIndex) -> dict[str, Any]:
         """Build batch `step` of the pass, and move nothing."""
-        steps, slots = self._steps(step, 1), self._slots()
-        form = self._format(slots)
-        return form.deliver(form.convert(next(self._builder(slots).batches(steps, self._counting))))
+        return self._delivery.batch(self._cursor, self._number(step), self._counting)
 
     def __repr__(self) -> str:
-        ranks = "" if self._ranks.are_pending else f", rank {self.rank} of {self.world_size}"
+        ranks = "" if self._delivery.ranks.are_pending else f", rank {self.rank} of {self.world_size}"
         return f"<Loader of {len(self):,} batches{ranks}, over {self.data!r}>"
 
     @property
     def rank(self) -> int:
-        return self._ranks.resolve()[0]
+        return self._delivery.ranks.resolve()[0]
 
     @property
     def world_size(self) -> int:
-        return self._ranks.resolve()[1]
+        return self._delivery.ranks.resolve()[1]
+
+    @property
+    def global_batch_size(self) -> int:
+        """That of the next batch."""
+        return self._cursor.current.planned.at(self.step).size
 
     @property
     def step(self) -> int:
@@ -157,7 +174,7 @@ class Loader:
     @property
     def source_names(self) -> list[str]:
         """The sources, sorted, as `source_ids` numbers them. A single dataset has an empty name."""
-        return list(self._stream.names)
+        return list(self._cursor.stream.names)
 
     @property
     def sampler(self) -> Self:
@@ -170,143 +187,136 @@ class Loader:
         return self._cursor.current.dropped_rows
 
     def seek(self, step: int) -> None:
-        """Make `step` the next batch of this pass, for the state and for the next loop."""
+        """Make `step` the next batch of this pass, for the state and for the next loop. Skipped rows are spent."""
         self._cursor.turn_over()
         current = self._cursor.current
         step = check_integer("step", step, 0, len(current))
-        current.position(step)  # It raises for a batch from before a change of size.
-        self._cursor = Cursor(current, step)
+        current.check_can_build(step)
+        self._cursor = Cursor(self._cursor.stream, current, step)
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of another epoch. With `steps` the run is a single pass, and this moves nothing."""
-        epoch = check_integer("epoch", epoch, 0, self._last_epoch)
+        epoch = check_integer("epoch", epoch, 0, self._cursor.current.last_epoch)
         self._cursor.turn_over()
         if self.steps is None and epoch != self.epoch:
-            self._move(Position(epoch))
+            self._cursor = self._cursor.at_epoch(epoch)
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Change a mixture's weights from the next batch on, in an open loop too. All ranks must call it alike.
+
+        The weights hold until the next call, in place of any stages to come. The state keeps their history.
+
+        Args:
+            weights: Shares of rows, by the source's name. A source that is not named, or has the weight 0, rests.
+
+        Example:
+            >>> loader.set_weights({"web": 0.5, "math": 0.5})
+        """
+        if not isinstance(self.data, Mixture):
+            raise ArgumentError("This loader has one dataset, and so no weights; give it a mix of several.")
+        cursor, checked = self._cursor, check_weights(weights)
+        check_names("weights", checked, cursor.stream.names)
+        stream = cursor.stream.on(cursor.stream.course.with_weights(checked, cursor.position.row))
+        check_passes(stream, cursor.current.start_of(len(self)))
+        cursor.stream = stream
 
     def accumulate(self, batches: int) -> Iterator[list[dict[str, Any]]]:
         """Loop over lists of `batches` batches, each of which carries the count of targets of its whole list.
 
         The state moves on list by list. The last list of a pass may be shorter.
         """
-        self._recipe.check_count_has_a_key()
+        self._delivery.recipe.check_count_has_a_key()
         self._cursor.turn_over()
         return self._loop(check_integer("batches", batches), self._count_scope)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer stands, as small JSON. It is the same on all ranks."""
-        return save_state(self._identity(), self._cursor.position, self.global_batch_size)
+        cursor, position = self._cursor, self._cursor.position
+        return save_state(cursor.stream, position, cursor.current.sizes_up_to(position), bool(self.steps))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state: on any world size, with more steps or with another global batch size."""
-        position = load_state(state, self._identity())
-        if self.steps is not None and position.step > self.steps:
-            raise ArgumentError(f"The loader state is at step {position.step}, past steps={self.steps}; raise steps.")
-        last_row, last_epoch = (MAX_ROWS, 0) if self.steps else (self._cursor.current.epoch_rows, self._last_epoch)
-        if not position.step <= position.row <= last_row or position.epoch > last_epoch:
-            raise ArgumentError(f"The loader state is damaged: {asdict(position)} lies outside the data.")
-        self._move(position)
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Go on from a saved state: on any world size, with more steps or with another global batch size.
+
+        Args:
+            state: What `state_dict` returned. One that is refused leaves the loader where it was.
+            allow_changes: Accept a state of another mixture. This loader's sources and weights take over from the
+                saved row, with stages still counted from the run's start. Sources go on by name, and new ones begin
+                at their first row. A known name with other data is refused.
+
+        Example:
+            >>> loader.load_state_dict(checkpoint["loader"], allow_changes=True)
+        """
+        check_choice("allow_changes", allow_changes, (False, True))
+        self._take(resume(read_state(state), self._cursor.stream, self._cursor.current, allow_changes=allow_changes))
 
     def num_targets(self, step: int, count: int = 1) -> int:
         """Targets on all ranks in batch `step`, or in up to `count` batches from it on. At least 1."""
-        counts = self._builder(self._slots()).count_targets(self._steps(step, check_integer("count", count)))
-        return max(sum(sum(by_track.values()) for by_track in counts), 1)
+        first = self._number(step)
+        stop = min(first + check_integer("count", count), len(self))
+        return max(self._delivery.count_targets(self._cursor, first, stop), 1)
 
     def explain(self, step: int) -> list[dict[str, Any]]:
         """Name the file and record of every segment in this rank's rows of batch `step`."""
-        return explain_rows(self._stream, self._steps(step, 1).positions(self._slots(), self._slot_key))
+        return explain_rows(self._cursor.stream, self._delivery.positions(self._cursor.current, self._number(step)))
 
     def report(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """Each source's rows, tokens, shares and passes once `steps` batches of the pass are done; by default all."""
         done = len(self) if steps is None else check_integer("steps", steps, 0, len(self))
         current = self._cursor.current
-        rest = current.batches(done, done)
         dropped_each_epoch = current.starting_at(Position()).dropped_rows
-        return report_usage(self._stream, min(rest.start, rest.end), current.base.epoch, dropped_each_epoch)
+        return report_usage(self._cursor.stream, current.start_of(done), current.base.epoch, dropped_each_epoch)
 
-    @property
-    def _last_epoch(self) -> int:
-        return MAX_ROWS // self._cursor.current.epoch_rows - 1
+    def unseen(self, source: str | None = None) -> Store:
+        """A view of the documents of which a source's current pass has delivered nothing, on any rank.
 
-    def _check_data(self) -> int:
-        """Return the rows in an epoch; a mixture has no epochs of its own."""
-        if isinstance(self.data, Mixture):
-            if self.steps is None:
-                raise ArgumentError("A mixture has no end; give steps, the number of batches in the run.")
-            return 1
-        if not isinstance(self.data, Dataset):
-            raise ArgumentError(f"data is {brief(self.data)}; give pack(store, length), pad(store) or a mix of them.")
-        rows = len(self.data)
-        if rows == 0:
-            raise ArgumentError(f"The data has no rows: {self.data.stats}. Raise the row length, or change overflow.")
-        if self.steps is None and self.drop_last and rows < self.global_batch_size:
-            raise ArgumentError(
-                f"drop_last=True would drop all {rows} rows, since global_batch_size is {self.global_batch_size}; "
-                "lower it, or keep the last batch."
-            )
-        return rows
+        It is the data for a phase at another row length. Documents that were delivered in part are left out, and
+        counted in the view's `stats["partly_delivered_documents"]`. Once a pass is complete the next is current.
 
-    def _identity(self) -> dict[str, Any]:
-        shuffle = describe_shuffle(self.shuffle)
-        return {"data": self.data.fingerprint, "seed": self.seed, "shuffle": shuffle, "has_steps": bool(self.steps)}
+        Args:
+            source: The name of one of a mixture's sources.
 
-    def _move(self, position: Position) -> None:
-        self._cursor = Cursor(self._cursor.current.starting_at(position), position.step)
+        Example:
+            >>> longer = pack(loader.unseen("web"), 8192)
+        """
+        return unseen_documents(self._cursor, source)
 
-    def _steps(self, first: SupportsIndex, count: int) -> Steps:
-        number, length = operator.index(first), len(self)
+    def steps_of(self, document: SupportsIndex, source: str | None = None) -> list[int]:
+        """The steps of the pass, past and planned, whose global batches hold any of a document. None is built.
+
+        Args:
+            document: Its index in the source's store.
+            source: The name of one of a mixture's sources.
+
+        Example:
+            >>> loader.steps_of(store.find("the quick brown fox")[0].document)
+        """
+        return steps_holding(self._cursor, operator.index(document), source)
+
+    def _take(self, cursor: Cursor) -> None:
+        check_passes(cursor.stream, cursor.current.start_of(len(cursor.current)))
+        self._cursor = cursor
+
+    def _number(self, step: SupportsIndex) -> int:
+        number, length = operator.index(step), len(self)
         if not -length <= number < length:
             raise BatchIndexError(f"There is no batch {number}: the pass has {length:,}, numbered from 0.")
-        return self._cursor.current.batches(number % length, min(number % length + count, length))
-
-    def _slots(self) -> range:
-        """This rank's rows of a global batch."""
-        (rank, world_size), size = self._ranks.resolve(), self.global_batch_size
-        if size % world_size:
-            raise ArgumentError(f"global_batch_size is {size}; use a multiple of the world size, {world_size}.")
-        return range(rank * size // world_size, (rank + 1) * size // world_size)
-
-    def _format(self, slots: range) -> Format:
-        return self._recipe.format_for(slots, self.global_batch_size)
-
-    def _builder(self, slots: range) -> BatchBuilder:
-        self._ranks.warn_of_unjoined_tasks()
-        size = self.global_batch_size
-        return self._recipe.builder(self._stream, slots, self._slot_key, size // len(slots), len(self) * size)
+        return number % length
 
     def _loop(self, together: int | None, counting: Counting) -> Iterator[Any]:
-        """Batches or, with `together`, lists of so many."""
         # The anchor is read with the first batch, since Lightning sets the epoch after it has made an iterator.
-        cursor, slots = self._cursor, self._slots()
+        cursor = self._cursor
         cursor.turn_over()
-        form, steps = self._format(slots), cursor.current.batches(cursor.anchor, len(self))
-        # The thread must not refer to the loader, or an abandoned iterator that the loader's owner holds would live on.
-        built = self._builder(slots).batches(steps, counting)
-        converted = (form.convert(batch) for batch in (_with_joint_counts(built, together) if together else built))
-        with closing(prefetched(converted, self.prefetch) if self.prefetch else converted) as ready:
-            delivered = map(form.deliver, ready)
-            yield from cursor.follow(_in_lists(delivered, together) if together else delivered, together or 1)
+        with closing(self._delivery.loop(cursor, together, counting, self.prefetch)) as items:
+            yield from cursor.follow(items, together or 1)
 
 
-def _in_lists(items: Iterator[T], count: int) -> Iterator[list[T]]:
-    return iter(lambda: list(islice(items, count)), [])
-
-
-def _with_joint_counts(batches: Iterator[Batch], together: int) -> Iterator[Batch]:
-    for joined in _in_lists(batches, together):
-        totals = {track: sum(batch.targets[track] for batch in joined) for track in joined[0].targets}
-        yield from (replace(batch, targets=totals) for batch in joined)
-
-
-def anchor_of(loader: Loader) -> Position:
-    """Where the next loop begins. Unlike `step`, no peek moves it."""
-    cursor = loader._cursor
-    return cursor.current.position(cursor.anchor) if cursor.epoch == cursor.current.base.epoch else cursor.position
+def cursor_of(loader: Loader) -> Cursor:
+    """What the engine works with."""
+    return loader._cursor
 
 
 def without_counts(loader: Loader) -> Loader:
     """A copy at the start of the run, for a consumer that counts targets itself."""
     copied = copy.copy(loader)
-    copied._counting = "none"
-    copied._move(Position())
+    copied._counting, copied._cursor = "none", loader._cursor.at_epoch(0)
     return copied

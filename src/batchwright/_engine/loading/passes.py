@@ -1,14 +1,21 @@
 """A pass: which positions of the stream make batch n. It is pure arithmetic, and remembers nothing."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.permutation import derive_keys, permute
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loading.state import MAX_ROWS, Position
+from batchwright._engine.loading.sizes import BatchSizes, Stretch
+from batchwright._engine.loading.state import Position
+from batchwright._engine.order.mixture import Mixture
+from batchwright._engine.order.stages import MAX_ROWS
 from batchwright._engine.order.stream import FILLER
+from batchwright._engine.rows.dataset import Dataset
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,44 +45,97 @@ class Steps:
 class Pass:
     """One epoch of `epoch_rows` rows or, with `steps`, the whole run.
 
-    Its batches have `size` rows from `base` on. Those before may have had another size.
+    Its batches have the `planned` sizes from `base` on. Those before had the `earlier` sizes, as far as is known.
     """
 
-    size: int
+    planned: BatchSizes
     epoch_rows: int
     steps: int | None
     drop_last: bool
     base: Position = Position()  # noqa: RUF009
+    earlier: Sequence[Stretch] = ()
+
+    @classmethod
+    def over(cls, data: Dataset | Mixture, size: int | Mapping[int, int], steps: int | None, drop_last: bool) -> "Pass":
+        """The first pass of a loader with these arguments."""
+        steps = None if steps is None else check_integer("steps", steps)
+        planned = BatchSizes.parse(size, steps)
+        largest = max(stretch.size for stretch in planned.stretches)
+        check_integer("steps", steps or 1, maximum=MAX_ROWS // largest)
+        if isinstance(data, Mixture):
+            if steps is None:
+                raise ArgumentError("A mixture has no end; give steps, the number of batches in the run.")
+            return cls(planned, 1, steps, drop_last)
+        if not isinstance(data, Dataset):
+            raise ArgumentError(f"data is {brief(data)}; give pack(store, length), pad(store) or a mix of them.")
+        if len(data) == 0:
+            raise ArgumentError(f"The data has no rows: {data.stats}. Raise the row length, or change overflow.")
+        if steps is None and drop_last and len(data) < largest:
+            raise ArgumentError(
+                f"drop_last=True would drop all {len(data)} rows, since global_batch_size is {largest}; "
+                "lower it, or keep the last batch."
+            )
+        return cls(planned, len(data), steps, drop_last)
 
     def __len__(self) -> int:
         if self.steps is not None:
             return self.steps
-        whole, rest = divmod(self.epoch_rows - self.base.row, self.size)
+        whole, rest = divmod(self.epoch_rows - self.base.row, self.planned.at(0).size)
         return self.base.step + whole + (rest > 0 and not self.drop_last)
+
+    @cached_property
+    def sizes(self) -> BatchSizes:
+        """Those that the batches really have."""
+        return self.planned.resumed(self.base.step, self.base.row, self.earlier)
 
     @property
     def dropped_rows(self) -> int:
-        return (self.epoch_rows - self.base.row) % self.size if self.drop_last and self.steps is None else 0
+        drops = self.drop_last and self.steps is None
+        return (self.epoch_rows - self.base.row) % self.planned.at(0).size if drops else 0
 
-    def starting_at(self, base: Position) -> "Pass":
-        return replace(self, base=base)
+    @property
+    def last_epoch(self) -> int:
+        return MAX_ROWS // self.epoch_rows - 1
+
+    def starting_at(self, base: Position, earlier: Sequence[Stretch] = ()) -> "Pass":
+        return replace(self, base=base, earlier=earlier)
 
     def position(self, step: int) -> Position:
         """Where batch `step` begins. The end of an epoch is the start of the next."""
         if self.steps is None and step == len(self):
             return Position(self.base.epoch + 1)
-        return Position(self.base.epoch, step, self._rows_before(step))
+        return Position(self.base.epoch, step, self.sizes.rows_before(step))
 
-    def batches(self, first: int, stop: int) -> Steps:
-        epoch_start = self.base.epoch * self.epoch_rows
-        end = 2 * MAX_ROWS - 1 if self.steps else epoch_start + self.epoch_rows
-        return Steps(epoch_start + self._rows_before(first), stop - first, self.size, end)
+    def sizes_up_to(self, position: Position) -> Sequence[Stretch]:
+        """Those of the pass that `position` lies in, up to that of its next batch."""
+        return (self.sizes if position.epoch == self.base.epoch else self.planned).up_to(position.step)
 
-    def _rows_before(self, step: int) -> int:
-        base = self.base
-        if step < base.step and base.row != base.step * self.size:
+    def start_of(self, step: int) -> int:
+        """The position in the stream at which batch `step` begins, or the pass ends."""
+        return min(self._start + self.sizes.rows_before(step), self._end)
+
+    def batches(self, first: int, stop: int) -> Iterator[Steps]:
+        """In stretches of one size."""
+        self.check_can_build(first)
+        for step, count, size in self.sizes.between(first, stop):
+            yield Steps(self.start_of(step), count, size, self._end)
+
+    def steps_at(self, positions: Array) -> Array:
+        return self.sizes.steps_at(positions - self._start)
+
+    def check_can_build(self, step: int) -> None:
+        base, planned = self.base, self.planned
+        rows_to_base = planned.rows_before(base.step) - planned.rows_before(step)
+        if step < base.step and self.sizes.rows_before(step) + rows_to_base != base.row:
             raise ArgumentError(
                 f"Batch {step} came before the run changed its global batch size, by step {base.step}; "
                 "ask a loader with the earlier size for it."
             )
-        return base.row + (step - base.step) * self.size
+
+    @property
+    def _start(self) -> int:
+        return self.base.epoch * self.epoch_rows
+
+    @property
+    def _end(self) -> int:
+        return 2 * MAX_ROWS - 1 if self.steps else self._start + self.epoch_rows

@@ -1,71 +1,131 @@
 """A loader's saved state. `docs/store-format.md` describes it; every later release must load it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
 
 from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.loading.sizes import Stretch
+from batchwright._engine.order.course import Course, Source
+from batchwright._engine.order.history import read_history
+from batchwright._engine.order.shuffle import describe_shuffle
+from batchwright._engine.order.stages import MAX_ROWS
+from batchwright._engine.order.stream import RowStream
 
 VERSION = 2
-MAX_ROWS = 2**62
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS)]
-_FIXES = {
-    "data": "The documents, their pack or pad settings, or the mixture's names or weights differ; restore them",
-    "seed": "Use the saved seed",
-    "shuffle": "Use the saved shuffle",
-    "has_steps": "Give steps to both loaders, or to neither",
-}
+_Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
 
 
 @dataclass(frozen=True, slots=True)
 class Position:
     """`step` batches and `row` rows of the pass lie behind. With `steps`, the pass is the run and `epoch` is 0."""
 
-    epoch: _Count = 0
-    step: _Count = 0
-    row: _Count = 0
+    epoch: int = 0
+    step: int = 0
+    row: int = 0
 
 
-def save_state(identity: Mapping[str, Any], position: Position, global_batch_size: int) -> dict[str, Any]:
-    place = {**asdict(position), "row_offset": position.row - position.step * global_batch_size}
-    return {"version": VERSION, **identity, "global_batch_size": global_batch_size, **place}
+class State(msgspec.Struct, frozen=True):
+    """Its keys are the same for all data, because `torch.distributed.checkpoint` loads into a fresh loader's state.
+
+    `sources` is empty if it came from version 1, which does not name them.
+    """
+
+    data: str
+    seed: int
+    shuffle: bool | dict[str, Any]
+    has_steps: bool
+    global_batch_size: _Size
+    epoch: _Count
+    step: _Count
+    row: _Count
+    sizes: list[tuple[_Count, _Count, _Size]]
+    sources: list[tuple[str, str, str]]
+    history: list[str]
+    planned_from: _Count | None
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.step, self.row)
+
+    def earlier_sizes(self) -> list[Stretch]:
+        """Those that led to this step and row."""
+        stretches = [Stretch(*stretch) for stretch in self.sizes]
+        if not all(one.step < two.step and one.rows_before(two.step) == two.row for one, two in pairwise(stretches)):
+            raise damaged(f"its sizes, {brief(self.sizes)}, do not follow each other")
+        if stretches and stretches[0].step > stretches[0].row:
+            raise damaged(f"its sizes, {brief(self.sizes)}, have more steps than rows")
+        if stretches and stretches[-1].step <= self.step and stretches[-1].rows_before(self.step) == self.row:
+            return stretches
+        if self.row == self.step * self.global_batch_size:
+            return [Stretch(0, 0, self.global_batch_size)]
+        raise ArgumentError(
+            f"The loader state's step, {self.step}, does not belong to its row, {self.row}. "
+            "Load the state as it was saved, and move with loader.seek(step)."
+        )
+
+    def course(self) -> Course:
+        sources = [Source(*source) for source in self.sources]
+        if len({source.name for source in sources}) < len(sources):
+            raise damaged("it has two sources of one name")
+        try:
+            return Course(sources, read_history(self.history, len(sources)), self.planned_from)
+        except ValueError as error:
+            raise damaged(error) from None
 
 
-def load_state(state: object, identity: Mapping[str, Any]) -> Position:
+def save_state(stream: RowStream, position: Position, sizes: Sequence[Stretch], has_steps: bool) -> dict[str, Any]:
+    """`sizes` end with that of the next batch."""
+    course = stream.course
+    fingerprints = {name: rows.fingerprint for name, rows in zip(stream.names, stream.sources, strict=True)}
+    # Stages that are still to come belong to the data. Changes do not, even if `seek` has gone back before them.
+    known_rows = MAX_ROWS + 1 if course.planned_from is None else max(position.row, course.planned_from, 1)
+    return {
+        "version": VERSION,
+        "data": stream.data.fingerprint,
+        "seed": stream.seed,
+        "shuffle": describe_shuffle(stream.shuffle),
+        "has_steps": has_steps,
+        "global_batch_size": sizes[-1].size,
+        **asdict(position),
+        "sizes": [list(stretch) for stretch in sizes],
+        "sources": [[name, first, fingerprints.get(name, saved)] for name, first, saved in course.sources],
+        "history": [leg.line for leg in course.schedule.legs_before(known_rows)],
+        "planned_from": course.planned_from,
+    }
+
+
+def read_state(state: object) -> State:
     if not isinstance(state, Mapping):
         raise ArgumentError(f"The loader state is {brief(state)}; give what state_dict returned.")
-    for field in ("version", *identity, "epoch", "step", "row"):
-        if field not in state:
-            raise ArgumentError(f"The loader state has no {field!r}; give what state_dict returned.")
+    if "version" not in state:
+        raise ArgumentError("The loader state has no 'version'; give what state_dict returned.")
     if state["version"] not in (1, VERSION):
         raise ArgumentError(
             f"The loader state has version {brief(state['version'])}, and this release reads up to {VERSION}. "
             "Upgrade Batchwright."
         )
-    for field, value in identity.items():
-        if state[field] != value:
-            raise ArgumentError(
-                f"The loader state does not fit: its {field} is {brief(state[field])}, and this loader's is "
-                f"{brief(value)}. {_FIXES[field]}, or start afresh without the state."
-            )
+    fields = _from_version_1(state) if state["version"] == 1 else dict(state)
+    if missing := [field for field in State.__struct_fields__ if field not in fields]:
+        raise ArgumentError(f"The loader state has no {missing[0]!r}; give what state_dict returned.")
     try:
-        position = msgspec.convert({field: state[field] for field in ("epoch", "step", "row")}, Position)
+        return msgspec.convert(fields, State)
     except msgspec.ValidationError as error:
-        raise ArgumentError(f"The loader state is damaged ({error}); give what state_dict returned.") from None
-    if not _can_be_real(position, state):
-        raise ArgumentError(
-            f"The loader state's step, {position.step}, does not belong to its row, {position.row}. "
-            "Load the state as it was saved, and move with loader.seek(step)."
-        )
-    return position
+        raise damaged(error) from None
 
 
-def _can_be_real(position: Position, state: Mapping[str, Any]) -> bool:
-    """`row_offset` is what earlier batch sizes added to the row. Version 1 does not say, so nearly any row may be."""
-    if position.step == 0 or state["version"] == 1:
-        return position.step > 0 or position.row == 0
-    size = state.get("global_batch_size")
-    return isinstance(size, int) and position.row - position.step * size in (0, state.get("row_offset"))
+def damaged(reason: object) -> ArgumentError:
+    return ArgumentError(f"The loader state is damaged ({reason}); give what state_dict returned.")
+
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Its run had one set of weights. It does not say which batch sizes led to its row, so nearly any row may be."""
+    size, step, row = state.get("global_batch_size", 1), state.get("step"), state.get("row")
+    has_changed = isinstance(size, int) and isinstance(step, int) and step > 0 and row != step * size
+    sizes = [(step, row, size)] if has_changed else []
+    return {**state, "global_batch_size": size, "sizes": sizes, "sources": [], "history": [], "planned_from": 0}

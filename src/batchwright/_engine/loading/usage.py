@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.order.stream import RowStream
 
 _EXACT_ROWS = 2**22
@@ -27,7 +29,7 @@ def explain_rows(stream: RowStream, positions: Array) -> list[dict[str, Any]]:
 def report_usage(stream: RowStream, positions: int, ended_epochs: int, dropped_rows: int) -> dict[str, dict[str, Any]]:
     """What the first `positions` take from each source, less the last `dropped_rows` of each of `ended_epochs`."""
     report: dict[str, dict[str, Any]] = {}
-    for source, taken in enumerate(stream.schedule.counts(positions)):
+    for source, taken in enumerate(stream.counts(positions)):
         size, epoch_tokens = len(stream.sources[source]), stream.sources[source].stats["tokens"]
         epochs, rest = divmod(taken, size)
         dropped = ended_epochs * dropped_rows
@@ -44,6 +46,22 @@ def report_usage(stream: RowStream, positions: int, ended_epochs: int, dropped_r
         entry["row_share"] = entry["rows"] / max(all_rows, 1)
         entry["token_share"] = entry["tokens"] / max(all_tokens, 1)
     return report
+
+
+def check_passes(stream: RowStream, positions: int) -> None:
+    """Refuse a run of so many rows if it would go through a source more often than its mixture allows."""
+    if not isinstance(stream.data, Mixture) or not (limits := stream.data.max_passes):
+        return
+    excesses = [
+        f"{taken:,} rows of {name!r}, which has {len(rows):,}: {taken / len(rows):,.2f} passes, where max_passes is "
+        f"{limits[name]:g}"
+        for name, rows, taken in zip(stream.names, stream.sources, stream.counts(positions), strict=True)
+        if name in limits and taken / len(rows) > limits[name]
+    ]
+    if excesses:
+        raise ArgumentError(
+            f"The run would take {'; and '.join(excesses)}. Lower the weight or steps, or raise max_passes."
+        )
 
 
 def _count_tokens(stream: RowStream, source: int, taken: Array) -> int:

@@ -52,12 +52,25 @@ def rows_at(positions: Array, sizes: Array, keys: Array, shuffle: Shuffle) -> Ar
     epochs, indices = np.divmod(positions, sizes)
     if shuffle is False:
         return indices
-    epoch_keys = derive_keys(keys, epochs)
+    keys = derive_keys(keys, epochs)
     if shuffle is True:
-        return permute(indices, sizes, epoch_keys)
-    if isinstance(shuffle, WindowedShuffle):
-        return _windowed(indices, sizes, epoch_keys, shuffle)
-    return _in_blocks(indices, sizes, epoch_keys, shuffle)
+        return permute(indices, sizes, keys)
+    rows = _move_blocks(_within_windows(indices, sizes, keys, shuffle), sizes, keys, shuffle.block_rows)
+    return (rows + _turns(sizes, keys, shuffle)) % sizes if isinstance(shuffle, BlockShuffle) else rows
+
+
+def positions_of(rows: Array, epochs: Array, sizes: Array, keys: Array, shuffle: Shuffle) -> Array:
+    """The inverse of `rows_at`: where each row comes in its one of `epochs`."""
+    keys = derive_keys(keys, epochs)
+    if isinstance(shuffle, bool):
+        indices = permute(rows, sizes, keys, inverse=True) if shuffle else rows
+    else:
+        if isinstance(shuffle, BlockShuffle):
+            rows = (rows - _turns(sizes, keys, shuffle)) % sizes
+        places = _move_blocks(rows, sizes, keys, shuffle.block_rows, inverse=True)
+        indices = _within_windows(places, sizes, keys, shuffle, inverse=True)
+    positions: Array = epochs * sizes + indices
+    return positions
 
 
 def _check_sizes(shuffle: WindowedShuffle | BlockShuffle) -> None:
@@ -65,33 +78,39 @@ def _check_sizes(shuffle: WindowedShuffle | BlockShuffle) -> None:
         object.__setattr__(shuffle, name, check_integer(name, getattr(shuffle, name), maximum=_LIMIT))
 
 
-def _windowed(indices: Array, sizes: Array, keys: Array, shuffle: WindowedShuffle) -> Array:
-    window_rows = shuffle.block_rows * shuffle.window_blocks
-    windows, within = np.divmod(indices, window_rows)
-    window_starts = windows * window_rows
-    window_sizes = np.minimum(window_rows, sizes - window_starts)
-    places = window_starts + permute(within, window_sizes, derive_keys(keys, windows))
-    return _move_blocks(places, sizes, keys, shuffle.block_rows)
+def _within_windows(
+    indices: Array, sizes: Array, keys: Array, shuffle: WindowedShuffle | BlockShuffle, *, inverse: bool = False
+) -> Array:
+    if isinstance(shuffle, WindowedShuffle):
+        window_rows = shuffle.block_rows * shuffle.window_blocks
+        windows = indices // window_rows
+        starts = windows * window_rows
+        window_sizes = np.minimum(window_rows, sizes - starts)
+    else:
+        # The first `larger` windows have one row more than the others.
+        smaller_size, larger = np.divmod(sizes, _window_counts(sizes, shuffle))
+        windows = np.maximum(indices // (smaller_size + 1), (indices - larger) // smaller_size)
+        starts = windows * smaller_size + np.minimum(windows, larger)
+        window_sizes = smaller_size + (windows < larger)
+    places: Array = starts + permute(indices - starts, window_sizes, derive_keys(keys, windows), inverse=inverse)
+    return places
 
 
-def _in_blocks(indices: Array, sizes: Array, keys: Array, shuffle: BlockShuffle) -> Array:
-    window_counts = -(-sizes // (shuffle.block_rows * shuffle.window_blocks))
-    # The first `larger` windows have one row more than the others.
-    smaller_size, larger = np.divmod(sizes, window_counts)
-    windows = np.maximum(indices // (smaller_size + 1), (indices - larger) // smaller_size)
-    window_starts = windows * smaller_size + np.minimum(windows, larger)
-    within = permute(indices - window_starts, smaller_size + (windows < larger), derive_keys(keys, windows))
-    # The short block always lies in the last window. A turn of all rows gives it other ones in each epoch.
-    turns = (derive_keys(keys, window_counts) % sizes.astype(np.uint64)).astype(np.int64)
-    rows: Array = (_move_blocks(window_starts + within, sizes, keys, shuffle.block_rows) + turns) % sizes
-    return rows
+def _window_counts(sizes: Array, shuffle: BlockShuffle) -> Array:
+    return -(-sizes // (shuffle.block_rows * shuffle.window_blocks))
 
 
-def _move_blocks(places: Array, sizes: Array, keys: Array, block_rows: int) -> Array:
+def _turns(sizes: Array, keys: Array, shuffle: BlockShuffle) -> Array:
+    """The short block always lies in the last window. A turn of all rows gives it other ones in each epoch."""
+    turns: Array = derive_keys(keys, _window_counts(sizes, shuffle)) % sizes.astype(np.uint64)
+    return turns.astype(np.int64)
+
+
+def _move_blocks(places: Array, sizes: Array, keys: Array, block_rows: int, *, inverse: bool = False) -> Array:
     slots, offsets = np.divmod(places, block_rows)
     # A short last block keeps its slot, so that all other slots are equally long.
     whole_blocks = sizes // block_rows
     moved = slots < whole_blocks
-    slots[moved] = permute(slots[moved], whole_blocks[moved], keys[moved])
+    slots[moved] = permute(slots[moved], whole_blocks[moved], keys[moved], inverse=inverse)
     rows: Array = slots * block_rows + offsets
     return rows

@@ -1,5 +1,6 @@
 """The endless sequence of rows that data, seed and shuffle define. Batch size and ranks only slice it."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from batchwright._engine.core.contents import Track
 from batchwright._engine.core.documents import Pieces
+from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.permutation import make_key
 from batchwright._engine.core.ragged import Array, group_indices, offsets_of, ranges
 from batchwright._engine.core.rows import RowPieces
-from batchwright._engine.order.mixture import Mixture
-from batchwright._engine.order.schedule import Schedule
-from batchwright._engine.order.shuffle import Shuffle, rows_at
+from batchwright._engine.order.course import Course
+from batchwright._engine.order.mixture import Mixture, datasets_of
+from batchwright._engine.order.shuffle import Shuffle, positions_of, rows_at
 from batchwright._engine.rows.dataset import Dataset, rows_of
 from batchwright._engine.rows.grouping import by_length
 
@@ -33,29 +35,54 @@ class Draw:
 
 
 class RowStream:
-    """A single dataset is a source with the name ""."""
+    """A single dataset is a source with an empty name. Sources are numbered as in `names`."""
 
     def __init__(self, data: Dataset | Mixture, seed: int, shuffle: Shuffle) -> None:
-        named = data.datasets if isinstance(data, Mixture) else {"": data}
+        self.data, self.seed, self.shuffle = data, seed, shuffle
+        named = datasets_of(data)
         self.names, self.sources = list(named), [rows_of(dataset) for dataset in named.values()]
-        self.shuffle = shuffle
-        self.schedule = Schedule(list(data.quotas.values()) if isinstance(data, Mixture) else [1])
         self._sizes = np.array([len(rows) for rows in self.sources], np.int64)
-        self.keys = np.array([make_key(seed, name) for name in self.names], np.uint64)
+        self._follow(Course.of(data))
         self.shape = self.sources[0].shape
         # A store that knows its tokenizer knows the pad id best.
         self.pad_id = min((rows.documents for rows in self.sources), key=lambda own: own.tokenizer is None).pad_id
         self.tracks = self._joined_tracks()
 
+    def on(self, course: Course) -> "RowStream":
+        """The same sources, in a run that takes another course."""
+        stream = copy.copy(self)
+        stream._follow(course)
+        return stream
+
     def draw(self, positions: Array) -> list[Draw]:
         real = np.flatnonzero(positions != FILLER)
-        sources, taken = self.schedule.locate(positions[real])
+        numbers, taken = self.course.schedule.locate(positions[real])
+        sources = self._own_numbers[numbers]
+        if (sources < 0).any():
+            raise ArgumentError(
+                f"This batch holds rows of {self.course.sources[numbers[sources.argmin()]].name!r}, a source that "
+                "has since left the run; ask a loader whose mixture has it."
+            )
         rows, epochs = self.rows_at(sources, taken), taken // self._sizes[sources]
         return [Draw(source, real[own], rows[own], epochs[own]) for source, own in group_indices(sources)]
 
     def counts(self, positions: int) -> list[int]:
         """How many of the first `positions` each source fills."""
-        return self.schedule.counts(positions)
+        counts = self.course.schedule.counts(positions)
+        return [counts[number] for number in self._course_numbers]
+
+    def positions_of(self, source: int, rows: Array, start: int, end: int) -> Array:
+        """The positions from `start` up to `end` that hold any of these rows of `source`, in no order."""
+        first, stop, size = self.counts(start)[source], self.counts(end)[source], len(self.sources[source])
+        epochs = np.arange(first // size, -(-stop // size))
+        rows, epochs = np.tile(rows, len(epochs)), epochs.repeat(len(rows))
+        sources = np.full_like(rows, source)
+        taken = positions_of(rows, epochs, self._sizes[sources], self.keys[sources], self.shuffle)
+        if self.shape.group_rows and len(taken):
+            taken = by_length(self.sources[source], taken, partial(self._shuffled, source), inverse=True)
+        return self.course.schedule.positions_of(
+            self._course_numbers[source], taken[(first <= taken) & (taken < stop)], end
+        )
 
     def rows_at(self, sources: Array, taken: Array) -> Array:
         """The row that each of `sources` gives once `taken` of its rows have been."""
@@ -93,6 +120,13 @@ class RowStream:
             joined([own.pieces.lengths for own in found]),
         )
         return RowPieces(counts, pieces, joined([own.continued for own in found], bool)), sources.repeat(counts)
+
+    def _follow(self, course: Course) -> None:
+        self.course, self._course_numbers = course, course.numbers(self.names)
+        self._own_numbers = np.full(len(course.sources), -1)
+        self._own_numbers[self._course_numbers] = np.arange(len(self.names))
+        keys = [make_key(self.seed, course.sources[number].first_name) for number in self._course_numbers]
+        self.keys = np.array(keys, np.uint64)
 
     def _joined_tracks(self) -> list[Track]:
         """With every column that some source has."""

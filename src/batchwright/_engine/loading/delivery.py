@@ -1,0 +1,108 @@
+"""Turning steps into this rank's batches: one at a time, or in a loop."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.loading.batches import Batch, BatchBuilder, Counting
+from batchwright._engine.loading.cursor import Cursor
+from batchwright._engine.loading.formats import Format
+from batchwright._engine.loading.passes import Pass, Steps
+from batchwright._engine.loading.prefetch import prefetched
+from batchwright._engine.loading.ranks import Ranks
+from batchwright._engine.loading.recipe import Recipe
+from batchwright._engine.loading.sizes import BatchSizes
+from batchwright._engine.order.stream import RowStream
+
+T = TypeVar("T")
+Built = tuple[Format, Batch]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """`slot_key` shuffles the rows of each global batch. Nothing here refers to the loader.
+
+    A prefetch thread that did would keep alive an abandoned iterator that the loader's owner holds.
+    """
+
+    recipe: Recipe
+    ranks: Ranks
+    slot_key: np.uint64 | None
+
+    def check(self, sizes: BatchSizes, *, with_devices: bool) -> None:
+        for stretch in sizes.stretches:
+            slots = self._slots(stretch.size, f" from step {stretch.step:,} on" if stretch.step else "")
+            if with_devices:
+                self.recipe.format_for(slots, stretch.size)
+
+    def batch(self, cursor: Cursor, step: int, counting: Counting) -> dict[str, Any]:
+        form, batch = next(self._built(cursor.stream, cursor.current, step, step + 1, counting))
+        return form.deliver(form.convert(batch))
+
+    def positions(self, current: Pass, step: int) -> Array:
+        """Those of this rank's rows."""
+        [steps] = current.batches(step, step + 1)
+        return steps.positions(self._slots(steps.size), self.slot_key)
+
+    def count_targets(self, cursor: Cursor, first: int, stop: int) -> int:
+        total = 0
+        for steps in cursor.current.batches(first, stop):
+            counts = self._builder(cursor.stream, cursor.current, steps).count_targets(steps)
+            total += sum(sum(by_track.values()) for by_track in counts)
+        return total
+
+    def loop(
+        self, cursor: Cursor, together: int | None, counting: Counting, prefetch: int
+    ) -> Generator[Any, None, None]:
+        """From the anchor on: batches or, with `together`, lists of so many."""
+        current, step = cursor.current, cursor.anchor
+        self.check(current.planned, with_devices=False)
+        while step < len(current):
+            stream = cursor.stream
+            built = self._built(stream, current, step, len(current), counting)
+            counted = _with_joint_counts(built, together) if together else built
+            converted = ((form, form.convert(batch)) for form, batch in counted)
+            with closing(prefetched(converted, prefetch) if prefetch else converted) as ready:
+                delivered = (form.deliver(batch) for form, batch in ready)
+                for item in _in_lists(delivered, together) if together else delivered:
+                    yield item
+                    step += together or 1
+                    if cursor.stream is not stream:
+                        break  # The weights have changed, so what was built ahead is void.
+
+    def _built(self, stream: RowStream, current: Pass, first: int, stop: int, counting: Counting) -> Iterator[Built]:
+        """Ranks and devices are looked up now, on the caller's thread. The batches are built as they are asked for."""
+        stretches = [
+            (self.recipe.format_for(self._slots(steps.size), steps.size), self._builder(stream, current, steps), steps)
+            for steps in current.batches(first, stop)
+        ]
+        return ((form, batch) for form, builder, steps in stretches for batch in builder.batches(steps, counting))
+
+    def _builder(self, stream: RowStream, current: Pass, steps: Steps) -> BatchBuilder:
+        slots = self._slots(steps.size)
+        self.ranks.warn_of_unjoined_tasks()
+        planned_rows = current.sizes.rows_before(len(current))
+        return self.recipe.builder(stream, slots, self.slot_key, steps.size // len(slots), planned_rows)
+
+    def _slots(self, size: int, when: str = "") -> range:
+        """This rank's rows of a global batch."""
+        rank, world_size = self.ranks.resolve()
+        if size % world_size:
+            raise ArgumentError(f"global_batch_size is {size}{when}; use a multiple of the world size, {world_size}.")
+        return range(rank * size // world_size, (rank + 1) * size // world_size)
+
+
+def _in_lists(items: Iterator[T], count: int) -> Iterator[list[T]]:
+    return iter(lambda: list(islice(items, count)), [])
+
+
+def _with_joint_counts(built: Iterator[Built], together: int) -> Iterator[Built]:
+    for joined in _in_lists(built, together):
+        totals = {track: sum(batch.targets[track] for _, batch in joined) for track in joined[0][1].targets}
+        yield from ((form, replace(batch, targets=totals)) for form, batch in joined)
