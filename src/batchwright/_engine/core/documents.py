@@ -9,7 +9,9 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from batchwright._engine.core.contents import Contents
+from batchwright._engine.core.derived import PlanFolder
 from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.core.traffic import Traffic
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 # Documents by number. A range lets a store read them in one go.
@@ -103,5 +105,8 @@ class Documents(Protocol):
 
     def origin(self, document: int) -> Origin: ...
 
-    def plan_folders(self) -> Sequence[Path]:
+    def plan_folders(self) -> Sequence[PlanFolder]:
         """Where what is derived from these documents may be saved, best first. Without any, it stays in memory."""
+
+    def traffic(self) -> Sequence[Traffic]:
+        """The counts of each streamed store that these documents lie in. If there is any, a loader reads ahead."""

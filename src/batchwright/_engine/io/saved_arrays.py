@@ -11,6 +11,7 @@ from typing import IO
 import msgspec
 import numpy as np
 
+from batchwright._engine.core.derived import FarArray, PlanFolder
 from batchwright._engine.core.errors import StoreError, warn
 from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array
@@ -21,8 +22,8 @@ from batchwright._engine.io.store_names import FileEntry, Name
 
 Maker = Callable[[], Iterable[Mapping[str, Array]]]
 
-_INDEX = "index.json"
-_SUMS = ".sums"
+INDEX = "index.json"
+SUMS_SUFFIX = ".sums"
 _BLOCK_VALUES = BLOCK_BYTES // 8
 
 
@@ -31,25 +32,38 @@ class SavedArrays:
 
     Where none has them, one process makes them, in the first folder that can be written, and the others wait for it.
     Where none can be written they stay in memory. Arrays that prove damaged are made again.
+    A folder at a URL is tried before all others, and is only read.
     """
 
-    def __init__(self, folders: Sequence[Path], names: Collection[str], make: Maker) -> None:
-        self._folders, self._names, self._make = folders, names, make
-        self._arrays = self._find_or_make(thorough=False)
+    def __init__(self, folders: Sequence[PlanFolder], names: Collection[str], make: Maker) -> None:
+        self._folders = [folder for folder in folders if isinstance(folder, Path)]
+        self._names, self._make = names, make
+        self._far: Mapping[str, FarArray] = {}
+        for folder in folders:
+            if not isinstance(folder, Path) and (far := folder.arrays(names)):
+                self._far = far
+                break
+        self._arrays = {} if self._far else self._find_or_make(thorough=False)
 
     def take(self, name: str, indices: Array) -> Array:
+        if self._far:
+            return self._far[name].take(indices)
         if not self._arrays[name].is_sound_at(indices):
             self._replace_damaged()
         taken: Array = self._arrays[name].values[indices]
         return taken
 
     def whole(self, name: str) -> Array:
+        if self._far:
+            return self._far[name].whole()
         if not self._arrays[name].is_sound():
             self._replace_damaged()
         return self._arrays[name].values
 
     def last_at_most(self, name: str, bounds: Array) -> Array:
         """In an ascending array, the index of the last value that is at most each bound."""
+        if self._far:
+            return self._far[name].last_at_most(bounds)
         array = self._arrays[name]
         above = array.values.searchsorted(bounds, side="right")
         # A search that damage misled ends beside a damaged value.
@@ -131,8 +145,8 @@ def _save(folder: Path, names: Collection[str], stretches: Iterable[Mapping[str,
                         summers[name].update(content)
             index = {path.name: FileEntry(path.stat().st_size, checksum_file(path)) for path in temporary.iterdir()}
             for name, summer in summers.items():
-                (temporary / f"{name}{_SUMS}").write_bytes(summer.finish())
-            (temporary / _INDEX).write_bytes(msgspec.json.encode(index))
+                (temporary / f"{name}{SUMS_SUFFIX}").write_bytes(summer.finish())
+            (temporary / INDEX).write_bytes(msgspec.json.encode(index))
     except OSError:
         if _load(folder, names, thorough=False) is None:
             raise
@@ -145,7 +159,7 @@ def _load(folder: Path, names: Collection[str], thorough: bool) -> dict[str, _Ch
             return None
         index, arrays = _read_index(folder), {}
         for name in names:
-            path, sums_path = folder / name, folder / f"{name}{_SUMS}"
+            path, sums_path = folder / name, folder / f"{name}{SUMS_SUFFIX}"
             values = map_file(path, "<i8", scattered=True)
             sums = map_file(sums_path, SUM_TYPE) if sums_path.exists() else None  # Release 0.1 wrote none.
             arrays[name] = _Checked(values, sums, (path, index[name]))
@@ -165,4 +179,4 @@ def _matches(path: Path, entry: FileEntry) -> bool:
 
 
 def _read_index(folder: Path) -> dict[str, FileEntry]:
-    return msgspec.json.decode((folder / _INDEX).read_bytes(), type=dict[Name, FileEntry])
+    return msgspec.json.decode((folder / INDEX).read_bytes(), type=dict[Name, FileEntry])
