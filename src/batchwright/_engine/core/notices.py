@@ -62,6 +62,19 @@ class Notice(StrEnum):
         "[line|lines] inside quoted cells [looks|look] like rows of the table, as between two stray quotation marks. "
         "If the marks are text, give quoting='none'; if they enclose cells, quoting='csv'",
     )
+    UNREAD_SHEETS = (
+        "unread_sheets",
+        "other [sheet has|sheets have] cells, and [was|were] not read: <names>. To choose one, give sheet",
+    )
+    UNREAD_KEYS = (
+        "unread_keys",
+        "[key|keys] beside the records of a JSON file may hold data, and [was|were] not read: <names>. To read "
+        "another list of records, give field",
+    )
+    UNREAD_MEMBERS = (
+        "unread_members",
+        "[member of a tar is|members of a tar are] no text, JSON or array of a sample, and [was|were] not read: <names>",
+    )
 
     # Tokenising
     UNKNOWN_TOKENS = (
