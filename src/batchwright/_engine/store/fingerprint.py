@@ -1,6 +1,8 @@
 """Each document's hash, and the fingerprint that follows from them. Stores keep both, so they may never change."""
 
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import xxhash
@@ -13,6 +15,7 @@ HASH_BYTES = 16
 
 _PRIME = 2**127 - 1
 _BASE = 0x5851F42D4C957F2D14057B7EF767814F
+_BLOCK = 2048
 # One width for all integers, so that uint16 and int32 stores of the same ids agree.
 _CANONICAL_TYPES = {"b": "u1", "i": "<i4", "u": "<i4", "f": "<f4"}
 
@@ -34,6 +37,14 @@ def hash_documents(chunk: Chunk, contents: Contents) -> Array:
     return hashes
 
 
+@cache
+def _powers() -> Array:
+    """The limbs of the base's powers, descending to the power 0."""
+    powers = accumulate(range(_BLOCK - 1), lambda power, _: power * _BASE % _PRIME, initial=1)
+    content = b"".join(power.to_bytes(HASH_BYTES, "little") for power in powers)
+    return np.frombuffer(content, "<u2").reshape(_BLOCK, -1)[::-1].astype(np.uint64)
+
+
 @dataclass(frozen=True, slots=True)
 class Digest:
     """A polynomial over documents' hashes. Digests of neighbouring documents add up, wherever the border lies."""
@@ -43,10 +54,16 @@ class Digest:
 
     @classmethod
     def of(cls, hashes: Array) -> "Digest":
-        value = 0
-        for high, low in zip(hashes[:, 0].tolist(), hashes[:, 1].tolist(), strict=True):
-            value = (value * _BASE + (high << 64 | low)) % _PRIME
-        return cls(len(hashes), value)
+        """Hashes and powers are cut into 16-bit limbs, whose products over a block add up exactly in 64 bits."""
+        digest = cls()
+        for first in range(0, len(hashes), _BLOCK):
+            limbs = np.ascontiguousarray(hashes[first : first + _BLOCK, ::-1], "<u8").view("<u2").astype(np.uint64)
+            sums = (limbs.T @ _powers()[-len(limbs) :]).tolist()
+            value = sum(
+                total << 16 * (row + column) for row, own in enumerate(sums) for column, total in enumerate(own)
+            )
+            digest += cls(len(limbs), value % _PRIME)
+        return digest
 
     def __add__(self, later: "Digest") -> "Digest":
         value = (self.value * pow(_BASE, later.count, _PRIME) + later.value) % _PRIME
