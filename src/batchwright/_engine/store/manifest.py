@@ -2,7 +2,9 @@
 
 import re
 import stat
+from bisect import bisect_right
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from batchwright._engine.core.contents import ANSWERS, IDS, LOSS_MASK, MAIN, Contents, Track
-from batchwright._engine.core.documents import Count, TokenizerEntry
+from batchwright._engine.core.documents import Count, Origin, TokenizerEntry
 from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.summary import Summary
@@ -24,6 +26,7 @@ FORMAT = "batchwright-store"
 VERSION = 2
 TOKENIZER_FILE = "tokenizer.json"
 PLANS = "plans"
+RECORD_BITS = 40
 COLUMN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 
 _TYPES = {IDS: ("uint16", "int32"), LOSS_MASK: ("bool",)}
@@ -38,12 +41,29 @@ class FileRun(Struct, frozen=True):
     base: Count = 0
 
 
-class ShardEntry(Struct, frozen=True):
+class ShardEntry(Struct, frozen=True, dict=True):
+    """The documents of `interleaved` runs lie in any order. Each record number then has its run above `RECORD_BITS`."""
+
     name: Name
     documents: Count
     digest: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     runs: list[FileRun]
     files: dict[Name, FileEntry]  # By suffix: the file is `<name>.<suffix>`.
+    interleaved: bool = False
+
+    def origin(self, index: int, record: int) -> Origin:
+        """Of the document `index`, for which the shard's records hold `record`."""
+        if self.interleaved:
+            number, record = divmod(record, 1 << RECORD_BITS)
+        else:
+            number = bisect_right(self._run_ends, index)
+        if not 0 <= number < len(self.runs):
+            raise StoreError(f"The records of the shard {self.name} are damaged. Restore its store, or copy it again.")
+        return Origin(self.runs[number].file, self.runs[number].base + record)
+
+    @cached_property
+    def _run_ends(self) -> list[int]:
+        return list(accumulate(run.documents for run in self.runs))
 
 
 class Manifest(Struct, frozen=True, kw_only=True, dict=True):
