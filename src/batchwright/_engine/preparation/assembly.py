@@ -32,7 +32,9 @@ def assemble(task: Task, done: list[tuple[Part, Receipt]], contents: Contents, j
         raise InputError(f"The input is empty: no record gave a document ({reasons}).{example} Check the columns.")
     files, tokenizer = {}, None
     if spec is not None:
-        tokenizer = TokenizerEntry(spec.name, spec.vocabulary_size, spec.vocabulary_hash, spec.eos_id, spec.bos_id)
+        control_ids = {text: number for number, text in spec.control_tokens.items()}
+        named_ids = spec.eos_id, spec.bos_id, control_ids.get(spec.named_tokens.get("mask_token", ""))
+        tokenizer = TokenizerEntry(spec.name, spec.vocabulary_size, spec.vocabulary_hash, *named_ids)
         if spec.pipeline is not None:
             path = task.folder / TOKENIZER_FILE
             write_atomically(path, spec.pipeline.encode())
