@@ -49,6 +49,9 @@ class StoredDocuments(ABC):
     @abstractmethod
     def origin(self, document: int) -> Origin: ...
 
+    def origins(self, documents: Selection) -> Iterator[Origin]:
+        return map(self.origin, numbers_of(documents).tolist())
+
     def skipped(self) -> Iterator[SkippedRecord]:
         return iter(())
 

@@ -30,7 +30,8 @@ def concat(stores: Iterable[Store]) -> Store:
     """
     if isinstance(stores, Store | str | Mapping) or not isinstance(stores, Iterable) or not (given := list(stores)):
         raise ArgumentError(f"stores is {brief(stores)}; give a list of one or more stores.")
-    named = {f"stores[{place}]": documents_of(store, f"stores[{place}]") for place, store in enumerate(given)}
+    names = [f"stores[{place}]" for place in range(len(given))]
+    named = {name: documents_of(store, name, may_be_empty=True) for name, store in zip(names, given, strict=True)}
     check_same_tokenizer(named)
     check_same_columns(named)
     views = [as_view(documents) for documents in named.values()]

@@ -68,8 +68,8 @@ class JoinedDocuments(StoredDocuments):
         return _in_order(parts)
 
     def origin(self, document: int) -> Origin:
-        [(parent, _, local)] = self._by_parent(np.array([document]))
-        return parent.origin(int(local[0]))
+        number = int(self.first_documents.searchsorted(document, side="right")) - 1
+        return self.parents[number].origin(document - self.first_documents.item(number))
 
     def skipped(self) -> Iterator[SkippedRecord]:
         for parent in self.parents:

@@ -9,14 +9,19 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.contents import LABEL
 from batchwright._engine.core.documents import Origin, TokenizerEntry
 from batchwright._engine.core.errors import ArgumentError, brief, counted
 from batchwright._engine.core.fields import decode_values
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.summary import SkippedRecord
 from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.contamination import decontaminate
+from batchwright._engine.store.duplicates import deduplicate
+from batchwright._engine.store.finding import Hit, find
 from batchwright._engine.store.metadata import field_array
 from batchwright._engine.store.selecting import no_such_document, selection_of
+from batchwright._engine.store.splitting import split
 from batchwright._engine.store.view import LeftOut, as_view, view_of
 
 
@@ -95,7 +100,7 @@ class Store:
     @property
     def label_names(self) -> tuple[str, ...] | None:
         """The names of the classes, in the order of their numbers. None unless the documents have named labels."""
-        return next((field.names for field in self._documents.contents.values if field.name == "label"), None)
+        return next((field.names for field in self._documents.contents.values if field.name == LABEL), None)
 
     def metadata(self, name: str) -> "np.ma.MaskedArray[Any, Any]":
         """A field's value for each document, as a masked array in which the missing values are masked.
@@ -119,6 +124,56 @@ class Store:
             >>> short = store.select(store.lengths() <= 512)
         """
         return Store(view_of(self._documents, selection_of(chosen, len(self))))
+
+    def split(self, held_out: float, *, seed: int = 0, by: str | None = None) -> tuple["Store", "Store"]:
+        """Two views, `(train, held_out)`, each in stored order. Equal documents fall on the same side.
+
+        Args:
+            held_out: A float is a share. Each document's side then follows from its content and the seed alone, so it
+                stays there when others are added. An int is a count, exact unless equal documents straddle it.
+            seed: Another seed gives another split. To split one side again, use a new one.
+            by: A metadata field whose value decides the side, so that equal values stay together. A document that
+                lacks the value goes by its content.
+
+        Example:
+            >>> train, validation = store.split(0.01, seed=0)
+        """
+        train, held = split(self._documents, held_out, seed, by)
+        return Store(train), Store(held)
+
+    def deduplicate(self) -> "Store":
+        """A view that keeps the first of equal documents. All columns and values count, and metadata does not.
+
+        Example:
+            >>> store.deduplicate().stats["duplicate_documents"]
+        """
+        return Store(deduplicate(self._documents))
+
+    def decontaminate(self, other: "Store", *, n: int = 13) -> "Store":
+        """A view without the documents that share `n` consecutive ids with a document of `other`.
+
+        Args:
+            other: A benchmark, prepared with the same tokenizer. Its documents of fewer than `n` tokens can match
+                nothing, and are counted in the view's `stats["too_short_to_match"]`.
+            n: How many tokens make a match.
+
+        Example:
+            >>> store.decontaminate(benchmark).stats["contaminated_documents"]
+        """
+        return Store(decontaminate(self._documents, documents_of(other, "other", may_be_empty=True), n))
+
+    def find(self, text_or_ids: Any, *, limit: int | None = 100) -> list[Hit]:
+        """The places where a text occurs, in stored order, each with `document`, `offset`, `file` and `record`.
+
+        Args:
+            text_or_ids: A text, which is found with and without a leading space, or a list of token ids. Tokens are
+                compared, so a text should begin and end where a word does.
+            limit: The most hits to return, or None for all.
+
+        Example:
+            >>> [(hit.file, hit.record) for hit in store.find("the quick brown fox")]
+        """
+        return find(self._documents, text_or_ids, limit)
 
     def left_out(self) -> Iterator[LeftOut]:
         """Every document that was left out on the way to this view, with its `file`, its `record` and the `reason`.
@@ -158,10 +213,12 @@ class Store:
         return number % count
 
 
-def documents_of(store: object, name: str = "store") -> StoredDocuments:
+def documents_of(store: object, name: str = "store", *, may_be_empty: bool = False) -> StoredDocuments:
     """What the engine works with, for the argument `name` of a public function."""
     if not isinstance(store, Store):
         raise ArgumentError(f"{name} is {brief(store)}; give what prepare, open or from_tokens returned.")
+    if len(store) == 0 and not may_be_empty:
+        raise ArgumentError(f"{name} is a view that holds no documents. Its stats count what was left out, and why.")
     return store._documents
 
 

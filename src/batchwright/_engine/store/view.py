@@ -109,6 +109,9 @@ class ViewDocuments(StoredDocuments):
     def origin(self, document: int) -> Origin:
         return self.source.origin(self._in_source(document))
 
+    def origins(self, documents: Selection) -> Iterator[Origin]:
+        return self.source.origins(self.numbering.at(documents))
+
     def skipped(self) -> Iterator[SkippedRecord]:
         return self.source.skipped()
 
@@ -131,7 +134,7 @@ class ViewDocuments(StoredDocuments):
         self.source.verify()
 
     def tokens_before(self, documents: Array, track: str) -> Array:
-        if self.numbering.firsts is None or len(self) == 0:
+        if self.numbering.firsts is None:
             return super().tokens_before(documents, track)
         firsts, (_, shifts) = self.numbering.firsts, self._run_tokens[track]
         runs = firsts[:-1].searchsorted(documents, side="right") - 1
@@ -140,7 +143,7 @@ class ViewDocuments(StoredDocuments):
         return before
 
     def documents_at(self, tokens: Array, track: str) -> Array:
-        if self.numbering.firsts is None or len(self) == 0:
+        if self.numbering.firsts is None:
             return super().documents_at(tokens, track)
         first_tokens, shifts = self._run_tokens[track]
         runs = first_tokens.searchsorted(tokens, side="right") - 1

@@ -1,0 +1,109 @@
+"""`find`: the places where a text or a sequence of ids occurs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.errors import ArgumentError, StoreError, brief
+from batchwright._engine.core.progress import progress
+from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.columns import as_numbers, check_ids
+from batchwright._engine.text.queries import speller_of
+from batchwright._engine.text.spec import BYTES
+
+_BLOCK_TOKENS = 1 << 18  # So that the second pass finds them in the processor's cache.
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """`length` tokens from `offset` on, in a document that came from `file` and `record`.
+
+    `track` names the side of a document that has several, such as `"chosen"`, and is otherwise empty.
+    """
+
+    document: int
+    offset: int
+    file: str
+    record: int
+    length: int
+    track: str
+
+
+def find(documents: StoredDocuments, text_or_ids: object, limit: int | None) -> list[Hit]:
+    limit = None if limit is None else check_integer("limit", limit)
+    patterns = _patterns(documents, text_or_ids)
+    hits: list[Hit] = []
+    with progress("Searching", len(documents)) as reach:
+        for group in documents.chunk_ranges(range(len(documents))):
+            for number, track, offset, length in _matches(documents.read_ids(group), patterns):
+                origin = documents.origin(group[number])
+                hits.append(Hit(group[number], offset, origin.file, origin.record, length, track))
+                if len(hits) == limit:
+                    return hits
+            reach(group.stop)
+    return hits
+
+
+def _patterns(documents: StoredDocuments, text_or_ids: object) -> list[list[int]]:
+    if isinstance(text_or_ids, str):
+        patterns = _spellings(documents, text_or_ids) if text_or_ids else []
+    else:
+        try:
+            check_ids(ids := as_numbers(text_or_ids))
+        except ValueError as error:
+            raise ArgumentError(f"What to find {error}. Give a text, or a list of token ids.") from None
+        patterns = [ids.tolist()] if len(ids) else []
+    if not patterns:
+        raise ArgumentError(f"What to find is {brief(text_or_ids)}, which has no tokens; give at least one.")
+    return patterns
+
+
+def _spellings(documents: StoredDocuments, text: str) -> list[list[int]]:
+    tokenizer, file = documents.tokenizer, documents.tokenizer_file
+    if file is None and not (tokenizer and tokenizer.vocabulary_hash == BYTES.vocabulary_hash):
+        raise ArgumentError(
+            f"The store holds no tokenizer.json, so it cannot encode {brief(text)}. Give the text's token ids, as from "
+            "tokenizer.encode(text, add_special_tokens=False)."
+        )
+    try:
+        return speller_of(file).spellings(text)
+    except OSError as error:
+        raise StoreError(f"Cannot read {file}: {error.strerror}. If the store was replaced, open it again.") from None
+
+
+def _matches(tracks: Mapping[str, Ragged], patterns: Sequence[list[int]]) -> Iterator[tuple[int, str, int, int]]:
+    """The document, track, offset and length of each match, in that order."""
+    found, names = [], list(tracks)
+    for track, ids in enumerate(tracks.values()):
+        for pattern in patterns:
+            starts = _starts(ids.values, pattern)
+            owners = ids.owners(starts)
+            matches = np.stack(np.broadcast_arrays(owners, track, starts - ids.offsets[owners], len(pattern)))
+            found.append(matches[:, starts + len(pattern) <= ids.offsets[owners + 1]])
+    matches = np.concatenate(found, axis=1)
+    for place in np.lexsort(matches[::-1]):
+        number, track, offset, length = matches[:, place].tolist()
+        yield number, names[track], offset, length
+
+
+def _starts(ids: Array, pattern: list[int]) -> Array:
+    """Two of the pattern's ids are looked for everywhere, and the others only where those fit."""
+    found, count = [np.zeros(0, np.int64)], len(ids) - len(pattern) + 1
+    # Most vocabularies give their rarest tokens the highest ids.
+    by_rarity = sorted(range(len(pattern)), key=pattern.__getitem__, reverse=True)
+    first, second = by_rarity[0], by_rarity[:2][-1]
+    for start in range(0, count, _BLOCK_TOKENS):
+        stop = min(start + _BLOCK_TOKENS, count)
+        fits = ids[start + first : stop + first] == pattern[first]
+        if fits.any():
+            fits &= ids[start + second : stop + second] == pattern[second]
+            found.append(start + np.flatnonzero(fits))
+    starts = np.concatenate(found)
+    for place in by_rarity[2:]:
+        if len(starts) == 0:
+            break
+        starts = starts[ids[starts + place] == pattern[place]]
+    return starts
