@@ -13,6 +13,7 @@ from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, 
 from batchwright._engine.text.literal import make_aliases, rename_tokens
 from batchwright._engine.text.offsets import CharacterSpan, Masked, SpanMasker
 from batchwright._engine.text.spec import TokenizerSpec
+from batchwright._engine.text.spelling import count_unspelled
 from batchwright._engine.text.witness import Specimens
 
 SpecialTokens = Literal["text", "parse"]
@@ -52,7 +53,7 @@ class Encoder:
     def bodies(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
         """The ids of the texts alone."""
         ids = self.engine.encode(texts, ledger)
-        self.specimens.offer(texts, ids)
+        self._watch(texts, ids, ledger)
         if self.special_tokens == "text" and len(spelling := self.with_control_tokens(ids)):
             ledger.count(Notice.CONTROL_TOKEN_DOCUMENTS, len(spelling))
             ids = ids.replace(spelling, self.literal_engine.encode([texts[i] for i in spelling.tolist()], ledger))
@@ -112,8 +113,12 @@ class Encoder:
 
     def _masked(self, texts: Sequence[str], spans: Sequence[Sequence[CharacterSpan]], ledger: Ledger) -> Masked:
         masked = self._masker(texts, spans, ledger)
-        self.specimens.offer(texts, masked.ids)
+        self._watch(texts, masked.ids, ledger)
         return masked
+
+    def _watch(self, texts: Sequence[str], ids: Ragged, ledger: Ledger) -> None:
+        self.specimens.offer(texts, ids)
+        ledger.count(Notice.UNSPELLED_TEXTS, count_unspelled(texts, self.spec.missing_bytes))
 
     @cached_property
     def _masker(self) -> SpanMasker:

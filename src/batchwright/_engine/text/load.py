@@ -8,12 +8,14 @@ from typing import Any
 
 import msgspec
 
-from batchwright._engine.core.errors import ArgumentError, as_url, brief, warn
+from batchwright._engine.core.errors import ArgumentError, as_url, brief
 from batchwright._engine.core.hashing import hash_chunks
 from batchwright._engine.text.pipeline import unknown_id
+from batchwright._engine.text.probing import learn_framings
 from batchwright._engine.text.published import steps_if_they_differ
 from batchwright._engine.text.remembering import remembered
 from batchwright._engine.text.spec import BYTES, TokenizerSpec
+from batchwright._engine.text.spelling import missing_bytes
 
 _CHOICES = "a hub name, a folder, a tokenizer.json, a transformers tokenizer or 'bytes'"
 
@@ -79,6 +81,7 @@ def _from_transformers(tokenizer: Any, eos_token: str | None, revision: str | No
         spec,
         chat_template=getattr(tokenizer, "chat_template", None),
         loaded=backend and tokenizer,
+        framings=learn_framings(tokenizer),
         published_steps=spec.pipeline and steps_if_they_differ(tokenizer.name_or_path, revision, spec.pipeline),
     )
 
@@ -104,12 +107,10 @@ def _from_bare_backend(backend: Any, name: str, config: dict[str, Any], eos_toke
     tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     named = {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
     spec = _from_backend(backend, name, named | ({} if eos_token is None else {"eos_token": eos_token}))
-    if spec.eos_id is None and not spec.suffix:
-        warn(f"The tokenizer {name} names no EOS, so documents end without one. Give eos_token to add it.")
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    return replace(spec, chat_template=template, loaded=backend)
+    return replace(spec, chat_template=template, loaded=backend, framings=learn_framings(backend))
 
 
 def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSpec:
@@ -128,6 +129,7 @@ def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSp
         _spec(name, vocabulary, named, control, unknown),
         prefix=prefix,
         suffix=suffix,
+        missing_bytes=missing_bytes(tree),
         model=model["type"],
         pipeline=pipeline,
     )

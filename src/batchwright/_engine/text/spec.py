@@ -6,6 +6,7 @@ from typing import Any
 
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.hashing import hash_chunks
+from batchwright._engine.text.framing import Framing, Use
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class TokenizerSpec:
     unknown_id: int | None = None
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
+    framings: dict[Use, Framing] = field(default_factory=dict)
+    missing_bytes: bytes = b""  # Those that a byte-level vocabulary lacks.
     control_tokens: dict[int, str] = field(default_factory=dict)
     model: str | None = None  # "BPE", "Unigram" and so on.
     pipeline: str | None = field(default=None, repr=False)
