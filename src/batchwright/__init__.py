@@ -4,7 +4,15 @@ from batchwright._engine.audit.packing_check import check_packing
 from batchwright._engine.audit.report import report
 from batchwright._engine.audit.terminal import show
 from batchwright._engine.batch.masks import block_diagonal_mask
-from batchwright._engine.core.errors import BatchwrightError, BatchwrightWarning
+from batchwright._engine.core.errors import (
+    ArgumentError,
+    BatchIndexError,
+    BatchwrightError,
+    BatchwrightWarning,
+    InputError,
+    MissingExtraError,
+    StoreError,
+)
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.order.mixture import Mixture, mix
 from batchwright._engine.order.shuffle import BlockShuffle, WindowedShuffle
@@ -22,13 +30,18 @@ from batchwright._engine.store.store import Store
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArgumentError",
+    "BatchIndexError",
     "BatchwrightError",
     "BatchwrightWarning",
     "BlockShuffle",
     "Dataset",
+    "InputError",
     "Loader",
+    "MissingExtraError",
     "Mixture",
     "Store",
+    "StoreError",
     "WindowedShuffle",
     "block_diagonal_mask",
     "check_packing",

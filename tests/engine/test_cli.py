@@ -93,3 +93,35 @@ def test_pairs_may_be_repeated_listed_or_json():
     for given in (["prompt=q", "completion=1"], ["prompt=q,completion=1"], [json.dumps(expected)]):
         assert parse_pairs("--columns", given, json_values=False) == expected
     assert parse_pairs("--template-args", ["think=False", "name=a,b=c"]) == {"think": False, "name": "a,b=c"}
+
+
+def test_stats_of_several_stores_have_percentiles_and_grouped_reasons(tmp_path):
+    lines = [*(json.dumps({"text": "x" * n}) for n in range(1, 101)), '{"text": 5}', '{"text": 77}', "{broken"]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    with pytest.warns(bw.BatchwrightWarning, match="skipped"):
+        bw.prepare(tmp_path / "a.jsonl", tmp_path / "a", tokenizer="bytes", on_error="skip", quiet=True)
+    bw.prepare([{"text": "abc"}], tmp_path / "b", tokenizer="bytes", quiet=True)
+    first, second = json.loads(run_cli("stats", "a", "b", "--json", cwd=tmp_path).stdout)
+    assert (first["lengths"]["p50"], first["lengths"]["p99"], second["store"], second["tokens"]) == (51, 100, "b", 4)
+    assert [(reason["count"], reason["record"]) for reason in first["skip_reasons"]] == [(2, 101), (1, 103)]
+    printed = run_cli("stats", "a", "b", cwd=tmp_path).stdout
+    assert "skipped 2, such as" in printed
+    assert printed.split()[-4:] == ["documents", "101", "tokens", "5,154"]
+
+
+def test_show_picks_at_random_and_a_seed_repeats_that(tmp_path):
+    bw.prepare([{"text": f"page {n}"} for n in range(1000)], tmp_path / "s", tokenizer="bytes", quiet=True)
+    first, again, other = (run_cli("show", "s", "--random", "--seed", seed, cwd=tmp_path).stdout for seed in "112")
+    assert first == again != other
+    assert first.count("── document") == 3
+
+
+def test_short_help_and_shell_completion(monkeypatch):
+    assert "--tokenizer" in run_cli("prepare", "-h").stdout
+    for name, value in {
+        "_BATCHWRIGHT_COMPLETE": "complete_bash",
+        "COMP_WORDS": "batchwright ver",
+        "COMP_CWORD": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert run_cli().stdout.split() == ["verify"]

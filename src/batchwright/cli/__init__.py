@@ -12,7 +12,12 @@ from batchwright.cli import checking, exporting, preparing, viewing
 
 __all__ = ["main"]
 
-_app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for _command in (
     preparing.prepare,
     checking.stats,

@@ -1,6 +1,7 @@
 """`batchwright show` and `batchwright report`."""
 
 import json
+import random
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,7 +17,9 @@ from batchwright.cli.options import StorageOptions, StoreArgument, open_store
 def show(
     path: StoreArgument,
     index: Annotated[list[int] | None, Option(help="A document or row to show; repeatable.")] = None,
-    count: Annotated[int, Option(min=1, help="How many to show from the start.")] = 3,
+    count: Annotated[int, Option(min=1, help="How many to show.")] = 3,
+    at_random: Annotated[bool, Option("--random", help="Pick them at random, not from the start.")] = False,
+    seed: Annotated[int | None, Option(help="Makes --random pick the same ones again.")] = None,
     length: Annotated[int | None, Option(help="Show rows of this length, not documents.")] = None,
     method: Annotated[Literal["best_fit", "concat", "pad"], Option(help="How rows are made.")] = "best_fit",
     overflow: Annotated[OverflowChoice | None, Option(help="For a document longer than a row.")] = None,
@@ -32,13 +35,17 @@ def show(
         data = batchwright.pad(store, length, overflow=overflow, keep=keep, fixed_width=True)
     elif length is not None and method != "pad":
         data = batchwright.pack(store, length, method=method, overflow=overflow, keep=keep)
-    batchwright.show(data, index or range(min(count, len(data))), max_tokens=max_tokens or None, color=color)
+    count = min(count, len(data))
+    picked = sorted(random.Random(seed).sample(range(len(data)), count)) if at_random else range(count)
+    batchwright.show(data, index or picked, max_tokens=max_tokens or None, color=color)
 
 
 def report(
     path: StoreArgument,
     length: Annotated[int, Option(help="The row length to report on.")] = 2048,
-    out: Annotated[Path | None, Option(help="The HTML page; report.html unless --json is given.")] = None,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The HTML page; report.html unless --json is given.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the numbers as JSON.")] = False,
     batch_size: Annotated[int, Option(help="For the fill of padded batches.")] = 8,
     samples: Annotated[int, Option(help="Rows to show on the page.")] = 3,

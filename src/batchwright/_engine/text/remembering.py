@@ -5,7 +5,7 @@ An entry's name is a hash of all that loading depends on, so a stale one is neve
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def _version_of(path: Path) -> str:
 
 def _entry(name: str, eos_token: str | None, files: Files) -> Path:
     libraries = [_library_version(library) for library in _LIBRARIES]
-    own_code = [checksum_file(Path(__file__).with_name("load.py")), *(field.name for field in fields(TokenizerSpec))]
+    own_code = [checksum_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     return cache_folder() / "tokenizers" / hash_json([name, eos_token, files, libraries, own_code])[:32]
 
 
