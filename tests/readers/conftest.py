@@ -17,6 +17,7 @@ class Reading:
     numbers: list = field(default_factory=list)
     bad: dict = field(default_factory=dict)
     counts: Counter = field(default_factory=Counter)
+    ignored: dict = field(default_factory=dict)
     spans: int = field(default=0, compare=False)
 
     @property
@@ -24,11 +25,11 @@ class Reading:
         return [value["text"] for value in self.values]
 
 
-def _read_path(path, part_bytes=1 << 40, wanted=None, **settings):
+def _read_path(path, part_bytes=1 << 40, wanted=None, deal=False, **settings):
     options, reading, base = ReadOptions(**settings), Reading(), 0
     [source] = find_sources([str(path)], options)
     ledger = Ledger(lambda number, reason: reading.bad.update({base + number: reason}), reading.counts)
-    for span in split_source(source, part_bytes, options):
+    for span in split_source(source, part_bytes, options, deal):
         reached = 0
         for records in read_span(span, options, wanted, ledger):
             assert not records.values or records_before(span, options) == base
@@ -37,6 +38,7 @@ def _read_path(path, part_bytes=1 << 40, wanted=None, **settings):
             reached = records.reached
         base += reached
         reading.spans += 1
+    reading.ignored = {entry.name: entry.notice for entry in ledger.ignored}
     return reading
 
 

@@ -140,7 +140,7 @@ def test_a_stray_quotation_mark_never_takes_the_rest_of_the_file(read, monkeypat
     content = 'n,text\n1,"open\n' + "2,b\n" * 50
     with pytest.raises(bw.BatchwrightError, match=r"line 2 is larger than max_record_bytes.*no end"):
         read("a.csv", content, max_record_bytes=100)
-    monkeypatch.setattr(table_rows, "_MOST_LINES", 10)
+    monkeypatch.setattr(table_rows, "MOST_LINES", 10)
     reading = read("a.csv", content)
     assert reading.texts == ["b"] * 50
     assert "still open after 10 lines" in reading.bad[2]

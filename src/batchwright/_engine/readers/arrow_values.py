@@ -3,15 +3,57 @@
 Arrow gives every object of a column all the keys that any of them has, as nulls. A chat template would print those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
+from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
+from batchwright._engine.readers.batching import Bad, too_large
+from batchwright._engine.readers.model import ReadOptions
 
 Restore = Callable[[Any], Any]
+UNREADABLE_VALUE = (ValueError, OverflowError)
+
+
+def checked_rows(batch: Any, options: ReadOptions, ledger: Ledger) -> Iterator[dict[str, Any] | Bad]:
+    """A record batch's rows, of which those that are too large or cannot be decoded are bad."""
+    if batch.nbytes <= options.max_record_bytes:
+        try:
+            rows = as_rows(batch, ledger)
+        except UNREADABLE_VALUE:
+            pass
+        else:
+            yield from rows
+            return
+    for index in range(batch.num_rows):
+        row = batch.slice(index, 1)
+        try:
+            yield Bad(too_large(options)) if _row_bytes(row) > options.max_record_bytes else as_rows(row, ledger)[0]
+        except UNREADABLE_VALUE as error:
+            yield Bad(f"a value cannot be read ({brief(str(error), 120)})")
+
+
+def _row_bytes(row: Any) -> int:
+    # A slice of a dictionary column counts the whole dictionary.
+    return sum((own.dictionary_decode() if hasattr(own, "dictionary") else own).nbytes for own in row.columns)
+
+
+def as_rows(batch: Any, ledger: Ledger) -> list[dict[str, Any]]:
+    import pyarrow
+
+    columns = []
+    for column in batch.columns:
+        # Python's dates have a smaller range and precision, and no schema reads them.
+        is_time = pyarrow.types.is_timestamp(column.type) or pyarrow.types.is_date(column.type)
+        columns.append((column.cast(pyarrow.string()) if is_time else column).to_pylist())
+    for index, column in enumerate(batch.columns):
+        if restore := restorer(column.type, ledger, decode_json=True):
+            columns[index] = list(map(restore, columns[index]))
+    names = batch.schema.names
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def restorer(kind: Any, ledger: Ledger, *, decode_json: bool) -> Restore | None:

@@ -1,7 +1,6 @@
 """Finding the files that paths, globs, folders and URLs stand for."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,14 +10,13 @@ from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.urls import is_url, is_web
 from batchwright._engine.io.hub import Commits
 from batchwright._engine.io.remote import WILDCARD, Listing, Remote, is_folder
-from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, LOCK, MANIFEST
+from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST
+from batchwright._engine.readers.formats import is_litter
 from batchwright._engine.readers.globbing import expand
 from batchwright._engine.readers.locations import explained
 from batchwright._engine.readers.model import ReadOptions
 
 _TOOL_FOLDERS = ("__MACOSX", "__pycache__", "_temporary")
-# What a desktop or a job leaves in every folder is not worth a warning.
-_LITTER = re.compile(rf"\.DS_Store|\._.*|\..*\.crc|{re.escape(LOCK)}|_SUCCESS|Thumbs\.db|desktop\.ini")
 
 
 @dataclass
@@ -26,11 +24,13 @@ class Found:
     """`named` files were asked for outright, `matched` ones by a glob, and `inside` ones lie in a folder.
 
     `details` holds what a remote listing said about them, and `left_out` the names that each reason applies to.
+    `saved` files are those that a saved dataset lists.
     """
 
     named: set[str] = field(default_factory=set)
     matched: set[str] = field(default_factory=set)
     inside: set[str] = field(default_factory=set)
+    saved: set[str] = field(default_factory=set)
     details: dict[str, dict[str, Any]] = field(default_factory=dict)
     left_out: dict[str, set[str]] = field(default_factory=dict)
     commits: Commits = field(default_factory=Commits)
@@ -65,17 +65,17 @@ def _discover_local(given: str, exclude: Path | None, found: Found) -> None:
         for name in map(Path, sorted(names)):
             if any(part in _TOOL_FOLDERS and part not in path.parts for part in name.parts):
                 found.leave_out(str(base / name), "hidden")
-            elif not _LITTER.fullmatch(name.name):
+            elif not is_litter(name.name):
                 matches.append(base / name)
     walked: set[str] = set()
     for match in matches:
         if os.path.isdir(match):  # noqa: PTH112 (this one never raises)
-            found.inside.update(map(str, _walk(match, exclude, found, walked)))
+            found.inside.update(_walk(match, exclude, found, walked))
         elif files is found.named or not _belongs_to_store(match, exclude, found):
             files.add(str(match))
 
 
-def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) -> Iterator[Path]:
+def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) -> Iterator[str]:
     """Links are followed, but no folder is entered twice."""
     if (real := os.path.realpath(folder)) in walked:
         return
@@ -86,17 +86,16 @@ def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) ->
         _belongs_to_store(folder, exclude, found)
         return
     with explained(folder), os.scandir(folder) as listing:
-        entries = sorted((entry.name, entry.is_dir()) for entry in listing)
-    for name, is_directory in entries:
-        entry = folder / name
-        if _LITTER.fullmatch(name):
+        entries = sorted((entry.name, entry.path, entry.is_dir()) for entry in listing)
+    for name, path, is_directory in entries:
+        if is_litter(name):
             continue
         if _is_hidden(name):
-            found.leave_out(str(entry), "hidden")
+            found.leave_out(path, "hidden")
         elif is_directory:
-            yield from _walk(entry, exclude, found, walked)
-        elif name != MANIFEST or not _belongs_to_store(entry, exclude, found):
-            yield entry
+            yield from _walk(folder / name, exclude, found, walked)
+        elif name != MANIFEST or not _belongs_to_store(folder / name, exclude, found):
+            yield path
 
 
 def _belongs_to_store(path: Path, exclude: Path | None, found: Found) -> bool:
@@ -148,7 +147,7 @@ def _discover_remote(url: str, options: ReadOptions, found: Found) -> None:
         parts = name.removeprefix(root).split("/")
         location = base + "/".join(parts) + chained + rest
         hidden = next((index for index, part in enumerate(parts) if _is_hidden(part) and part not in asked), None)
-        if not parts[-1] or _LITTER.fullmatch(parts[-1]):
+        if not parts[-1] or is_litter(parts[-1]):
             continue  # An empty name marks a folder.
         if hidden is not None:
             found.leave_out(base + "/".join(parts[: hidden + 1]), "hidden")

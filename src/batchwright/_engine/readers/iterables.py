@@ -9,6 +9,8 @@ import msgspec
 from batchwright._engine.core.hashing import hash_chunks, hash_json
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.readers.arrow_values import restorer
+from batchwright._engine.readers.memory_tables import MemoryTable
+from batchwright._engine.readers.message_lists import as_record
 from batchwright._engine.readers.model import Records
 
 
@@ -21,7 +23,7 @@ def identify(records: Iterable[Any]) -> str | None:
         if dataset.format["type"] == "custom":
             return None
         return hash_json([dataset._fingerprint, dataset.format["columns"], len(dataset)])
-    if isinstance(records, list | tuple):
+    if isinstance(records, list | tuple | MemoryTable):
         encoder = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist())
         try:
             return hash_chunks(map(encoder.encode, records))
@@ -44,7 +46,7 @@ def iterate(records: Iterable[Any]) -> Iterator[Any]:
                 yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
             return
     # A generator may fill one dict again and again.
-    yield from (dict(record) if isinstance(record, Mapping) else record for record in records)
+    yield from (dict(record) if isinstance(record, Mapping) else as_record(record) for record in records)
 
 
 def chunks(records: Iterable[Any], target_bytes: int) -> Iterator[Records]:

@@ -8,6 +8,7 @@ from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Item, batched, too_large
 from batchwright._engine.readers.json_values import STRICT_ERRORS, decode_record, decode_strictly
 from batchwright._engine.readers.lines import byte_lines
+from batchwright._engine.readers.message_lists import begins_with_messages
 from batchwright._engine.readers.model import Records
 from batchwright._engine.readers.streams import TextStream
 
@@ -20,6 +21,9 @@ def holds_lines(head: bytes, in_doubt: bool) -> bool:
     first, second = first.rstrip(), rest.lstrip().partition(b"\n")[0].rstrip()
     record_follows = second.startswith(b"{") and second.endswith(b"}")
     if first.startswith(b"["):
+        is_open = first.endswith((b",", b"{")) or (second and not first.endswith(b"]"))
+        if (in_doubt or second) and not is_open and begins_with_messages(first):
+            return True
         if first == b"[" or first.endswith((b",", b"{")) or (not second and _ARRAY_OF_RECORDS.match(first)):
             return False
         return record_follows or (in_doubt and (not second or first.endswith(b"]")))
@@ -31,8 +35,15 @@ def holds_lines(head: bytes, in_doubt: bool) -> bool:
     return record_follows or in_doubt
 
 
+def is_lines(stream: TextStream) -> bool:
+    span = stream.span
+    if span.block is not None:
+        return stream.state is None
+    return span.source.format == "jsonl" and (span.stop is not None or holds_lines(stream.head, in_doubt=True))
+
+
 def read(stream: TextStream) -> Iterator[Records]:
-    ledger, number = stream.ledger, 0
+    ledger, number = stream.ledger, stream.lines_before
     for lines in byte_lines(stream):
         if lines is None:
             number += 1
@@ -55,5 +66,5 @@ def _one_by_one(lines: list[bytes], first: int, stream: TextStream) -> Iterator[
         if line.isspace() or (line.startswith(codecs.BOM_UTF8) and not line[3:].strip()):
             blank += 1
         else:
-            yield number, decode_record(line, stream), len(line)
+            yield number, decode_record(line, stream.decode, stream.ledger), len(line)
     stream.ledger.count(Notice.BLANK_LINES, blank)

@@ -1,14 +1,15 @@
 """Decoding one JSON record."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from batchwright._engine.core.errors import brief
+from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Bad
-from batchwright._engine.readers.streams import TextStream
 
 decode_strictly = msgspec.json.Decoder().decode
 STRICT_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
@@ -16,7 +17,7 @@ STRICT_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 _decode_leniently = json.JSONDecoder(strict=False).decode
 
 
-def decode_record(data: bytes, stream: TextStream) -> Any:
+def decode_record(data: bytes, as_text: Callable[[bytes], str], ledger: Ledger) -> Any:
     """The value, or a `Bad`. Only the slower standard decoder takes NaN, lone surrogates and raw tabs."""
     try:
         return decode_strictly(data)
@@ -24,7 +25,7 @@ def decode_record(data: bytes, stream: TextStream) -> Any:
         pass
     try:
         # Files that were joined with `cat` keep their byte-order marks.
-        text = stream.decode(data).removeprefix("\ufeff").strip()
+        text = as_text(data).removeprefix("\ufeff").strip()
     except ValueError as error:
         return Bad(str(error))
     try:
@@ -36,5 +37,5 @@ def decode_record(data: bytes, stream: TextStream) -> Any:
         return Bad("a number has too many digits")
     except RecursionError:
         return Bad("the record is nested deeper than Python's recursion limit")
-    stream.ledger.count(Notice.LENIENT_JSON_RECORDS)
+    ledger.count(Notice.LENIENT_JSON_RECORDS)
     return value

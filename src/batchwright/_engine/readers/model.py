@@ -1,12 +1,14 @@
 """What readers take and give."""
 
-from dataclasses import dataclass, field, fields
+import dataclasses
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
+from batchwright._engine.core.ledger import Ledger
 
-InputFormat = Literal["jsonl", "json", "parquet", "csv", "tsv", "text", "arrayrecord"]
+InputFormat = Literal["jsonl", "json", "parquet", "csv", "tsv", "text", "arrayrecord", "arrow", "excel", "webdataset"]
 Quoting = Literal["auto", "csv", "none"]
 TextSplit = Literal["file", "line", "blank_line"]
 RecordType = Literal["auto", "text", "tokens", "example"]
@@ -22,6 +24,8 @@ class FileError(InputError):
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
+    """`named_columns` holds the `column_key`s that the user named, which tell a record from a wrapper around some."""
+
     input_format: InputFormat | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -31,7 +35,10 @@ class ReadOptions:
     separator: str | None = None
     record_type: RecordType = "auto"
     max_record_bytes: int = MAX_RECORD_BYTES
-    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    field: str | None = None
+    sheet: str | None = None
+    named_columns: frozenset[str] = frozenset()
+    storage_options: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("input_format", self.input_format, (None, *get_args(InputFormat)))
@@ -41,6 +48,9 @@ class ReadOptions:
         check_integer("max_record_bytes", self.max_record_bytes)
         if self.header_line is not None:
             check_integer("header_line", self.header_line, 0)
+        for name, value in (("field", self.field), ("sheet", self.sheet)):
+            if not isinstance(value, str | None):
+                raise ArgumentError(f"{name} is {brief(value)}; give its name.")
         delimiter, separator = self.delimiter, self.separator
         if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ArgumentError(f"delimiter is {brief(delimiter)}; give one character, not a quote or a line end.")
@@ -54,7 +64,8 @@ class ReadOptions:
 
     def describe(self) -> dict[str, Any]:
         """The options that decide the records. Credentials stay out, since this is saved."""
-        return {own.name: getattr(self, own.name) for own in fields(self) if own.name != "storage_options"}
+        names = (own.name for own in fields(self) if own.name not in ("storage_options", "named_columns"))
+        return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +73,7 @@ class InputFile:
     """One input file. `stamp` is its modification time or ETag, and `compression` what its name says.
 
     `path` is safe to save and print. Where that cannot open the file, as for a URL with a password, `private` can.
+    `wrapper` holds the keys that lead to the records of a JSON file.
     """
 
     path: str
@@ -69,27 +81,63 @@ class InputFile:
     stamp: str
     format: InputFormat
     compression: str | None
-    private: str | None = field(default=None, repr=False, compare=False)
+    private: str | None = dataclasses.field(default=None, repr=False, compare=False)
+    wrapper: tuple[str, ...] = ()
 
     @property
     def location(self) -> str:
         return self.private or self.path
 
+    @property
+    def unit(self) -> str:
+        """What the numbers of its records count."""
+        if self.format in ("jsonl", "csv", "tsv", "text"):
+            return "line"
+        return "row" if self.format == "excel" else "record"
+
     def describe(self) -> list[Any]:
-        return [self.path, self.size, self.stamp, self.format, self.compression]
+        return [self.path, self.size, self.stamp, self.format, self.compression, *self.wrapper]
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A stretch of a file's text that was read for a worker. Without `content`, it reads all the rest itself.
+
+    `lines` lie before it, `encoding` is what the file had, and `state` is what its reader needs to begin here. The
+    last block brings the `ledger` of all that is counted once for a file.
+    """
+
+    content: bytes | None = dataclasses.field(repr=False)
+    lines: int
+    encoding: str | None
+    state: Any
+    ledger: Ledger | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.ledger is not None
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A whole file, or a range of its bytes or row groups. `size` is about the bytes that it covers."""
+    """A whole file, or a range of its bytes, row groups or text. `size` is about the stored bytes that it covers."""
 
     source: InputFile
     size: int
     start: int = 0
     stop: int | None = None
+    block: Block | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop is None and self.block is None
 
     def describe(self) -> list[Any]:
-        return [self.source.describe(), self.size, self.start, self.stop]
+        return [self.source.describe(), "text" if self.block else self.size, self.start, self.stop]
+
+    def emptied(self) -> "Span":
+        """The same place without its text, for whoever keeps spans."""
+        return replace(self, block=replace(self.block, content=b"")) if self.block else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +145,7 @@ class Records:
     """Some records with their numbers, counted from 1 at the start of the span: lines, or else rows.
 
     `reached` is the last line or row that was passed, and `consumed` the bytes of the span that were read.
+    A block knows its place, so it counts lines from the start of the file, and has `reached` none.
     """
 
     values: list[Any]

@@ -7,15 +7,14 @@ from typing import IO, Any
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.urls import is_web
-from batchwright._engine.readers.arrow_values import restorer
-from batchwright._engine.readers.batching import Bad, Item, batched, too_large
+from batchwright._engine.readers.arrow_values import checked_rows
+from batchwright._engine.readers.batching import Item, batched
 from batchwright._engine.readers.compression import check_expansion, detect_compression
 from batchwright._engine.readers.locations import can_seek, open_file
 from batchwright._engine.readers.model import BATCH_BYTES, FileError, InputFile, ReadOptions, Records, Span, column_key
 from batchwright._engine.readers.streams import named, unpacked_copy
 
 _FIRST_ROWS, _MOST_ROWS = 8, 1024
-_UNREADABLE_VALUE = (ValueError, OverflowError)
 
 
 def split(source: InputFile, target_bytes: int, options: ReadOptions) -> list[Span]:
@@ -55,7 +54,7 @@ def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledge
             nonlocal number
             for batch in _batches(parquet, groups, names or present[:1]):
                 size = batch.nbytes // max(batch.num_rows, 1)
-                for row in _rows(batch, options, ledger):
+                for row in checked_rows(batch, options, ledger):
                     number += 1
                     yield number, blank | row if blank and isinstance(row, dict) else row, size
 
@@ -111,40 +110,3 @@ def _batches(parquet: Any, groups: range, names: list[str]) -> Iterator[Any]:
             # A dictionary hides how large the rows are, so the batches grow only while they stay small.
             fitting = BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1)
             parquet.reader.set_batch_size(max(1, min(most, fitting, 4 * batch.num_rows)))
-
-
-def _rows(batch: Any, options: ReadOptions, ledger: Ledger) -> Iterator[dict[str, Any] | Bad]:
-    if batch.nbytes <= options.max_record_bytes:
-        try:
-            rows = _as_records(batch, ledger)
-        except _UNREADABLE_VALUE:
-            pass
-        else:
-            yield from rows
-            return
-    for index in range(batch.num_rows):
-        row = batch.slice(index, 1)
-        try:
-            yield Bad(too_large(options)) if _row_bytes(row) > options.max_record_bytes else _as_records(row, ledger)[0]
-        except _UNREADABLE_VALUE as error:
-            yield Bad(f"a value cannot be read ({brief(str(error), 120)})")
-
-
-def _row_bytes(row: Any) -> int:
-    # A slice of a dictionary column counts the whole dictionary.
-    return sum((own.dictionary_decode() if hasattr(own, "dictionary") else own).nbytes for own in row.columns)
-
-
-def _as_records(batch: Any, ledger: Ledger) -> list[dict[str, Any]]:
-    import pyarrow
-
-    columns = []
-    for column in batch.columns:
-        # Python's dates have a smaller range and precision, and no schema reads them.
-        is_time = pyarrow.types.is_timestamp(column.type) or pyarrow.types.is_date(column.type)
-        columns.append((column.cast(pyarrow.string()) if is_time else column).to_pylist())
-    for index, column in enumerate(batch.columns):
-        if restore := restorer(column.type, ledger, decode_json=True):
-            columns[index] = list(map(restore, columns[index]))
-    names = batch.schema.names
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]

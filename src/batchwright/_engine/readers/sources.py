@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from batchwright._engine.core.errors import InputError, brief, warn
 from batchwright._engine.core.ledger import Ledger
@@ -16,9 +16,12 @@ from batchwright._engine.io.hub import is_in_repository
 from batchwright._engine.io.remote import Remote
 from batchwright._engine.readers import formats
 from batchwright._engine.readers.discovery import Found, discover
+from batchwright._engine.readers.held_out import held_out_files
 from batchwright._engine.readers.json_lines import holds_lines
+from batchwright._engine.readers.json_wrappers import find_wrapper
 from batchwright._engine.readers.locations import explained
-from batchwright._engine.readers.model import InputFile, ReadOptions, Span
+from batchwright._engine.readers.model import InputFile, InputFormat, ReadOptions, Span
+from batchwright._engine.readers.saved_datasets import take_saved_datasets
 from batchwright._engine.readers.streams import open_text
 
 # What file systems call a file's version, best first.
@@ -33,9 +36,10 @@ def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | Non
     found = Found()
     for path in paths:
         discover(path, options, exclude, found)
+    take_saved_datasets(found, options)
     # Sorted and told apart by their public names, so that credentials decide nothing.
     locations = sorted(_data_files(found, options), key=lambda location: (public_name(location), location))
-    _report(found.left_out)
+    _report(found.left_out, held_out_files(set(locations) - found.named))
 
     def describe(location: str) -> InputFile:
         pinned = found.commits.pinned(location, options.storage_options)
@@ -60,23 +64,27 @@ def change_times(sources: Sequence[InputFile]) -> list[int]:
 
 
 def _data_files(found: Found, options: ReadOptions) -> set[str]:
-    files = set(found.named)
+    files = found.named | found.saved
+    named = {formats.named_format(location) for location in found.matched if not formats.describes_data(location)}
     # A glob that matches nothing known gets the error that names input_format.
     any_known = any(map(formats.named_format, found.matched))
     # A glob that also matches data files, as "data/*" does, was not after their README.
-    any_data = any(formats.named_format(location) not in (None, "text") for location in found.matched)
-    for location in found.matched | found.inside:
+    any_data = bool(named - {None, "text", *(formats.SECONDARY if "text" in named else ())})
+    secondary = set()
+    for location in (found.matched | found.inside) - files:
         in_folder = any_data or location not in found.matched
-        if location in found.named:
-            continue
         if in_folder and options.input_format != "text" and formats.describes_data(location):
             found.leave_out(location, "not data")
-        elif options.input_format or formats.named_format(location, in_folder=in_folder):
-            files.add(location)
+        elif kind := options.input_format or formats.named_format(location, in_folder=in_folder):
+            (secondary if kind in formats.SECONDARY and not options.input_format else files).add(location)
         elif in_folder or any_known:
             found.leave_out(location, "of unknown format; input_format reads them")
         else:
             files.add(location)
+    if all(formats.named_format(location) in formats.SECONDARY for location in files):
+        return files | secondary
+    for location in secondary:
+        found.leave_out(location, "beside files of other formats; give them by name to read them")
     return files
 
 
@@ -93,11 +101,19 @@ def _without_twins(sources: Iterable[InputFile]) -> list[InputFile]:
     return list(named.values())
 
 
-def _report(left_out: Mapping[str, set[str]]) -> None:
+def _report(left_out: Mapping[str, set[str]], held_out: set[str]) -> None:
     for reason, locations in sorted(left_out.items()):
-        listed = ", ".join(brief(public_name(location), 200) for location in sorted(locations)[:_LISTED])
-        more = f" and {len(locations) - _LISTED:,} more" if len(locations) > _LISTED else ""
-        warn(f"Left out {listed}{more} ({reason}).")
+        warn(f"Left out {_listed(locations)} ({reason}).")
+    if held_out:
+        warn(
+            f"The input holds held-out data beside the training split: {_listed(held_out)}. All of it goes into one "
+            "store. To keep the splits apart, prepare each from its own files, as with 'data/train*'."
+        )
+
+
+def _listed(locations: set[str]) -> str:
+    listed = ", ".join(brief(public_name(location), 200) for location in sorted(locations)[:_LISTED])
+    return listed + (f" and {len(locations) - _LISTED:,} more" if len(locations) > _LISTED else "")
 
 
 def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOptions) -> InputFile:
@@ -107,14 +123,21 @@ def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOp
     if kind is None:
         raise InputError(
             f"{name}: the extension {extension!r} names no known format. Give input_format: "
-            "'jsonl', 'json', 'parquet', 'csv', 'tsv', 'text' or 'arrayrecord'."
+            f"one of {', '.join(map(repr, get_args(InputFormat)))}."
         )
     source = InputFile(name, size, stamp, kind, compression, None if location == name else location)
-    if kind == "json":
-        with open_text(Span(source, size), options, Ledger()) as stream:
-            if holds_lines(stream.head, in_doubt=False):
-                return replace(source, format="jsonl")
-    return source
+    if options.field and kind in ("json", "jsonl"):
+        return replace(source, format="json", wrapper=tuple(options.field.split(".")))
+    return _by_content(source, options) if kind == "json" else source
+
+
+def _by_content(source: InputFile, options: ReadOptions) -> InputFile:
+    """A .json file may hold an array, a wrapper around one, or JSON Lines."""
+    with open_text(Span(source, source.size), options, Ledger()) as stream:
+        may_guess = options.field is None and stream.head.lstrip().startswith(b"{")
+        if may_guess and (wrapper := find_wrapper(stream.chunks, options.named_columns)):
+            return replace(source, wrapper=wrapper)
+        return replace(source, format="jsonl") if holds_lines(stream.head, in_doubt=False) else source
 
 
 def _size_and_stamp(location: str, listed: Mapping[str, Any], options: ReadOptions) -> tuple[int, str]:
@@ -134,7 +157,7 @@ def _size_and_stamp(location: str, listed: Mapping[str, Any], options: ReadOptio
 
 def _status(path: str) -> os.stat_result:
     with explained(path):
-        status = Path(path).stat()
+        status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than this)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(
                 f"{public_name(path)} is a pipe or a device, which cannot be read twice. "

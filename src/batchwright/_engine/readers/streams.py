@@ -1,6 +1,7 @@
 """Opening a span of a text-based file as a stream of UTF-8, whatever its compression, encoding and line ends."""
 
 import codecs
+import io
 import re
 import tempfile
 from collections.abc import Iterator
@@ -13,16 +14,19 @@ from typing import IO
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.urls import is_url
 from batchwright._engine.readers import decoding
 from batchwright._engine.readers.compression import decompress, detect_compression
+from batchwright._engine.readers.json_wrappers import unwrap
 from batchwright._engine.readers.locations import open_file
-from batchwright._engine.readers.model import BATCH_BYTES, FileError, InputFile, ReadOptions, Span
+from batchwright._engine.readers.model import BATCH_BYTES, Block, FileError, InputFile, ReadOptions, Span
 
 HEAD_BYTES = 1 << 16
 
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or give input_format='excel'",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as text, or give input_format='excel'",
+    b"ARROW1\0\0": "Arrow. Give input_format='arrow'",
     b"PAR1\x15": "Parquet. Give input_format='parquet'",
     b"%PDF-1.": "a PDF. Extract its text first",
     b"\x1f\x8b\x08": "compressed twice. Decompress it once",
@@ -43,16 +47,27 @@ class UndecodableError(ValueError):
 class TextStream:
     """`chunks` hold UTF-8 unless the file is faulty, so records go through `decode`. `head` is how they begin.
 
-    A span that is a range of bytes holds the lines that begin in it.
+    A span that is a range of bytes holds the lines that begin in it. `lines_before` and `state` tell where a block
+    begins.
     """
 
     def __init__(self, file: IO[bytes], span: Span, options: ReadOptions, ledger: Ledger) -> None:
         self.span, self.options, self.ledger = span, options, ledger
         self._file, self._read = file, 0
-        self._encoding: str | None = None
+        self.encoding: str | None = None
         # Whether `chunks` are the file's own bytes, so that it can be cut into ranges.
         self.is_verbatim = True
-        self.head, self.chunks = peek(self._whole() if span.stop is None else self._range(span.start, span.stop))
+        self.lines_before, self.state = (span.block.lines, span.block.state) if span.block else (0, None)
+        if span.block is not None:
+            chunks = self._block(span.block)
+        else:
+            chunks = self._whole() if span.stop is None else self._range(span.start, span.stop)
+        self.head, self.chunks = peek(chunks)
+
+    def over(self, content: bytes) -> "TextStream":
+        """A stream over some of this one's text, for a look that counts nothing."""
+        span = Span(self.span.source, 0, block=Block(content, 0, self.encoding, None))
+        return TextStream(io.BytesIO(), span, self.options, Ledger())
 
     def consumed(self) -> int:
         return min(self._read, self.span.size)
@@ -61,12 +76,12 @@ class TextStream:
         """One record or line. Raises an `UndecodableError`."""
         try:
             # Half a UTF-16 pair is repaired and counted later, unless it marks what `to_utf8` could not decode.
-            return data.decode(errors="surrogatepass" if self._encoding in (None, "utf-8") else "strict")
+            return data.decode(errors="surrogatepass" if self.encoding in (None, "utf-8") else "strict")
         except UnicodeDecodeError as error:
             at = error.start
-        if self._encoding not in (None, "utf-8"):
+        if self.encoding not in (None, "utf-8"):
             before = data[max(at - 20, 0) : at].decode(errors="ignore")
-            raise UndecodableError(at, f"the bytes after {brief(before)} are not {self._encoding}; check encoding")
+            raise UndecodableError(at, f"the bytes after {brief(before)} are not {self.encoding}; check encoding")
         if self.is_windows_1252:
             try:
                 text = data.decode("cp1252")
@@ -86,7 +101,7 @@ class TextStream:
         """Judged from the file's start, so that all its spans agree."""
         source = self.span.source
         with open_text(Span(source, source.size), self.options, Ledger()) as whole:
-            return whole._encoding is None and decoding.looks_like_windows_1252(islice(whole.chunks, _JUDGED_CHUNKS))
+            return whole.encoding is None and decoding.looks_like_windows_1252(islice(whole.chunks, _JUDGED_CHUNKS))
 
     def _stored(self) -> Iterator[bytes]:
         size = HEAD_BYTES
@@ -95,6 +110,20 @@ class TextStream:
             size = BATCH_BYTES
             yield chunk
 
+    def _block(self, block: Block) -> Iterator[bytes]:
+        if block.ledger is not None:
+            self.ledger.add(block.ledger.counts, block.ledger.ignored)
+        if block.content is None:
+            ahead = self.span.start
+            for chunk in self._whole():
+                yield chunk[ahead:]
+                ahead = max(ahead - len(chunk), 0)
+            return
+        self.encoding = block.encoding
+        for start in range(0, len(block.content), BATCH_BYTES):
+            self._read = self.span.size * start // len(block.content)
+            yield block.content[start : start + BATCH_BYTES]
+
     def _whole(self) -> Iterator[bytes]:
         head, chunks = peek(self._stored())
         if compression := detect_compression(head, self.span.source):
@@ -102,14 +131,14 @@ class TextStream:
             head, chunks = peek(decompress(chunks, compression))
         _refuse_other_kinds(head)
         marked, mark_length = decoding.marked_encoding(head)
-        self._encoding = marked or (self.options.encoding and decoding.normal_name(self.options.encoding))
-        if self._encoding is None and (guess := decoding.unmarked_utf16(head)):
-            self._encoding = guess
+        self.encoding = marked or (self.options.encoding and decoding.normal_name(self.options.encoding))
+        if self.encoding is None and (guess := decoding.unmarked_utf16(head)):
+            self.encoding = guess
             self.ledger.count(Notice.UTF16_FILES)
         chunks = chain([next(chunks, b"")[mark_length:]], chunks)
-        if self._encoding not in (None, "utf-8"):
+        if self.encoding not in (None, "utf-8"):
             self.is_verbatim = False
-            chunks = decoding.to_utf8(chunks, self._encoding)
+            chunks = decoding.to_utf8(chunks, self.encoding)
         head, chunks = peek(chunks)
         # A table's quoted cells may hold LF although its rows end in CR.
         is_table = self.span.source.format in ("csv", "tsv")
@@ -117,6 +146,9 @@ class TextStream:
             self.is_verbatim = False
             self.ledger.count(Notice.CR_FILES)
             chunks = (chunk.replace(b"\r", b"\n") for chunk in crlf_to_lf(chunks))
+        if wrapper := self.span.source.wrapper:
+            self.is_verbatim = False
+            chunks = unwrap(chunks, wrapper, self.ledger)
         return chunks
 
     def _range(self, start: int, stop: int) -> Iterator[bytes]:
@@ -143,8 +175,21 @@ class TextStream:
 
 @contextmanager
 def open_text(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[TextStream]:
-    with named(span.source), open_file(span.source, options, in_order=span.stop is None) as file:
+    has_content = span.block is not None and span.block.content is not None
+    opened = io.BytesIO() if has_content else open_file(span.source, options, in_order=span.stop is None)
+    with named(span.source), opened as file:
         yield TextStream(file, span, options, ledger)
+
+
+def unpacked(file: IO[bytes], source: InputFile) -> Iterator[bytes]:
+    head, chunks = peek(iter(lambda: file.read(BATCH_BYTES), b""))
+    compression = detect_compression(head, source)
+    return decompress(chunks, compression) if compression else chunks
+
+
+def needs_copy(source: InputFile) -> bool:
+    """For a library that reads local paths alone."""
+    return bool(source.compression or source.private or is_url(source.path))
 
 
 @contextmanager
@@ -152,9 +197,7 @@ def unpacked_copy(source: InputFile, options: ReadOptions) -> Iterator[Path]:
     """A local, uncompressed file, for formats that cannot be read as a stream."""
     with tempfile.NamedTemporaryFile(prefix="batchwright-") as copy:
         with named(source), open_file(source, options, in_order=True) as file:
-            head, chunks = peek(iter(lambda: file.read(BATCH_BYTES), b""))
-            compression = detect_compression(head, source)
-            copy.writelines(decompress(chunks, compression) if compression else chunks)
+            copy.writelines(unpacked(file, source))
             copy.flush()
         yield Path(copy.name)
 
@@ -191,4 +234,4 @@ def _refuse_other_kinds(head: bytes) -> None:
         if head.startswith(magic):
             raise FileError(f"this is {kind}")
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
-        raise FileError("this is a tar archive. Unpack it first")
+        raise FileError("this is a tar archive. Unpack it first, or give input_format='webdataset'")

@@ -11,7 +11,8 @@ from batchwright._engine.readers.model import FileError, ReadOptions, column_key
 from batchwright._engine.readers.table_rows import Dialect, Lines, RowReader, is_blank
 
 _DELIMITERS = ",\t;|"
-_ROWS, _MOST_TITLE_ROWS, _LONGEST_NAME, _LONGEST_LINE = 200, 30, 64, 1 << 20
+JUDGED_ROWS = 200
+_MOST_TITLE_ROWS, _LONGEST_NAME, _LONGEST_LINE = 30, 64, 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*', re.I)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/-]*\s*")
 # A row with one of these is taken for the header sooner than a title of the same shape.
@@ -20,7 +21,7 @@ _USUAL_NAMES = {
     *("prompt", "completion", "question", "answer", "instruction", "output", "response", "chosen", "rejected"),
 }
 
-_Row = tuple[int, list[str]]
+Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,15 +102,15 @@ def _quotings(delimiter: str, options: ReadOptions) -> tuple[bool, ...]:
 
 def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tuple[float, ...], TableForm]:
     """The form under one dialect, and how convincing it is."""
-    rows: list[_Row] = []
+    rows: list[Row] = []
     for number, row in RowReader(Lines(window), dialect):
         if isinstance(row, Bad) or not is_blank(row):
             rows.append((number, [] if isinstance(row, Bad) else row))
-            if len(rows) == _ROWS:
+            if len(rows) == JUDGED_ROWS:
                 break
     if not rows:
         return (0,), TableForm(dialect, len(window) + 1)
-    index = _header_index(rows) if may_have_title else 0
+    index = header_index(rows) if may_have_title else 0
     (number, header), body = rows[index], [cells for _, cells in rows[index + 1 :]]
     fit = 1 - _misfits(body, len(header)) / max(len(body), 1)
     is_table = len(header) > 1 and fit >= 0.5
@@ -122,7 +123,7 @@ def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tup
     return score, TableForm(dialect, number, index)
 
 
-def _header_index(rows: list[_Row]) -> int:
+def header_index(rows: list[Row]) -> int:
     """Titles, export details and group names have fewer cells than the table, or stand apart from it."""
     width = max(Counter(len(cells) for _, cells in rows).items(), key=lambda item: item[::-1])[0]
     later = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]

@@ -15,7 +15,7 @@ from batchwright._engine.readers.lines import BadLine, utf8_size, without_end
 from batchwright._engine.readers.model import FileError
 
 _INSIDE = re.compile(r'[^"]*+(?:""[^"]*+)*+')
-_MOST_LINES = 1_000_000  # In one row.
+MOST_LINES = 1_000_000  # In one row.
 _AS_TEXT = "if quotation marks are part of the text, give quoting='none'"
 _WINDOW_LINES, _WINDOW_CHARACTERS = 1000, 1 << 20
 
@@ -32,10 +32,14 @@ class Dialect:
 class Lines:
     """Lines that can be put back. `number` is that of the last one taken."""
 
-    def __init__(self, lines: Iterable[str]) -> None:
+    def __init__(self, lines: Iterable[str], number: int = 0) -> None:
         self._rest = iter(lines)
         self._waiting: deque[str] = deque()
-        self.number = 0
+        self.number = number
+
+    @property
+    def has_looked_ahead(self) -> bool:
+        return bool(self._waiting)
 
     def take(self) -> str | None:
         line = self._waiting.popleft() if self._waiting else next(self._rest, None)
@@ -94,8 +98,8 @@ class RowReader:
                 inside = _inside(line, at + 1)
                 pieces = [inside[0]]
                 while inside.end() == len(line):
-                    if len(further) == _MOST_LINES:
-                        return self._retreat(further, f"a quotation is still open after {_MOST_LINES:,} lines")
+                    if len(further) == MOST_LINES:
+                        return self._retreat(further, f"a quotation is still open after {MOST_LINES:,} lines")
                     following = None if self._lines.number < self._doomed_before else self._lines.take()
                     if following is None:
                         return self._retreat(further, f"the quotation mark in {brief(first, 40)} is never closed")
@@ -129,7 +133,7 @@ class RowReader:
         further.clear()
         too_large = f"is larger than max_record_bytes ({self._limit:,})"
         while marks % 2:
-            if self._lines.number - first >= _MOST_LINES or (line := self._lines.take()) is None:
+            if self._lines.number - first >= MOST_LINES or (line := self._lines.take()) is None:
                 raise FileError(f"the row on line {first:,} {too_large}, and its quotation has no end; {_AS_TEXT}")
             marks += line.count('"')
         return Bad(f"the row, which runs to line {self._lines.number:,}, {too_large}; {_AS_TEXT}")

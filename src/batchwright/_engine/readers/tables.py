@@ -1,7 +1,7 @@
 """CSV and TSV. Every cell stays the text that it is."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from batchwright._engine.core.errors import brief, counted
 from batchwright._engine.core.ledger import Ledger
@@ -14,37 +14,66 @@ from batchwright._engine.readers.table_form import find_form, is_quoted
 from batchwright._engine.readers.table_rows import Dialect, Lines, RowReader, is_blank
 
 
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """All that the top of a table says about its rows. A row must have the first `needed` cells.
+
+    Tab-separated files come with and without quoting. Up to the first mark both read alike, so it `is_undecided`.
+    """
+
+    dialect: Dialect
+    is_undecided: bool
+    lines_above: int
+    header: list[str]
+    names: list[str]
+    needed: int
+
+
 def read(stream: TextStream) -> Iterator[Records]:
     return batched(_records(stream), stream.ledger, stream.consumed)
 
 
-def _records(stream: TextStream) -> Iterator[Item]:
-    options, ledger, lines = stream.options, stream.ledger, Lines(text_lines(stream))
-    dialect = _go_to_first_row(stream, lines)
+def read_layout(lines: Lines, stream: TextStream, ledger: Ledger) -> Layout:
+    """Take the lines above the first row."""
+    options = stream.options
+    dialect = _go_to_first_row(stream, lines, ledger)
+    is_undecided = options.quoting == "auto" and dialect.delimiter == "\t"
     if (line := lines.take()) is None:
-        return
-    # Tab-separated files come with and without quoting. Up to the first mark, both read alike.
-    undecided = options.quoting == "auto" and dialect.delimiter == "\t"
-    reader = RowReader(lines, dialect, options.max_record_bytes)
+        return Layout(dialect, is_undecided, lines.number, [], [], 0)
     if options.header_line == 0:
         lines.put_back([line])
         header = RowReader(ahead := Lines(lines.window()[0]), dialect).row(ahead.take() or "")
         header = [""] * (line.count(dialect.delimiter) + 1 if isinstance(header, Bad) else len(header))
         needed = len(header)
     else:
-        number, header = lines.number, reader.row(line)
+        number, header = lines.number, RowReader(lines, dialect, options.max_record_bytes).row(line)
         if isinstance(header, Bad):
             raise FileError(f"the header on line {number} cannot be read: {header.reason}")
-        undecided &= not (dialect.quoted and (line.startswith('"') or '\t"' in line))
+        is_undecided &= not (dialect.quoted and (line.startswith('"') or '\t"' in line))
         needed = max((column for column, name in enumerate(header, 1) if name.strip()), default=0)
-    names, width = _names(header, ledger), len(header)
-    spanning = _SpanningCells(dialect.delimiter, width)
+    return Layout(dialect, is_undecided, lines.number, header, column_names(header, ledger), needed)
+
+
+def decide_quoting(layout: Layout, lines: Lines, ledger: Ledger) -> Layout:
+    """The next of `lines` is the first with a quotation mark."""
+    dialect = replace(layout.dialect, quoted=is_quoted(*lines.window(), len(layout.header)))
+    ledger.count(Notice.QUOTED_TABLES if dialect.quoted else Notice.UNQUOTED_TABLES)
+    return replace(layout, dialect=dialect, is_undecided=False)
+
+
+def _records(stream: TextStream) -> Iterator[Item]:
+    options, ledger, lines = stream.options, stream.ledger, Lines(text_lines(stream), stream.lines_before)
+    layout: Layout = stream.state or read_layout(lines, stream, ledger)
+    while lines.number < layout.lines_above and lines.take() is not None:
+        pass
+    header, names, needed, width = layout.header, layout.names, layout.needed, len(layout.header)
+    reader = RowReader(lines, layout.dialect, options.max_record_bytes)
+    spanning = _SpanningCells(layout.dialect.delimiter, width)
     while (line := lines.take()) is not None:
-        if undecided and '"' in line:
+        if layout.is_undecided and '"' in line:
             lines.put_back([line])
-            dialect = replace(dialect, quoted=is_quoted(*lines.window(), width))
-            ledger.count(Notice.QUOTED_TABLES if dialect.quoted else Notice.UNQUOTED_TABLES)
-            reader, undecided = RowReader(lines, dialect, options.max_record_bytes), False
+            layout = decide_quoting(layout, lines, ledger)
+            reader = RowReader(lines, layout.dialect, options.max_record_bytes)
             continue
         number, cells = lines.number, reader.row(line)
         if isinstance(cells, Bad):
@@ -86,8 +115,8 @@ class _SpanningCells:
         return self._suspect_lines if 2 * self._suspects >= self._cells else 0
 
 
-def _go_to_first_row(stream: TextStream, lines: Lines) -> Dialect:
-    options, ledger = stream.options, stream.ledger
+def _go_to_first_row(stream: TextStream, lines: Lines, ledger: Ledger) -> Dialect:
+    options = stream.options
     if options.header_line:
         while lines.number < options.header_line - 1 and lines.take() is not None:
             pass
@@ -109,7 +138,7 @@ def _go_to_first_row(stream: TextStream, lines: Lines) -> Dialect:
     return form.dialect
 
 
-def _names(header: list[str], ledger: Ledger) -> list[str]:
+def column_names(header: list[str], ledger: Ledger) -> list[str]:
     """A column without a name, or with one that is taken, is named by its position."""
     names: dict[str, None] = {}
     for position, cell in enumerate(header, 1):

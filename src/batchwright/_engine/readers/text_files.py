@@ -26,7 +26,7 @@ def _lines(stream: TextStream) -> Iterator[Records]:
 
     def documents() -> Iterator[Item]:
         nonlocal number
-        for number, line in enumerate(text_lines(stream), 1):
+        for number, line in enumerate(text_lines(stream), stream.lines_before + 1):
             if type(line) is BadLine:
                 yield number, Bad(line.reason), 0
             elif line.isspace():
@@ -42,7 +42,7 @@ def _paragraphs(stream: TextStream) -> Iterator[Item]:
     text = bytearray()
     first, is_too_large = 0, False
     lines = chain.from_iterable([None] if run is None else run for run in byte_lines(stream))
-    for number, line in enumerate(chain(lines, [b"\n"]), 1):
+    for number, line in enumerate(chain(lines, [b"\n"]), stream.lines_before + 1):
         if line is not None and line.isspace():
             if text:
                 yield first, _document(bytes(text[:-1]), first, stream), len(text)

@@ -1,0 +1,161 @@
+"""Records inside a wrapping object, as in `{"version": 1, "data": [...]}`.
+
+The wrapper is taken off the stream, so what follows reads an ordinary array. Its line ends stay, and with them all
+line numbers.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from batchwright._engine.core.errors import brief
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.readers.json_borders import BETWEEN, CLOSE, OPEN, Borders
+from batchwright._engine.readers.message_lists import begins_with_messages
+from batchwright._engine.readers.model import FileError, column_key
+
+# How much of a file decides whether it is wrapped.
+_WINDOW_BYTES = 1 << 22
+
+_KEY = re.compile(rb'\s*("[^"\\]*+(?:\\.[^"\\]*+)*+")\s*:', re.S)
+_LONGEST_KEY, _MOST_NAMES, _SHORT_VALUE, _DEEPEST = 1 << 16, 50, 80, 3
+_LIST_OF_RECORDS = re.compile(rb"\s*\[\s*(?:\[\s*)?\{")
+_HOLDS_LIST_OF_RECORDS = re.compile(b":" + _LIST_OF_RECORDS.pattern)
+_SEVERAL_LINES = re.compile(rb"[^\n]*\}\s*\n\{")
+# An object with one of these is a record itself, whatever lists it holds.
+_RECORD_KEYS = {
+    *("text", "content", "contents", "messages", "conversations", "conversation", "chosen"),
+    *("prompt", "question", "instruction", "input", "inputids", "tokens", "tokenids"),
+}
+
+
+@dataclass(eq=False, slots=True)
+class _Member:
+    """A key of the `owner`th top-level object. `size` and `start` tell of its value, as far as that has been read."""
+
+    key: str
+    owner: int
+    size: int = 0
+    start: bytes = b""
+
+
+def find_wrapper(chunks: Iterator[bytes], named_columns: Collection[str]) -> tuple[str, ...]:
+    """The keys that lead to the records of a file; none if its top-level values are the records."""
+    window = next(chunks, b"")
+    if _SEVERAL_LINES.match(window):
+        return ()
+    while len(window) < _WINDOW_BYTES and (chunk := next(chunks, None)) is not None:
+        window += chunk
+    found = list(_lists_of_records(window, _RECORD_KEYS.union(named_columns), _DEEPEST))
+    if len(found) > 1:
+        names = [".".join(path) for path in found]
+        raise FileError(f"it has lists of records under {brief(names, 200)}. Give one of them as field")
+    return found[0] if found else ()
+
+
+def unwrap(chunks: Iterable[bytes], path: tuple[str, ...], ledger: Ledger) -> Iterator[bytes]:
+    """The stream without all but the values that `path` leads to. The other keys are entered once it has ended."""
+    own = Ledger()
+    for key in path:
+        chunks = _values_of(chunks, key, own)
+    yield from chunks
+    ledger.add(own.counts, own.ignored)
+
+
+def _lists_of_records(window: bytes, record_keys: set[str], depth: int) -> Iterator[tuple[str, ...]]:
+    if not _HOLDS_LIST_OF_RECORDS.search(window):
+        return
+    values: dict[str, bytes] = {}
+    with suppress(FileError):  # The window may end anywhere, and real faults are the reader's to report.
+        for member, data in _members([window]):
+            if member is not None:
+                if member.owner > 1 or column_key(member.key) in record_keys:
+                    return
+                values[member.key] = data
+    for key, value in values.items():
+        if _LIST_OF_RECORDS.match(value) and not begins_with_messages(value):
+            yield (key,)
+        elif depth > 1:
+            yield from ((key, *rest) for rest in _lists_of_records(value, record_keys, depth - 1))
+
+
+def _values_of(chunks: Iterable[bytes], key: str, ledger: Ledger) -> Iterator[bytes]:
+    others: list[str] = []
+    last: _Member | None = None
+    owner = found_in = 0
+    for member, data in _members(chunks):
+        if last is not None and member is not last:
+            _note_unread(last, ledger)
+            last = None
+        if member is not None:
+            if (owner := member.owner) > found_in + 1:
+                break
+            if member.key == key:
+                found_in = owner
+                yield data
+                continue
+            if last is None and len(others) < _MOST_NAMES:
+                others.append(member.key)
+            last = member
+        if line_ends := data.count(b"\n"):
+            yield b"\n" * line_ends
+    if found_in < max(owner, 1):
+        present = brief(list(dict.fromkeys(others)), 200)
+        raise FileError(f"an object has no key {key!r}; the keys are {present}. Give the one with the records as field")
+
+
+def _note_unread(member: _Member, ledger: Ledger) -> None:
+    """A version or a count is only named. Anything longer may be data."""
+    matters = member.size > _SHORT_VALUE or _LIST_OF_RECORDS.match(member.start) is not None
+    ledger.ignore("wrapper", member.key, Notice.UNREAD_KEYS if matters else None)
+    ledger.count(Notice.UNREAD_KEYS, matters)
+
+
+def _members(chunks: Iterable[bytes]) -> Iterator[tuple[_Member | None, bytes]]:
+    """The stream in pieces, each with the member to whose value it belongs. A piece without one ends a member."""
+    borders = Borders()
+    member: _Member | None = None
+    owner, is_inside = 0, False
+    begun = b""  # A member, up to the end of its key.
+    for chunk in filter(None, chunks):
+        start = 0
+        for place, kind in (*borders.find(chunk), (len(chunk), None)):
+            data, mark, start = chunk[start:place], chunk[place : place + 1], place + 1
+            if not is_inside:
+                if data.strip(BETWEEN) or mark not in (b"{", b""):
+                    found = brief((data[:100].strip(BETWEEN) or mark).decode(errors="replace"))
+                    raise FileError(f"{found} stands where an object with the records should begin. Check field")
+                yield None, data
+                owner, is_inside = owner + (kind == OPEN), kind == OPEN
+                continue
+            if member is None:
+                begun += data
+                if key := _KEY.match(begun):
+                    yield None, begun[: key.end()]
+                    member, data, begun = _Member(_decoded(key[1]), owner), begun[key.end() :], b""
+                elif len(begun) > _LONGEST_KEY or (kind is not None and begun.strip()):
+                    raise FileError(f"this is not JSON: {brief(begun.strip().decode(errors='replace'))} is no key")
+            if member is not None:
+                member.size += len(data)
+                member.start += data[: _SHORT_VALUE - len(member.start)]
+                yield member, data
+            if kind is not None:
+                if mark == b"]":
+                    raise FileError("this is not JSON: the object around its records is closed by ]")
+                yield None, begun
+                member, begun, is_inside = None, b"", kind != CLOSE
+    if is_inside:
+        raise FileError(
+            "this is not JSON: it ends inside the object around its records. The file is cut short, or a bracket or "
+            "quotation mark has no partner"
+        )
+
+
+def _decoded(key: bytes) -> str:
+    try:
+        return str(json.loads(key.decode(errors="replace"), strict=False))
+    except ValueError:
+        raise FileError(f"this is not JSON: {brief(key.decode(errors='replace'))} is no key") from None
