@@ -8,7 +8,7 @@ import typer
 
 import batchwright
 from batchwright._engine.core.errors import printable
-from batchwright.cli import checking, exporting, preparing, viewing
+from batchwright.cli import checking, choosing, exporting, preparing, viewing
 
 __all__ = ["main"]
 
@@ -24,6 +24,9 @@ for _command in (
     viewing.show,
     viewing.report,
     checking.verify,
+    choosing.split,
+    choosing.find,
+    choosing.overlap,
     exporting.export,
     exporting.copy,
 ):
