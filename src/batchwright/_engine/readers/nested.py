@@ -4,9 +4,10 @@ Records are flattened, so that each path is an ordinary column to all that follo
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -111,7 +112,7 @@ class NestedFields:
         waiting = [at_list for walk in walks if (at_list := self._advance(walk, flat))]
         lists = {walk.name: walk.value for walk in waiting if walk.is_column}
         if not lists:
-            yield flat | {walk.name: walk.value for walk in waiting}
+            yield flat | {walk.name: self._gathered(walk) for walk in waiting}
             return
         lengths = {name: len(items) for name, items in lists.items()}
         if len(set(lengths.values())) > 1:
@@ -121,6 +122,10 @@ class NestedFields:
             items = [_entered(walk, index) if _plain(walk.steps[0].before) in opened else walk for walk in waiting]
             yield from self._follow(items, dict(flat))
 
+    def _gathered(self, walk: _Walk) -> list[Any]:
+        """The values of metadata that lies in a list of its own."""
+        return [next(self._follow([_entered(walk, at)], {})).get(walk.name) for at in range(len(walk.value))]
+
     def _advance(self, walk: _Walk, flat: dict[Any, Any]) -> _Walk | None:
         """Put the path's value into `flat`, or stop at a list of which it means each item."""
         value = walk.value
@@ -128,14 +133,15 @@ class NestedFields:
             value = _container(value)
             if isinstance(value, dict):
                 if walk.is_column:
-                    beside = {f"{step.before}.{key}": own for key, own in value.items()}
-                    flat |= {name: own for name, own in beside.items() if _plain(name) not in self._taken}
+                    flat |= self._not_taken({f"{step.before}.{key}": own for key, own in value.items()})
                 if (key := _own_key(value, step.key)) is _ABSENT:
                     return None
                 value = value[key]
             elif isinstance(value, list | tuple):
                 if not _INDEX.fullmatch(step.key):
                     return _Walk(walk.name, walk.is_column, walk.steps[place:], value)
+                if walk.is_column:
+                    flat |= self._others(value, step.before)
                 value = value[int(step.key)] if -len(value) <= int(step.key) < len(value) else None
             elif value is not None:
                 if walk.is_column:
@@ -143,6 +149,16 @@ class NestedFields:
                 return None
         flat[walk.name] = value
         return None
+
+    def _not_taken(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if _plain(name) not in self._taken}
+
+    def _others(self, items: Sequence[Any], path: str) -> dict[str, Any]:
+        """The first item that no index has chosen. It stands for all, whose names would be without number."""
+        for index, item in enumerate(items):
+            if self._taken.isdisjoint(_plain(f"{path}[{own}]") for own in (index, index - len(items))):
+                return {f"{path}[{index}]": item}
+        return {}
 
 
 def _steps(name: str) -> tuple[_Step, ...]:
@@ -157,9 +173,11 @@ def _entered(walk: _Walk, index: int) -> _Walk:
     return _Walk(walk.name, walk.is_column, walk.steps if walk.steps[0].key else walk.steps[1:], walk.value[index])
 
 
+@lru_cache(maxsize=1024)
 def _plain(path: str) -> str:
     """One spelling for all paths to a field."""
-    return column_key(re.sub(r"\[(-?\d+)\]", r".\1", path).replace("[]", "").replace("[*]", ""))
+    dotted = re.sub(r"\[(-?\d+)\]", r".\1", path).replace("[]", "").replace("[*]", "")
+    return column_key(dotted.replace(".-", ".~"))  # A column's key has no hyphens, and -1 is not 1.
 
 
 def _own_key(record: Mapping[Any, Any], name: str) -> Any:

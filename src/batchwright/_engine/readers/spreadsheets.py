@@ -40,6 +40,8 @@ def _explained() -> Iterator[None]:
         if not isinstance(error, CalamineError) and type(error).__name__ != "PanicException":
             raise
         reason = brief(str(error), 200)
+        if "Cell limit" in reason:
+            raise FileError(f"a sheet spans too many cells ({reason}). Delete stray cells far from its table") from None
         raise FileError(f"it is damaged, has a password, or is no workbook ({reason}). Save it again") from None
 
 

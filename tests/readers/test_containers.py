@@ -1,0 +1,231 @@
+"""Records in Arrow files, saved datasets, workbooks, tars and tables in memory."""
+
+import datetime
+import gzip
+import io
+import json
+import random
+import tarfile
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.feather
+import pytest
+from support import texts
+
+from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, InputError
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.readers import iterables
+from batchwright._engine.readers.memory_tables import as_records
+from batchwright._engine.readers.model import ReadOptions
+from batchwright._engine.readers.sources import find_sources
+
+RECORDS = [{"text": f"café {n}", "meta": {"a": n} if n % 2 else {"b": "x"}} for n in range(40)]
+TEXTS = [record["text"] for record in RECORDS]
+
+
+def arrow_bytes(new_writer):
+    table, file = pa.Table.from_pylist(RECORDS), io.BytesIO()
+    with new_writer(file, table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("new_writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_arrow_files_whole_in_spans_and_compressed(read, new_writer):
+    content = arrow_bytes(new_writer)
+    whole, cut = read("a.arrow", content), read("a.arrow", content, part_bytes=900)
+    assert (whole.values, whole.numbers) == (RECORDS, list(range(1, 41)))
+    assert cut == whole == read("a.arrow.gz", gzip.compress(content))
+    assert cut.spans > 2
+    assert [own["meta"] for own in read("a.arrow", content, wanted={"meta.a"}).values] == [r["meta"] for r in RECORDS]
+
+
+@pytest.mark.parametrize("new_writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_no_cut_off_arrow_file_passes_for_whole(read, new_writer):
+    content = arrow_bytes(new_writer)
+    for size in range(0, len(content), 8):
+        with pytest.raises(InputError, match=r"a\.arrow: .*again"):
+            read("a.arrow", content[:size])
+
+
+def test_a_saved_dataset_is_read_without_its_caches(tmp_path, prepare):
+    datasets = pytest.importorskip("datasets")
+    saved = tmp_path / "saved"
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(saved, num_shards=3)
+    with warnings.catch_warnings(action="error", category=BatchwrightWarning):
+        assert texts(prepare(saved)) == texts(prepare(saved / "*")) == TEXTS
+    datasets.load_from_disk(saved).map(lambda record: {"text": "changed"})
+    with pytest.warns(BatchwrightWarning, match=r"cache-.*not listed in state\.json"):
+        assert texts(prepare(saved)) == TEXTS
+    (saved / "data-00001-of-00003.arrow").unlink()
+    with pytest.raises(InputError, match=r"data-00001-of-00003\.arrow', which is missing"):
+        prepare(saved)
+
+
+def test_somebody_elses_state_json_is_data(tmp_path, prepare):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/state.json").write_text('[{"text": "Ohio"}]')
+    assert texts(prepare(tmp_path / "in")) == ["Ohio"]
+
+
+def warnings_of(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("{}")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        sources = find_sources([str(folder)], ReadOptions())
+    return [source.path.removeprefix(f"{folder}/") for source in sources], " ".join(str(w.message) for w in caught)
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        (["test-00000-of-00001.jsonl", "train-00000-of-00001.jsonl"], "test-00000"),
+        (["train/a.jsonl", "validation/b.jsonl"], "validation/b"),
+        (["en/wiki.Train.txt", "en/wiki.dev.txt"], "wiki.dev"),
+        (["contest.jsonl", "train.jsonl"], None),
+        (["dev.jsonl", "test.jsonl"], None),
+        (["train/a.jsonl", "train/test_cases.jsonl"], None),
+    ],
+)
+def test_held_out_splits_beside_the_training_split(tmp_path, names, held_out):
+    read, said = warnings_of(tmp_path / "dev" / "train", names)
+    assert read == names
+    assert held_out in said.partition("held-out")[2] if held_out else not said
+
+
+def test_workbooks_and_tars_in_a_folder_are_data_unless_there_is_other(tmp_path):
+    assert warnings_of(tmp_path, ["a.xlsx", "b.tar"]) == (["a.xlsx", "b.tar"], "")
+    read, said = warnings_of(tmp_path, ["c.jsonl"])
+    assert read == ["c.jsonl"]
+    assert "a.xlsx" in said and "b.tar" in said
+
+
+def workbook(**sheets):
+    book, file = pytest.importorskip("openpyxl").Workbook(), io.BytesIO()
+    for name, cells in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for place, value in cells.items():
+            sheet[place] = value
+    book.save(file)
+    return file.getvalue()
+
+
+def test_a_sheet_is_a_table_of_text_numbered_as_excel_shows_it(read):
+    values = ["007", 7, 2.5, True, datetime.date(2020, 1, 2), "a\nb"]
+    cells = {"B2": "Export", "B4": "id", "C4": "text"}
+    for row, value in enumerate(values, 6):
+        cells |= {f"B{row}": row, f"C{row}": value}
+    content = workbook(hidden={"A1": "text", "A2": "secret"}, Data=cells, Notes={"A1": "text", "A2": "note"})
+    reading = read("a.xlsx", content)
+    assert reading.texts == ["007", "7", "2.5", "TRUE", "2020-01-02", "a\nb"]
+    assert (reading.numbers, reading.counts[Notice.TITLE_ROWS]) == (list(range(6, 12)), 1)
+    assert reading.ignored == {"Notes": Notice.UNREAD_SHEETS, "hidden": Notice.UNREAD_SHEETS}
+    assert read("a.xlsx", content, header_line=4).values == reading.values
+    chosen = read("a.xlsx", content, sheet="notes")
+    assert (chosen.texts, chosen.ignored) == (["note"], {})
+    assert read("a.xlsx", content, sheet="Notes", header_line=0).values == [{"1": "text"}, {"1": "note"}]
+    with pytest.raises(InputError, match=r"no sheet 'Other'.*'Data', 'Notes'"):
+        read("a.xlsx", content, sheet="Other")
+    with pytest.raises(InputError, match=r"a\.xlsx: it is damaged"):
+        read("a.xlsx", content[:-300])
+
+
+def test_a_stray_cell_in_the_far_corner_of_a_sheet(read):
+    content = workbook(Data={"A1": "text", "A2": "one", "XFD1048576": "x"})
+    with pytest.raises(InputError, match="stray cells"):
+        read("a.xlsx", content)
+
+
+def tar(members):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+def test_what_webdataset_writes(tmp_path, read_path):
+    ids = np.arange(3)
+    with pytest.importorskip("webdataset").TarWriter(str(tmp_path / "a.tar.gz")) as writer:
+        for n in range(3):
+            fields = {"json": {"lang": "fr", "text": "other"}, "cls": n, "jpg": b"\xff\xd8", "input_ids.npy": ids}
+            writer.write({"__key__": f"v1.0/{n}", "txt": f"café {n}", "note.txt.gz": "packed", **fields})
+    reading = read_path(tmp_path / "a.tar.gz")
+    assert (reading.texts, reading.numbers) == (TEXTS[:3], [1, 2, 3])
+    assert reading.values[1].pop("input_ids").tolist() == [0, 1, 2]
+    expected = {"__key__": "v1.0/1", "text": "café 1", "note": "packed", "cls": "1", "lang": "fr", "json.text": "other"}
+    assert reading.values[1] == expected
+    assert (reading.ignored, reading.counts[Notice.UNREAD_MEMBERS]) == ({"*.jpg": Notice.UNREAD_MEMBERS}, 3)
+    as_named = read_path(tmp_path / "a.tar.gz", named_columns=frozenset({"txt", "json"})).values[0]
+    assert (as_named["txt"], as_named["json"]["lang"]) == ("café 0", "fr")
+
+
+def test_bad_samples_and_bad_tars(read):
+    members = {"1.txt": b"\xff", "2.json": b"{", "2.txt": b"b", "3.txt": b"x" * 99, "4.npy": b"no", "5.txt": b"fine"}
+    content = tar(members)
+    reading = read("a.tar", content + tar({"6.txt": b"joined"}), max_record_bytes=50)
+    assert (reading.texts, reading.numbers, list(reading.bad)) == (["fine", "joined"], [5, 6], [1, 2, 3, 4])
+    assert "'2.json'" in reading.bad[2]
+    for broken in (content[:2048], content[:2100], content[:2560], content[:2048] + b"x" + content[2049:], b""):
+        with pytest.raises(InputError, match=r"a\.tar: it is damaged"):
+            read("a.tar", broken)
+    with pytest.raises(InputError, match=r"tar://\*\*/\*\.jsonl::"):
+        read("a.tar", tar({"data/a.jsonl": b"{}"}))
+
+
+def test_damage_to_a_container_gives_records_or_a_clear_error(read):
+    files = {
+        "a.tar": tar({"é" * 90 + ".json": json.dumps(RECORDS[0]).encode(), "1.txt": b"a"})[:4608],
+        "a.arrow": arrow_bytes(pa.ipc.new_stream),
+        "a.xlsx": workbook(Data={"A1": "text", "A2": "one"}),
+    }
+    choose, refused = random.Random(0), set()
+    for name, whole in files.items():
+        for _ in range(60):
+            content = bytearray(whole)
+            content[choose.randrange(len(content))] ^= 1 << choose.randrange(8)
+            try:
+                read(name, bytes(content))
+            except InputError:
+                refused.add(name)
+    assert refused == files.keys()
+
+
+def test_tables_in_memory_give_the_same_records():
+    pandas, polars = pytest.importorskip("pandas"), pytest.importorskip("polars")
+    table = pa.Table.from_pylist(RECORDS)
+    columns = {"text": np.array(TEXTS), "meta": tuple(record["meta"] for record in RECORDS)}
+    frame = polars.from_arrow(table)
+    given = [table, table.to_batches()[0], pyarrow.dataset.dataset(table), frame, frame.lazy(), columns]
+    for own in [*given, pandas.DataFrame(RECORDS)]:
+        records = as_records(own)
+        assert list(iterables.iterate(records)) == RECORDS
+        assert iterables.identify(records) == iterables.identify(RECORDS) != iterables.identify(RECORDS[1:])
+    assert list(as_records(table.to_reader())) == RECORDS
+
+
+def test_what_pandas_calls_missing_is_null_and_a_named_index_is_a_column():
+    pandas = pytest.importorskip("pandas")
+    columns = {
+        "id": [7, 8],
+        "text": ["a", None],
+        "score": [np.nan, 1.5],
+        "day": pandas.to_datetime(["2020-01-02", None]),
+    }
+    assert list(as_records(pandas.DataFrame(columns).set_index("id"))) == [
+        {"id": 7, "text": "a", "score": None, "day": "2020-01-02"},
+        {"id": 8, "text": None, "score": 1.5, "day": None},
+    ]
+
+
+@pytest.mark.parametrize("given", [{"text": "one"}, {"train": RECORDS, "test": RECORDS}, {"a": [1], "b": []}, {}])
+def test_mappings_that_are_no_table(given):
+    with pytest.raises(ArgumentError, match=r"give one split|differ in length"):
+        as_records(given)
