@@ -10,9 +10,11 @@ import numpy as np
 
 from batchwright._engine.collate.gathering import read_pieces
 from batchwright._engine.core.contents import IDS, Chunk, Contents
+from batchwright._engine.core.derived import PlanFolder
 from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, TokenizerEntry, numbers_of
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.core.summary import SkippedRecord, Summary
+from batchwright._engine.core.traffic import Traffic
 from batchwright._engine.store.fingerprint import Digest, hash_documents
 from batchwright._engine.store.manifest import damaged
 
@@ -55,7 +57,10 @@ class StoredDocuments(ABC):
     def skipped(self) -> Iterator[SkippedRecord]:
         return iter(())
 
-    def plan_folders(self) -> Sequence[Path]:
+    def plan_folders(self) -> Sequence[PlanFolder]:
+        return ()
+
+    def traffic(self) -> Sequence[Traffic]:
         return ()
 
     def whole(self, documents: Selection, track: str) -> Pieces:

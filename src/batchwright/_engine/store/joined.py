@@ -12,6 +12,7 @@ from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selectio
 from batchwright._engine.core.fields import encode_values
 from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
 from batchwright._engine.core.summary import SkippedRecord
+from batchwright._engine.core.traffic import Traffic
 from batchwright._engine.io.files import cache_folder
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.manifest import PLANS
@@ -77,6 +78,9 @@ class JoinedDocuments(StoredDocuments):
 
     def plan_folders(self) -> Sequence[Path]:
         return [cache_folder() / PLANS] if any(parent.plan_folders() for parent in self.parents) else []
+
+    def traffic(self) -> Sequence[Traffic]:
+        return [own for parent in self.parents for own in parent.traffic()]
 
     def hashes(self, documents: range) -> Array:
         return self.hashes_at(documents)

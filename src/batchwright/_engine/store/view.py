@@ -11,10 +11,12 @@ import numpy as np
 
 from batchwright._engine.collate.gathering import read_pieces
 from batchwright._engine.core.contents import LOSS_MASK, Chunk
+from batchwright._engine.core.derived import PlanFolder
 from batchwright._engine.core.documents import Fetched, Origin, Pieces, Selection, numbers_of
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.core.summary import SkippedRecord, Summary
+from batchwright._engine.core.traffic import Traffic
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.fingerprint import Digest
 from batchwright._engine.store.joined import JoinedDocuments
@@ -120,9 +122,12 @@ class ViewDocuments(StoredDocuments):
             for origin in map(self.source.origin, omission.numbers):
                 yield LeftOut(origin.file, origin.record, omission.reason.value)
 
-    def plan_folders(self) -> Sequence[Path]:
+    def plan_folders(self) -> Sequence[PlanFolder]:
         """The source's own will do, since what is saved there is named by the fingerprint."""
         return self.source.plan_folders()
+
+    def traffic(self) -> Sequence[Traffic]:
+        return self.source.traffic()
 
     def hashes(self, documents: range) -> Array:
         return self.hashes_at(documents)
