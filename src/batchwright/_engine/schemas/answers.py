@@ -4,14 +4,18 @@ from batchwright._engine.core.contents import ANSWERS, MAIN, Contents
 from batchwright._engine.schemas.base import Detected, Schema, is_filled, optional_field
 from batchwright._engine.schemas.chat import ChatPairSchema, ChatSchema
 from batchwright._engine.schemas.completion import CHAT_ROLES, CompletionSchema, TextPairSchema
-from batchwright._engine.schemas.conversations import as_messages
 from batchwright._engine.schemas.templating import resolve_templating
+from batchwright._engine.text.chat.spellings.cells import as_messages, as_reply
 
 
 def build(detected: Detected) -> Schema:
     options, is_pair = detected.options, detected.name == "preference"
     contents = Contents(detected.tracks(ANSWERS if is_pair else [MAIN], loss_mask="bool"))
-    if detected.name == "chat" or (options.schema != "completion" and _wants_template(detected)):
+    if (
+        detected.name == "chat"
+        or "messages" in detected.columns.roles
+        or (options.schema != "completion" and _wants_template(detected))
+    ):
         templating = resolve_templating(options, detected.required_tokenizer())
         return (ChatPairSchema if is_pair else ChatSchema)(detected.columns, contents, options.supervise, templating)
     options.refuse_chat_options(detected.name, ("assistant", "all"))
@@ -29,5 +33,5 @@ def _wants_template(detected: Detected) -> bool:
     cells = (optional_field(record, columns[role]) for role in CHAT_ROLES & columns.keys() for record in records)
     if has_template and not plainly_asked and any(map(is_filled, cells)):
         return True
-    turns = [columns[role] for role in ("prompt", "completion", *ANSWERS) if role in columns]
-    return any(as_messages(optional_field(record, column)) for record in records for column in turns)
+    readers = {"prompt": as_messages, "completion": as_reply, **dict.fromkeys(ANSWERS, as_messages)}
+    return any(read(optional_field(record, columns.get(role))) for role, read in readers.items() for record in records)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from batchwright._engine.core.errors import ArgumentError, brief, warn
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.schemas.base import SchemaOptions
 from batchwright._engine.schemas.conversations import RESERVED_VARIABLES
-from batchwright._engine.text.chat.template import variables_read
+from batchwright._engine.text.chat.renderer import Renderer
+from batchwright._engine.text.chat.template import ChatTemplate, variables_read
 from batchwright._engine.text.spec import TokenizerSpec
 
 
@@ -46,7 +48,36 @@ def resolve_templating(options: SchemaOptions, tokenizer: TokenizerSpec) -> Temp
         raise ArgumentError(f"template_args is {brief(options.template_args)}: {error}. Give JSON values.") from None
     if unread := sorted(args.keys() - read):
         warn(f"The chat template does not read {unread} of template_args. It reads {sorted(read)}.")
+    if "default" in templates:
+        _check_turn_tokens(templates["default"], args, tokenizer)
     return Templating(templates, args, {name: str(token) for name, token in tokenizer.named_tokens.items()})
+
+
+def _check_turn_tokens(source: str, args: dict[str, Any], tokenizer: TokenizerSpec) -> None:
+    """A model stops at one token. A template that was written for another tokenizer may end a reply without any."""
+    variables = tokenizer.named_tokens | args
+    ending = Renderer(ChatTemplate(source, variables, datetime.now())).ending
+    controls = tokenizer.control_tokens.values()
+    if any(token in ending.closer for token in controls):
+        return
+    if "eos_token" in variables_read(source) and not variables.get("eos_token"):
+        warn(
+            f"The chat template prints eos_token, but the tokenizer {tokenizer.name} names no EOS, so no reply "
+            "teaches a model to stop. Set the tokenizer's eos_token, or give one in template_args."
+        )
+    elif ending.closing_tags and not any(_is_one_token(tag, tokenizer) for tag in ending.closing_tags):
+        warn(
+            f"The chat template ends each reply with {ending.closing_tags[-1]!r}, which is no token of the tokenizer "
+            f"{tokenizer.name}. It becomes pieces of plain text, and no reply ends in a control token at which a model "
+            "could stop. Add it to the tokenizer as a special token, or give a chat_template made for this tokenizer."
+        )
+
+
+def _is_one_token(text: str, tokenizer: TokenizerSpec) -> bool:
+    if tokenizer.python_tokenizer is not None:
+        return text in tokenizer.python_tokenizer.get_vocab()
+    # The tokenizer "bytes" has no pipeline, and nobody expects turn tokens of it.
+    return tokenizer.pipeline is None or json.dumps(text, ensure_ascii=False) in tokenizer.pipeline
 
 
 def _templates(given: str | None, tokenizer: TokenizerSpec) -> dict[str, str]:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 
-from batchwright._engine.text.chat.messages import Conversation, map_strings
+from batchwright._engine.text.chat.messages import Conversation, text_of
 from batchwright._engine.text.chat.renderer import Rendered
+from batchwright._engine.text.chat.spellings.values import map_strings
 from batchwright._engine.text.chat.template import ChatError, Message
 from batchwright._engine.text.literal import any_of
 from batchwright._engine.text.offsets import CharacterSpan
@@ -25,7 +26,7 @@ class ControlGuard:
         return any(self._split_over_parts(message) for message in conversation.messages)
 
     def disguise(self, conversation: Conversation) -> Conversation:
-        messages = [m | {"content": _joined(m)} if self._split_over_parts(m) else m for m in conversation.messages]
+        messages = [m | {"content": text_of(m)} if self._split_over_parts(m) else m for m in conversation.messages]
         messages, variables = map_strings([messages, conversation.variables], self._swap)
         return replace(conversation, messages=messages, variables=variables)
 
@@ -36,22 +37,18 @@ class ControlGuard:
                 "the template joins pieces of the messages into a control token; special_tokens='parse' allows that"
             )
 
-    def for_literal_engine(self, rendered: Rendered) -> tuple[str, list[CharacterSpan]]:
-        cuts = sorted({0, len(rendered.text), *(place for span in rendered.spans for place in span)})
-        text, moved = "", {0: 0}
+    def for_literal_engine(self, text: str, spans: list[CharacterSpan]) -> tuple[str, list[CharacterSpan]]:
+        cuts = sorted({0, len(text), *(place for span in spans for place in span)})
+        swapped, moved = "", {0: 0}
         for start, end in pairwise(cuts):
-            text += self._swap(rendered.text[start:end])
-            moved[end] = len(text)
-        if text != self._swap(rendered.text):
+            swapped += self._swap(text[start:end])
+            moved[end] = len(swapped)
+        if swapped != self._swap(text):
             raise ChatError("a turn begins or ends inside a control token; check the chat_template")
-        return text, [(moved[start], moved[end]) for start, end in rendered.spans]
+        return swapped, [(moved[start], moved[end]) for start, end in spans]
 
     def _swap(self, text: str) -> str:
         return self._either.sub(lambda match: self._swaps[match[0]], text)
 
     def _split_over_parts(self, message: Message) -> bool:
-        return isinstance(message.get("content"), list) and bool(self._spellings.search(_joined(message)))
-
-
-def _joined(message: Message) -> str:
-    return "".join(part["text"] for part in message["content"])
+        return isinstance(message.get("content"), list) and bool(self._spellings.search(text_of(message)))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from batchwright._engine.text.chat.template import REASONING_FIELDS, Message
-from batchwright._engine.text.literal import any_of
 
 # Digits survive trimming, JSON quoting and changes of case. No input can foresee these.
 _SALT = str(10**17 + secrets.randbelow(9 * 10**17))
@@ -25,9 +24,9 @@ def marker(number: int, *, in_name: bool = False) -> str:
     return f"{_SALT}{int(in_name)}{number:08}"
 
 
-def tags_in(template: str) -> re.Pattern[str]:
+def tags_in(template: str) -> set[str]:
     """What a template may look for in a message, such as `</think>`. It must still see these in a skeleton."""
-    return any_of(set(re.findall(rf"{TAG}|/(?:no_)?think\b", template)))
+    return set(re.findall(rf"{TAG}|/(?:no_)?think\b", template))
 
 
 class Skeleton:

@@ -1,10 +1,9 @@
 """`Renderer`: a conversation to its text, with the characters that the assistant wrote."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.text.chat.markers import Marked, Skeleton, marker, tags_in
@@ -12,6 +11,7 @@ from batchwright._engine.text.chat.messages import Conversation
 from batchwright._engine.text.chat.scaffold import Scaffold, omissions
 from batchwright._engine.text.chat.template import ChatError, ChatTemplate, Message, RenderError, variables_read
 from batchwright._engine.text.chat.turns import Ending, Prober, SpanError, TurnFinder
+from batchwright._engine.text.literal import any_of
 from batchwright._engine.text.offsets import CharacterSpan
 
 _CACHED_CHARACTERS = 1 << 23
@@ -28,8 +28,7 @@ class ToolCallError(ChatError):
         self.calls = calls
 
 
-@dataclass(frozen=True, slots=True)
-class Rendered:
+class Rendered(NamedTuple):
     """`counts` holds what the template left out, and `glue` the pieces of `text` that no message's text is in."""
 
     text: str
@@ -43,19 +42,20 @@ class Renderer:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._tags = tags_in(template.source)
+        self.tag_texts = tags_in(template.source)
+        self.tags = any_of(self.tag_texts)
         self.reads_tools = "tools" in variables_read(template.source)
         self._needs_parts = not self._shows("user", marker(0)) and self._shows("user", _parts(marker(0)))
         self._probe = Prober(template, self._needs_parts)
-        self._scaffolds: dict[str, Scaffold] = {}
+        self._scaffolds: dict[Hashable, Scaffold] = {}
         self._cached = 0
 
-    def render(self, conversation: Conversation, *, everything: bool = False) -> Rendered:
-        """With `everything` the whole text is one span, and no turn is looked for."""
+    def render(self, conversation: Conversation, *, everything: bool = False, prompt: bool = False) -> Rendered:
+        """With `everything` the whole text is one span, and no turn is looked for. A `prompt` needs that too."""
         variables = conversation.variables
-        messages, text = self._text([self._fit(message) for message in conversation.messages], variables)
+        messages, text = self._text([self._fit(message) for message in conversation.messages], variables, prompt)
         if everything:
-            skeleton = Skeleton(messages, self._tags)
+            skeleton = Skeleton(messages, self.tags)
             marked = self._probe(skeleton.messages, variables)
             rendered = Rendered(text, [(0, len(text))], +omissions(skeleton, marked) if marked.numbers else {}, [text])
         else:
@@ -63,6 +63,32 @@ class Renderer:
         if calls := rendered.counts.get(Notice.UNRENDERED_TOOL_CALLS):
             raise ToolCallError(calls)
         return rendered
+
+    def text(self, conversation: Conversation, *, prompt: bool = False) -> str:
+        return self._text([self._fit(message) for message in conversation.messages], conversation.variables, prompt)[1]
+
+    def render_plain(self, conversation: Conversation, texts: list[str]) -> Rendered | None:
+        """What `render` gives for a plain conversation whose `texts` hold none of `tags`, or None.
+
+        Its skeleton follows from its roles and whitespace, so need not be built. The check is the same.
+        """
+        cores, messages = [text.strip() for text in texts], conversation.messages
+        if self._needs_parts or not all(cores):
+            return None
+        edges = () if cores == texts else [text.partition(core)[::2] for text, core in zip(texts, cores, strict=True)]
+        key = (*[message["role"] for message in messages], *conversation.trained, *edges)
+        try:
+            if (scaffold := self._scaffolds.get(key)) is None:
+                scaffold = self._scaffold(Skeleton(messages, self.tags), conversation)
+                self._remember(key, scaffold, len(repr(key)))
+            text = self._template.render(messages, {})
+        except ChatError:
+            return None
+        spans = scaffold.fill(cores, text)
+        return None if spans is None else Rendered(text, spans, scaffold.counts, scaffold.glue)
+
+    def mentions(self, key: str) -> bool:
+        return key in self._template.source
 
     def _locate(self, messages: list[Message], conversation: Conversation, text: str) -> Rendered:
         try:
@@ -74,11 +100,11 @@ class Renderer:
     def _locate_by(
         self, messages: list[Message], conversation: Conversation, text: str, *, only_assistant: bool
     ) -> Rendered:
-        skeleton = Skeleton(messages, self._tags, only_assistant=only_assistant)
+        skeleton = Skeleton(messages, self.tags, only_assistant=only_assistant)
         scaffold = self._scaffold(skeleton, conversation)
-        spans, glue = scaffold.fill(skeleton, text), scaffold.glue
+        spans, glue = scaffold.fill([own for _, _, own in skeleton.marks], text), scaffold.glue
         if spans is None and Notice.UNRENDERED_TOOL_CALLS not in scaffold.counts:
-            bracketed = Skeleton(messages, self._tags, only_assistant=only_assistant, bracket=True)
+            bracketed = Skeleton(messages, self.tags, only_assistant=only_assistant, bracket=True)
             spans, glue = scaffold.align(self._probe(bracketed.messages, conversation.variables), text)
         return Rendered(text, spans or [], scaffold.counts, glue)
 
@@ -91,27 +117,30 @@ class Renderer:
                 marked = Marked.parse(self._template.render(skeleton.messages, variables))
             except RenderError:
                 raise SpanError("the template accepts only certain texts") from None
-            finder = TurnFinder(self._probe, self._ending, skeleton, marked, variables)
+            finder = TurnFinder(self._probe, self.ending, skeleton, marked, variables)
             trained = conversation.trained if calls <= set(marked.numbers) else []
             if trained and not any(
                 skeleton.messages[skeleton.marks[n][0]]["role"] == "assistant" for n in marked.numbers
             ):
                 raise SpanError("the template prints none of the replies")
-            scaffold = Scaffold.of(skeleton, marked, finder.runs(trained), closed=not self._ending.closes_nothing)
-            self._cached += len(key) + len(marked.text)
-            if self._cached > _CACHED_CHARACTERS:
-                self._scaffolds, self._cached = {}, 0
-            self._scaffolds[key] = scaffold
+            scaffold = Scaffold.of(skeleton, marked, finder.runs(trained), closed=not self.ending.closes_nothing)
+            self._remember(key, scaffold, len(key) + len(marked.text))
         return scaffold
 
+    def _remember(self, key: Hashable, scaffold: Scaffold, size: int) -> None:
+        self._cached += size
+        if self._cached > _CACHED_CHARACTERS:
+            self._scaffolds, self._cached = {}, 0
+        self._scaffolds[key] = scaffold
+
     @cached_property
-    def _ending(self) -> Ending:
+    def ending(self) -> Ending:
         return Ending.learn(self._probe)
 
-    def _text(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[list[Message], str]:
+    def _text(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> tuple[list[Message], str]:
         """The first spelling of the messages that the template takes, and its rendering."""
         try:
-            return messages, self._template.render(messages, variables)
+            return messages, self._template.render(messages, variables, prompt=prompt)
         except RenderError:
             if not (calls := sum(len(message.get("tool_calls", ())) for message in messages)):
                 raise
@@ -120,7 +149,7 @@ class Renderer:
         errors = []
         for spelling in (filled, *([_with_text_arguments(m) for m in each] for each in (messages, filled))):
             try:
-                return spelling, self._template.render(spelling, variables)
+                return spelling, self._template.render(spelling, variables, prompt=prompt)
             except RenderError as error:
                 errors.append(error)
         raise errors[0] if "tool_calls" in self._template.source else ToolCallError(calls)

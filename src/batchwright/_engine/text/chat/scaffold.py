@@ -40,11 +40,11 @@ class Scaffold:
             dict(+counts),
         )
 
-    def fill(self, skeleton: Skeleton, text: str) -> list[CharacterSpan] | None:
-        """The turns of `text`, if it is the glue with the skeleton's texts between, character for character."""
+    def fill(self, texts: list[str], text: str) -> list[CharacterSpan] | None:
+        """The turns of `text`, if it is the glue with the markers' `texts` between, character for character."""
         pieces = [""] * (2 * len(self.glue) - 1)
         pieces[::2] = self.glue
-        pieces[1::2] = [skeleton.marks[number][2] for number in self.slots]
+        pieces[1::2] = [texts[number] for number in self.slots]
         if "".join(pieces) != text:
             return None
         starts = [0, *accumulate(map(len, pieces))]

@@ -10,6 +10,7 @@ from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -37,7 +38,9 @@ class ChatTemplate:
     def render(self, messages: list[Message], variables: Mapping[str, Any], *, prompt: bool = False) -> str:
         """With `prompt`, end with the header of a new assistant turn."""
         given = {**self._variables, **variables, "add_generation_prompt": prompt}
-        given["messages"] = [_with_reasoning(message) for message in messages]
+        given["messages"] = [
+            message if message.keys().isdisjoint(REASONING_FIELDS) else _with_reasoning(message) for message in messages
+        ]
         try:
             return self._compiled.render(given)
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -52,10 +55,8 @@ def variables_read(source: str) -> frozenset[str]:
 
 
 def _with_reasoning(message: Message) -> Message:
-    for name in REASONING_FIELDS:
-        if name in message:
-            return {"thinking": message[name], **message, "reasoning_content": message[name]}
-    return message
+    reasoning = next(message[name] for name in REASONING_FIELDS if name in message)
+    return {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
 @cache
@@ -67,12 +68,34 @@ def _compile(source: str) -> Template:
 
 @cache
 def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_raise_exception, dict=_DictMaker(), namespace=_PublicNamespace)
     return environment
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which spends most of a rendering on deciding the same few look-ups again."""
+
+    _DICT_ATTRIBUTES = frozenset(dir(dict))
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._allowed: set[tuple[type, str]] = set()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in self._DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (type(obj), attr) in self._allowed:
+            return True
+        is_safe = super().is_safe_attribute(obj, attr, value)
+        # For these types the answer depends on the name alone.
+        if is_safe and type(obj) in (LoopContext, _PublicNamespace, str, dict, list):
+            self._allowed.add((type(obj), attr))
+        return is_safe
 
 
 class _GenerationTag(Extension):

@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from batchwright._engine.text.chat.markers import SPARE, TAG, Marked, Skeleton, marker
@@ -73,6 +74,15 @@ class Ending:
     opening: str = ""
     trailer: str = ""
     closes_nothing: bool = False
+
+    @cached_property
+    def opening_tags(self) -> tuple[str, ...]:
+        """A BOS and the first header's tag, as a rule."""
+        return tuple(re.findall(TAG, self.opening)[:2])
+
+    @cached_property
+    def closing_tags(self) -> tuple[str, ...]:
+        return tuple(re.findall(TAG, self.closer))
 
     @classmethod
     def learn(cls, probe: Prober) -> "Ending":

@@ -1,0 +1,1 @@
+"""From the ways in which files spell messages and tools to the one that chat templates read."""
