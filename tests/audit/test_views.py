@@ -151,3 +151,28 @@ def test_the_commands(chat, tmp_path):
     printed = run_cli("report", chat.path, "--length", "64", "--json", "--out", tmp_path / "page.html").stdout
     assert json.loads(printed) == bw.report(chat, 64)
     assert Page(tmp_path / "page.html").marked == ["Targets", "Yo é", "<|im_end|>"]
+
+
+def test_report_counts_duplicates_and_tokens_by_a_field(tmp_path):
+    records = [{"text": text, "lang": lang} for text, lang in [("aa", "en"), ("aa", HOSTILE), ("b", "en"), ("c", None)]]
+    store = prepare(records, tmp_path / "store", metadata=["lang"])
+    numbers = bw.report(store, 8, tmp_path / "page.html", by="lang")
+    assert (numbers["duplicates"], bw.report(store[1:], 8)["duplicates"]) == (1, 0)
+    groups = [tuple(group.values()) for group in numbers["tokens_by"]["lang"]]
+    assert groups == [("en", 2, 5), (HOSTILE, 1, 3), (None, 1, 2)]
+    page = Page(tmp_path / "page.html")
+    assert ("Tokens by lang" in page.text, "script" in page.tags, "\x1b" in page.text) == (True, False, False)
+
+
+def test_report_draws_a_planned_run_and_warns_of_a_source_that_repeats(tmp_path):
+    large, small = (bw.pad(bw.from_tokens([[1, 2, 3]] * count)) for count in (1000, 10))
+    stages = [bw.Stage({"web": 1}, rows=200), bw.Stage({"web": 1, HOSTILE: 1})]
+    loader = bw.Loader(bw.mix({"web": large, HOSTILE: small}, stages=stages), 4, steps=100)
+    numbers = json.loads(json.dumps(bw.report(loader, out=tmp_path / "run.html")))
+    assert numbers["sources"]["web"]["shares"] == [1] * 50 + [0.5] * 50
+    assert [numbers["sources"][HOSTILE][name] for name in ("rows", "tokens", "passes")] == [100, 300, 10]
+    assert list(numbers["warnings"]) == [HOSTILE]
+    page = Page(tmp_path / "run.html")
+    assert ("10.0 times" in page.text, "polygon" in page.tags, "script" in page.tags) == (True, True, False)
+    with pytest.raises(bw.BatchwrightError, match="give a store, or a Loader"):
+        bw.report(loader.data)

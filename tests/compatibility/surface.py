@@ -67,7 +67,9 @@ def breaks(locked, current):
     """What a program that was written against `locked` would trip over."""
     problems = [f"{name} is gone" for name in locked.keys() - current.keys()]
     for name in locked.keys() & current.keys():
-        old, new = locked[name], current[name]
+        old = locked[name]
+        # A parameter that was required may gain a default.
+        new = [bare if (bare := parameter.partition("=")[0]) in old else parameter for parameter in current[name]]
         positional = [parameter for parameter in old if not parameter.startswith("*")]
         required = [parameter for parameter in set(new) - set(old) if "=" not in parameter and "..." not in parameter]
         if new[: len(positional)] != positional or not set(old) <= set(new) or required:

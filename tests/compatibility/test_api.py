@@ -20,6 +20,7 @@ def test_additions_are_recorded():
     ("now", "broken"),
     [
         (["a", "b=1", "*c=2", "*d=3"], False),
+        (["a=0", "b=1", "*c=2"], False),
         (["a", "b=1", "*c=2", "*d"], True),
         (["a", "x=0", "b=1", "*c=2"], True),
         (["a", "b=5", "*c=2"], True),

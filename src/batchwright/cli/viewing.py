@@ -49,12 +49,15 @@ def report(
     as_json: Annotated[bool, Option("--json", help="Print the numbers as JSON.")] = False,
     batch_size: Annotated[int, Option(help="For the fill of padded batches.")] = 8,
     samples: Annotated[int, Option(help="Rows to show on the page.")] = 3,
+    by: Annotated[
+        list[str] | None, Option(help="A metadata field by whose values to count tokens; repeatable.")
+    ] = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Write a page on lengths, losses, fill and faults at a row length."""
+    """Write a page on lengths, losses, fill, duplicates and faults at a row length."""
     page = out or (None if as_json else Path("report.html"))
     numbers = batchwright.report(
-        open_store(path, storage_options), length, page, batch_size=batch_size, samples=samples
+        open_store(path, storage_options), length, page, batch_size=batch_size, samples=samples, by=by or ()
     )
     if as_json:
         print(json.dumps(numbers, indent=2))
