@@ -92,7 +92,7 @@ def test_records_in_memory_are_reused_only_when_they_can_be_identified(tmp_path)
             prepare(make([*RECORDS[:-1], {"text": "other", "id": 0}]), tmp_path / name)
     prepare(iter(RECORDS), tmp_path / "generator")
     with pytest.raises(bw.BatchwrightError, match=r"generator.*overwrite"):
-        prepare(iter(RECORDS), tmp_path / "generator")
+        prepare(iter(RECORDS[1:]), tmp_path / "generator")
 
 
 def test_a_generator_may_refill_one_dict(tmp_path):

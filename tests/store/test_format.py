@@ -46,7 +46,7 @@ def test_files_are_as_documented(tmp_path):
     tree = json.loads((out / "manifest.json").read_bytes())
     assert tree.pop("checksum") == sha256(tree)
     assert (tree["format"], tree["version"]) == ("batchwright-store", 2)
-    assert tree["contents"]["tracks"] == [{"name": "", "columns": {"input_ids": "uint16"}}]
+    assert tree["contents"]["tracks"] == [{"name": "", "columns": {"input_ids": "uint16"}, "frame": None}]
     found, lines = [], []
     for shard in tree["shards"]:
         files = {suffix: (out / tree["folder"] / f"{shard['name']}.{suffix}").read_bytes() for suffix in shard["files"]}

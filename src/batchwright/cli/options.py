@@ -1,9 +1,15 @@
 """Arguments that several commands share."""
 
+import importlib
 import json
+import re
+import sys
+from decimal import Decimal
+from operator import attrgetter
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 import batchwright
 from batchwright._engine.core.errors import ArgumentError, brief
@@ -11,6 +17,7 @@ from batchwright._engine.core.errors import ArgumentError, brief
 StoreArgument = Annotated[str, Argument(metavar="STORE", help="The folder or URL of a store, or a Megatron pair.")]
 StorageOptions = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="For fsspec; repeatable.")]
 _STORAGE_FLAG = "--storage-options"
+_SIZE = re.compile(r"(?P<number>\d[\d_]*(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.I | re.A)
 
 
 def open_store(path: str, storage_options: list[str] | None) -> batchwright.Store:
@@ -47,6 +54,35 @@ def parse_names(given: list[str] | None) -> list[str] | None:
         return given or None
     parsed = _json_or_text(given[0])
     return parsed if isinstance(parsed, list) else [name.strip() for name in given[0].split(",")]
+
+
+def size_option(meaning: str) -> Any:
+    return Option(metavar="SIZE", parser=_parse_size, help=meaning)
+
+
+def _parse_size(given: str | int) -> int:
+    """Bytes, from `4096`, `64MB` (powers of 1,000) or `64MiB` (powers of 1,024)."""
+    if (size := _SIZE.fullmatch(str(given).strip())) is None:
+        raise BadParameter(f"{brief(given)} is no size; give one such as 4096, 64MB or 2GiB.")
+    power = " kmgt".index((size["prefix"] or " ").lower())
+    return int(Decimal(size["number"]) * (1024 if size["binary"] else 1000) ** power)
+
+
+def parse_function(flag: str, given: str) -> Any:
+    """From `module:function` or `path/file.py:function`. Modules are also looked for in the working folder."""
+    module, _, name = given.rpartition(":")
+    if not module or not name:
+        raise ArgumentError(f"{flag} is {brief(given)}; write it as module:function, such as cleaning:clean.")
+    folder = Path(module).absolute().parent if module.endswith(".py") else Path.cwd()
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        return attrgetter(name)(importlib.import_module(Path(module).stem if module.endswith(".py") else module))
+    except Exception as error:
+        raise ArgumentError(
+            f"{flag} is {brief(given)}, which cannot be imported ({type(error).__name__}: {error}). "
+            "Give a function of an installed module, or of a file in the working folder."
+        ) from error
 
 
 def _json_or_text(text: str) -> Any:

@@ -1,47 +1,52 @@
 """From the receipts of all parts to the manifest."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from batchwright._engine.core.contents import Contents
 from batchwright._engine.core.documents import TokenizerEntry
 from batchwright._engine.core.errors import InputError
-from batchwright._engine.core.hashing import checksum_file
+from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
-from batchwright._engine.core.summary import Summary
-from batchwright._engine.io.files import write_atomically
-from batchwright._engine.io.store_names import FileEntry
-from batchwright._engine.preparation.inputs import Part
-from batchwright._engine.preparation.task import Receipt, Task
+from batchwright._engine.core.summary import SkippedRecord, Summary
+from batchwright._engine.preparation.build import Build, Receipt
+from batchwright._engine.preparation.execution import Execution
+from batchwright._engine.preparation.grouping import Part
+from batchwright._engine.preparation.inputs import FileInputs, Inputs
+from batchwright._engine.preparation.task import Task
+from batchwright._engine.preparation.update import PARTS_FILE, encode_parts
 from batchwright._engine.store.manifest import TOKENIZER_FILE, Manifest, ShardEntry, fingerprint_of
-from batchwright._engine.store.shards import FileShard
+from batchwright._engine.store.suffixes import SKIPPED
 
 _LISTED_SKIPS = 20
 
 
-def assemble(task: Task, done: list[tuple[Part, Receipt]], contents: Contents, job: dict[str, Any]) -> Manifest:
-    """`done` is in the order of the input."""
-    shards, spec = _with_bases(done), task.tokenizer
+def assemble(execution: Execution, inputs: Inputs, job: dict[str, Any]) -> Manifest:
+    task, done, contents = execution.task, execution.done(), execution.types.contents()
+    shards, spec = _with_bases(done), task.recipe.tokenizer
     summary = _summarise(task, shards, [receipt for _, receipt in done])
     if not summary.documents:
         reasons = ", ".join(f"{notice}: {count:,}" for notice, count in summary.counts.items() if count)
         example = "".join(f" The first, at {bad.file}:{bad.record}: {bad.reason}." for bad in summary.skipped[:1])
         raise InputError(f"The input is empty: no record gave a document ({reasons}).{example} Check the columns.")
+    task.recipe.metadata.check_found(contents)
     files, tokenizer = {}, None
+    if isinstance(inputs, FileInputs):
+        parts = encode_parts(done, task.started, inputs.cuts(execution.grouping))
+        files[PARTS_FILE] = task.build.add(PARTS_FILE, parts)
     if spec is not None:
         control_ids = {text: number for number, text in spec.control_tokens.items()}
         named_ids = spec.eos_id, spec.bos_id, control_ids.get(spec.named_tokens.get("mask_token", ""))
         tokenizer = TokenizerEntry(spec.name, spec.vocabulary_size, spec.vocabulary_hash, *named_ids)
         if spec.pipeline is not None:
-            path = task.folder / TOKENIZER_FILE
-            write_atomically(path, spec.pipeline.encode())
-            files[TOKENIZER_FILE] = FileEntry(path.stat().st_size, checksum_file(path))
+            files[TOKENIZER_FILE] = task.build.add(TOKENIZER_FILE, spec.pipeline.encode())
     return Manifest(
         fingerprint=fingerprint_of(shards, contents),
-        folder=task.folder.name,
+        folder=task.build.name,
         contents=contents,
         pad_id=spec.pad_id if spec else 0,
         tokenizer=tokenizer,
@@ -53,21 +58,31 @@ def assemble(task: Task, done: list[tuple[Part, Receipt]], contents: Contents, j
 
 
 def _summarise(task: Task, shards: list[ShardEntry], receipts: list[Receipt]) -> Summary:
-    counts: Counter[Notice] = Counter()
+    schema, ledger = task.recipe.schema, Ledger()
     for receipt in receipts:
-        counts.update(receipt.counts)
+        ledger.add(receipt.counts, receipt.ignored)
     supervised_tokens = sum(receipt.supervised_tokens for receipt in receipts)
-    skipped = (record for shard in shards for record in FileShard(task.folder, shard).skipped())
+    always = [Notice.SKIPPED_RECORDS, Notice.EMPTY_RECORDS]
+    always += [Notice.FILTERED_RECORDS] if task.recipe.transform else []
+    skipped = (record for shard in shards for record in _skipped(task.build, shard))
     return Summary(
         documents=sum(shard.documents for shard in shards),
         tokens=sum(receipt.tokens for receipt in receipts),
-        supervised_tokens=supervised_tokens if task.schema.contents.has_loss_mask else None,
-        counts={Notice.SKIPPED_RECORDS: 0, Notice.EMPTY_RECORDS: 0} | dict(sorted(counts.items())),
-        schema=task.schema.name,
-        columns=task.schema.columns.roles,
+        supervised_tokens=supervised_tokens if schema.contents.has_loss_mask else None,
+        counts=dict.fromkeys(always, 0) | dict(sorted(ledger.counts.items())),
+        schema=schema.name,
+        columns=schema.columns.roles,
         engine=" and ".join(sorted({receipt.engine for receipt in receipts if receipt.engine})) or None,
         skipped=list(islice(skipped, _LISTED_SKIPS)),
+        ignored=sorted(ledger.ignored, key=lambda entry: (entry.place, entry.name, str(entry.notice))),
     )
+
+
+def _skipped(build: Build, shard: ShardEntry) -> Iterator[SkippedRecord]:
+    content = build.directory.read(f"{shard.name}.{SKIPPED}") if SKIPPED in shard.files else None
+    for line in (content or b"").split(b"\n", _LISTED_SKIPS)[:-1]:
+        number, record, reason = msgspec.json.decode(line, type=tuple[int, int, str])
+        yield SkippedRecord(shard.runs[number].file, shard.runs[number].base + record, reason)
 
 
 def _with_bases(done: list[tuple[Part, Receipt]]) -> list[ShardEntry]:

@@ -1,4 +1,4 @@
-"""The Ray executor: the same tasks on a cluster that shares the inputs and the output folder.
+"""The Ray executor: the same tasks on a cluster whose nodes all reach the inputs and the output.
 
 It joins a running cluster and never starts one, so it switches on no dashboard and no usage reports.
 """
@@ -19,11 +19,12 @@ from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError, Work
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchwright._engine.core.errors import BatchwrightError, brief
-from batchwright._engine.io.files import write_atomically
+from batchwright._engine.preparation.build import Receipt
 from batchwright._engine.preparation.cores import thread_limits
-from batchwright._engine.preparation.inputs import MEMORY, Part
+from batchwright._engine.preparation.grouping import Part
 from batchwright._engine.preparation.pool import Advance, Results
-from batchwright._engine.preparation.task import Receipt, Task
+from batchwright._engine.preparation.sampling import MEMORY
+from batchwright._engine.preparation.task import Task
 from batchwright._engine.preparation.worker import portable
 from batchwright._engine.readers.model import InputFile
 from batchwright._engine.readers.sources import current_stamp
@@ -117,7 +118,7 @@ def _check_nodes(pickled_task: Any, sources: Sequence[InputFile]) -> None:
         if problem:
             raise BatchwrightError(
                 f"The Ray node {name} {problem}. Every node needs the inputs and the output folder under the same "
-                "paths: put them on a shared file system, or give the inputs as URLs."
+                "paths: put them on a shared file system, or give them as URLs."
             )
 
 
@@ -157,14 +158,16 @@ def _run_part(pickled_task: bytes, part: Part) -> Receipt | Exception:
 
 def _find_problem(pickled_task: bytes, sources: Sequence[InputFile]) -> str | None:
     task = _load(pickled_task)
-    # The build's name is random, so only the driver's own folder has it.
+    # The build's name is random, so only the driver's own output has it.
     try:
-        write_atomically(task.folder / "reached", b"")
-    except OSError as error:
-        return f"cannot write to {task.folder.parent} ({error.strerror})"
+        task.build.directory.write("reached", b"")
+        if task.build.job() is None:
+            return f"sees another {task.build.directory}"
+    except (BatchwrightError, OSError) as error:
+        return f"cannot write to {task.build.directory} ({getattr(error, 'strerror', error)})"
     for source in sources:
         try:
-            if current_stamp(source, task.read_options) != (source.size, source.stamp):
+            if current_stamp(source, task.recipe.read_options) != (source.size, source.stamp):
                 return f"sees another version of {source.path}"
         except (BatchwrightError, OSError) as error:
             return f"cannot read an input ({str(error).rstrip('.')})"

@@ -12,6 +12,7 @@ from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.urls import is_url, is_web
 from batchwright._engine.preparation.reuse import Request
 from batchwright._engine.store.manifest import Manifest
+from batchwright._engine.text.checking import fast_engines_in
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,6 @@ def missed_fixes(manifest: Manifest, request: Request) -> list[Fix]:
 def doubts(manifest: Manifest, request: Request) -> list[str]:
     """Why a store from the same inputs and settings may still not be what the job would make now."""
     reasons = [f"it was made before a fix: {fix.fault}" for fix in missed_fixes(manifest, request)]
-    if request.reference_only and "fastokens" in str(manifest.summary.engine):
-        reasons.append("it was made with fastokens, and engine is 'tokenizers'")
+    if request.reference_only and (fast := fast_engines_in(manifest.summary.engine)):
+        reasons.append(f"it was made with {fast[0]}, and engine is 'tokenizers'")
     return reasons

@@ -1,127 +1,133 @@
 """Running a job: reuse the finished store, or do the parts that have no receipt yet and publish."""
 
-import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
-import msgspec
-
-from batchwright._engine.core.contents import Contents
-from batchwright._engine.core.errors import BatchwrightError, StoreError, warn
+from batchwright._engine.core.errors import BatchwrightError, StoreError, brief, counted, warn
+from batchwright._engine.io.store_names import MANIFEST
 from batchwright._engine.preparation.assembly import assemble
-from batchwright._engine.preparation.field_types import FieldTypes
+from batchwright._engine.preparation.build import Build
+from batchwright._engine.preparation.execution import Execution, Executor
+from batchwright._engine.preparation.existing import Existing, Policy
 from batchwright._engine.preparation.fixes import FIXES, doubts
-from batchwright._engine.preparation.inputs import Part
-from batchwright._engine.preparation.output import Job, Output, save_job
-from batchwright._engine.preparation.pool import Advance, Results
+from batchwright._engine.preparation.metadata import UnknownFieldError
 from batchwright._engine.preparation.reporting import Reporter
-from batchwright._engine.preparation.reuse import Request
-from batchwright._engine.preparation.task import Receipt, Task
-from batchwright._engine.store.folder import FolderDocuments
+from batchwright._engine.preparation.task import Task
+from batchwright._engine.preparation.update import Inheritance
+from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.manifest import Manifest
 from batchwright._engine.text.checking import EngineMismatchError
-from batchwright._engine.text.witness import check_specimens
 
-Executor = Callable[[Task, Iterator[Part], Advance], Results]
+_REUSED = "reused as it was"
+_REUSED_LATE = "reused, as another job has just made it"
 
 
 @dataclass(frozen=True)
 class Preparation:
-    request: Request
-    output: Output
+    policy: Policy
     executor: Executor
     reporter: Reporter
 
-    def run(self) -> FolderDocuments:
-        began, request = time.monotonic(), self.request
-        outcome = "reused as it was"
-        kept = "" if request.inputs.identity is None else "; finished parts are kept"
+    def run(self) -> StoredDocuments:
+        request, output = self.policy.request, self.policy.output
+        kept = "; finished parts are kept" if request.is_repeatable else ""
         try:
-            store = self.output.reusable(request)
-            if store is None or self.output.needs_tidying(store.manifest):
-                with self.output.locked(lambda: self.reporter.say(f"Waiting for another job on {self.output.path}")):
-                    # The job that held the lock may have made this very store.
-                    if (store := self.output.reusable(request)) is not None:
-                        if self.output.needs_tidying(store.manifest):
-                            self.output.tidy(store.manifest)
-                    else:
-                        resumed = self._build()
-                        store = FolderDocuments(self.output.path)
-                        outcome = f"made in {time.monotonic() - began:.1f} s"
-                        outcome += f", with {resumed:,} parts from an earlier run" if resumed else ""
+            outcome = self._bring_about()
+            store = output.open()
         except KeyboardInterrupt:
             self.reporter.say(f"Interrupted. Run the same command again{kept}.")
             raise
         except OSError as error:
-            elsewhere = isinstance(error.filename, str) and not Path(error.filename).is_relative_to(self.output.path)
-            failed = f"use {error.filename}" if elsewhere else f"write to {self.output.path}"
+            elsewhere = isinstance(error.filename, str) and not Path(error.filename).is_relative_to(str(output))
+            failed = f"use {error.filename}" if elsewhere else f"write to {output}"
             raise StoreError(
                 f"Cannot {failed}: {error.strerror or error}. Put that right and run the same command again{kept}."
             ) from error
-        for doubt in doubts(store.manifest, request):
-            warn(f"The store at {store.path} is reused, though {doubt}. Use overwrite to make it again.")
-        self.reporter.summarise(store, outcome)
+        self.reporter.summarise(str(output), store, outcome)
         return store
 
-    def _build(self) -> int:
-        """Return how many parts an earlier run had finished."""
-        described = self.request.describe() | {"fixes": len(FIXES)}
-        folder, job = self.output.begin(self.request.settings)
+    def _bring_about(self) -> str:
+        """Return what was done, in words."""
+        policy, output = self.policy, self.policy.output
+        manifest = (existing := policy.examine()).manifest
+        if not (manifest and existing.is_current) or output.needs_tidying(manifest):
+            with output.locked(lambda: self.reporter.say(f"Waiting for another job on {output}")):
+                # The job that held the lock may have made this very store.
+                found = output.root.read(MANIFEST)
+                manifest = (existing := policy.examine()).manifest
+                if not (manifest and existing.is_current):
+                    return self._make(existing, found)
+                if output.needs_tidying(manifest):
+                    output.tidy(manifest)
+        for doubt in doubts(manifest, policy.request):
+            warn(f"The store at {output} is reused, though {doubt}. Use overwrite to make it again.")
+        return _REUSED
+
+    def _make(self, existing: Existing, found: bytes | None) -> str:
+        """`found` is the manifest that `existing` was told from. Where there is no lock, a job may replace it."""
+        policy, request, output = self.policy, self.policy.request, self.policy.output
+        began, inheritance = time.monotonic(), policy.inheritance(existing)
+        build, job = output.begin(request.settings, inheritance.started if inheritance else None, policy.overwrite)
         try:
+            manifest, execution = self._fill(build, job.started, inheritance)
+            if output.root.read(MANIFEST) != found:
+                existing = policy.examine()
+            is_kept = existing.is_current or policy.keeps(existing, manifest)
+        except BaseException as error:
+            # No later run could trust these parts, or would have these settings.
+            if not request.is_repeatable or isinstance(error, UnknownFieldError):
+                with suppress(OSError, StoreError):
+                    output.discard(build)
+            if not self._was_overtaken(error, found):
+                raise
+            existing, is_kept = Existing(is_current=True), True
+        if not is_kept:
             try:
-                task, done, contents, resumed = self._run_parts(folder, job)
-            except EngineMismatchError as mismatch:
-                job = msgspec.structs.replace(job, reference_only=True)
-                save_job(folder, job)
-                if not self.request.inputs.can_repeat:
-                    raise BatchwrightError(
-                        f"{mismatch}, and a generator cannot be read twice. Run again with engine='tokenizers'."
-                    ) from None
-                warn(f"{mismatch}. The job is redone with tokenizers, the slower reference.")
-                task, done, contents, resumed = self._run_parts(folder, job)
-            manifest = assemble(task, done, contents, described)
-        except BaseException:
-            if self.request.inputs.identity is None:
-                shutil.rmtree(folder, ignore_errors=True)  # No later run could trust these parts.
-            raise
-        self.output.publish(manifest)
-        return resumed
+                output.publish(manifest)
+                return _in_words(execution, time.monotonic() - began)
+            except StoreError as error:
+                if not self._was_overtaken(error, found):
+                    raise
+        output.discard(build)
+        return "kept, as the job gave the same again" if is_kept and not existing.is_current else _REUSED_LATE
 
-    def _run_parts(self, folder: Path, job: Job) -> tuple[Task, list[tuple[Part, Receipt]], Contents, int]:
-        request = self.request
-        settings = (request.schema, request.tokenizer, request.special_tokens, request.read_options, request.on_error)
-        task = Task(folder, *settings, job.started, job.reference_only or request.reference_only)
-        order: list[Part] = []
-        positions: dict[str, int] = {}
-        receipts: dict[str, Receipt] = {}
-        types = FieldTypes(request.schema.contents)
+    def _was_overtaken(self, error: BaseException, found: bytes | None) -> bool:
+        """Whether a job that ran beside this one took its files away, having published the store that it wants."""
+        if not isinstance(error, StoreError) or self.policy.output.root.read(MANIFEST) == found:
+            return False
+        return self.policy.examine().is_current
 
-        def accept(part: Part, receipt: Receipt, advance: Advance) -> None:
-            if request.tokenizer and request.tokenizer.loaded is not None:
-                check_specimens(request.tokenizer.loaded, receipt.specimens, receipt.engine)
-            position = positions[part.key]
-            types.add(receipt.fields, position, partial(order[position].place, options=request.read_options))
-            receipts[part.key] = msgspec.structs.replace(receipt, specimens=[], fields=[])
-            advance(part, part.size)
+    def _fill(self, build: Build, started: datetime, inheritance: Inheritance | None) -> tuple[Manifest, Execution]:
+        request = self.policy.request
+        described = request.describe() | {"fixes": len(FIXES)}
+        if unseen := request.recipe.metadata.unseen:
+            self.reporter.say(f"The first records have no {brief(list(unseen))}. The job fails unless later ones do.")
+        try:
+            execution = self._execute(build, started, inheritance)
+        except EngineMismatchError as mismatch:
+            build.distrust_fast_engine()
+            if not request.inputs.can_repeat:
+                raise BatchwrightError(
+                    f"{mismatch}, and a generator cannot be read twice. Run again with engine='tokenizers'."
+                ) from None
+            warn(f"{mismatch}. The job is redone with tokenizers, the slower reference.")
+            execution = self._execute(build, started, inheritance)
+        return assemble(execution, request.inputs, described), execution
 
-        def unfinished(advance: Advance) -> Iterator[Part]:
-            for part in self.request.inputs.parts(request.schema.columns.wanted()):
-                positions[part.key] = len(order)
-                order.append(replace(part, records=()))
-                if self.request.inputs.identity is not None and (receipt := task.finished(part)):
-                    accept(part, receipt, advance)
-                else:
-                    yield part
+    def _execute(self, build: Build, started: datetime, inheritance: Inheritance | None) -> Execution:
+        request = self.policy.request
+        task = Task(build, request.recipe, started, request.reference_only or build.is_reference_only())
+        execution = Execution(request, task, inheritance)
+        with self.reporter.progress(request.inputs.total_bytes) as advance:
+            execution.run(self.executor, advance)
+        return execution
 
-        fresh = 0
-        with (
-            self.reporter.progress(self.request.inputs.total_bytes) as advance,
-            closing(self.executor(task, unfinished(advance), advance)) as results,
-        ):
-            for part, receipt in results:
-                accept(part, receipt, advance)
-                fresh += 1
-        return task, [(part, receipts[part.key]) for part in order], types.contents(), len(order) - fresh
+
+def _in_words(execution: Execution, seconds: float) -> str:
+    words = f"{'updated' if execution.inherited else 'made'} in {seconds:.1f} s"
+    if execution.inherited:
+        words += f", keeping {execution.inherited:,} of {counted(len(execution.done()), 'part')}"
+    return words + (f", with {execution.resumed:,} parts from an earlier run" if execution.resumed else "")

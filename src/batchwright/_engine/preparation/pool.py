@@ -16,9 +16,11 @@ from itertools import chain, islice
 from multiprocessing.connection import Connection, wait
 
 from batchwright._engine.core.errors import BatchwrightError
+from batchwright._engine.preparation.build import Receipt
 from batchwright._engine.preparation.cores import available_cores, thread_limits
-from batchwright._engine.preparation.inputs import MEMORY, Part
-from batchwright._engine.preparation.task import Receipt, Task
+from batchwright._engine.preparation.grouping import Part
+from batchwright._engine.preparation.sampling import MEMORY
+from batchwright._engine.preparation.task import Task
 
 Advance = Callable[[Part, int], None]
 Results = Generator[tuple[Part, Receipt], None, None]
@@ -72,13 +74,19 @@ def _run_in_pool(task: Task, waiting: deque[Part], later: Iterator[Part], advanc
     idle: list[_Worker] = []
     busy: dict[object, tuple[_Worker, Part]] = {}
     deaths: dict[str, int] = {}
+    positions: dict[str, int] = {}
+    failure: tuple[int, Exception] | None = None
     try:
         idle.extend(_Worker(threads) for _ in waiting)
         while True:
-            while idle and (part := waiting.popleft() if waiting else next(later, None)):
+            while idle and not failure and (part := waiting.popleft() if waiting else next(later, None)):
+                positions.setdefault(part.key, len(positions))
                 worker = idle.pop()
                 busy[worker.connection] = worker, part
                 worker.submit(task, part)
+            # An earlier part may hold an earlier fault, and that is the one to report.
+            if failure and all(positions[part.key] > failure[0] for _, part in busy.values()):
+                raise failure[1]
             if not busy:
                 return
             for connection in wait([worker.connection for worker, _ in busy.values()]):
@@ -100,7 +108,9 @@ def _run_in_pool(task: Task, waiting: deque[Part], later: Iterator[Part], advanc
                     idle.append(busy.pop(connection)[0])
                     yield part, message
                 else:
-                    raise message
+                    busy.pop(connection)[0].stop()
+                    if failure is None or positions[part.key] < failure[0]:
+                        failure = positions[part.key], message
     finally:
         for worker in (*idle, *(worker for worker, _ in busy.values())):
             worker.stop()

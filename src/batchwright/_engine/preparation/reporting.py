@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from batchwright._engine.core.errors import counted, printable, warn
-from batchwright._engine.core.notices import Notice, explain_counts
-from batchwright._engine.preparation.inputs import Part
-from batchwright._engine.store.folder import FolderDocuments
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.preparation.grouping import Part
+from batchwright._engine.store.base import StoredDocuments
 
 
 class Reporter:
@@ -41,7 +41,7 @@ class Reporter:
 
             yield advance
 
-    def summarise(self, store: FolderDocuments, outcome: str) -> None:
+    def summarise(self, place: str, store: StoredDocuments, outcome: str) -> None:
         summary = store.summary
         columns = ", ".join(f"{role}={column}" for role, column in summary.columns.items())
         tokenizer = f"; tokenizer {store.tokenizer.name}" if store.tokenizer and summary.engine else ""
@@ -50,13 +50,17 @@ class Reporter:
         if batches := summary.counts.get(Notice.FALLBACK_BATCHES):
             tokenizer += f", and on tokenizers for {batches:,} of the batches"
         targets = "" if summary.supervised_tokens is None else f", {summary.supervised_tokens:,} supervised"
-        self.say(f"{store.path}: {counted(len(store), 'document')}, {counted(summary.tokens, 'token')}{targets}")
+        self.say(f"{place}: {counted(len(store), 'document')}, {counted(summary.tokens, 'token')}{targets}")
         self.say(f"  {outcome}; schema {summary.schema} ({columns}){tokenizer}")
+        if filtered := summary.counts.get(Notice.FILTERED_RECORDS):
+            self.say(f"  the transform left out {counted(filtered, 'record')}")
+        if ignored := summary.ignored_in_words():
+            self.say(f"  not used: {ignored}")
         for first in summary.skipped[:1]:
             warn(
                 f"Skipped {counted(summary.counts[Notice.SKIPPED_RECORDS], 'bad record')}, the first at {first.file}:"
                 f"{first.record}: {first.reason}. `batchwright stats --skipped` and store.skipped() list all."
             )
-        for notice, meaning in explain_counts(summary.counts).items():
+        for notice, meaning in summary.warnings().items():
             if notice is not Notice.SKIPPED_RECORDS:
                 warn(f"{summary.counts[notice]:,} {meaning}")

@@ -1,4 +1,4 @@
-"""Whether a finished store is what a job asks for."""
+"""What a job asks for, and how that differs from what an earlier one did."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,15 +6,20 @@ from typing import Any
 
 import msgspec
 
+from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.preparation.inputs import Inputs
-from batchwright._engine.preparation.task import OnError
+from batchwright._engine.preparation.task import Recipe
 from batchwright._engine.readers.model import ReadOptions
-from batchwright._engine.schemas.base import Schema, SchemaOptions
-from batchwright._engine.text.encoder import SpecialTokens
+from batchwright._engine.schemas.base import SchemaOptions
+from batchwright._engine.schemas.upgrades import as_described_now
 from batchwright._engine.text.spec import TokenizerSpec
 
-# A store that was made before an option existed has that option's default. Release 0.1 also wrote its own number.
+# A store that was made before an option existed has that option's default, or else None.
+# Release 0.1 also wrote its own number.
 _DEFAULTS = {**ReadOptions().describe(), "release of Batchwright": 1}
+# The options from which the schema was built. They never decide reuse, but say what to call a difference in it.
+_GIVEN = "given"
+_VERSION = "transform_version"
 
 
 @dataclass(frozen=True)
@@ -22,23 +27,33 @@ class Request:
     """All that decides a job's documents."""
 
     inputs: Inputs
-    schema: Schema
-    tokenizer: TokenizerSpec | None
-    special_tokens: SpecialTokens
-    read_options: ReadOptions
-    on_error: OnError
-    reference_only: bool
+    recipe: Recipe
     options: SchemaOptions
+    reference_only: bool
+
+    @property
+    def tokenizer(self) -> TokenizerSpec | None:
+        return self.recipe.tokenizer
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a later run can tell, without doing the work, that it would give the same."""
+        return self.inputs.identity is not None and not _has_unknown_code(self.settings)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        recipe = self.recipe
         settings = {
-            "schema": self.schema.describe(),
-            "tokenizer": self.tokenizer and self.tokenizer.identity,
-            "special_tokens": self.special_tokens,
-            **self.read_options.describe(),
+            "schema": recipe.schema.describe(),
+            "tokenizer": recipe.tokenizer and recipe.tokenizer.identity,
+            "special_tokens": recipe.special_tokens,
+            **recipe.read_options.describe(),
             "label_names": self.options.label_names,
             "masks": self.options.masks or None,
+            "metadata": recipe.metadata.describe(),
+            "transform": recipe.transform and True,
+            _VERSION: recipe.transform and recipe.transform.version,
+            _GIVEN: _given(self.options),
         }
         # As they read back from a manifest, where tuples are lists.
         return msgspec.json.decode(msgspec.json.encode(settings), type=dict[str, Any])
@@ -50,30 +65,57 @@ class Request:
     def describe(self) -> dict[str, Any]:
         """The manifest's `job`."""
         inputs = {"inputs": self.inputs.identity, "changes": self.changes}
-        return {**inputs, "on_error": self.on_error, "settings": self.settings}
+        return {**inputs, "on_error": self.recipe.on_error, "settings": self.settings}
 
 
-def difference(job: dict[str, Any], skipped_records: int, request: Request) -> str | None:
-    """Why a store that was made by `job` is not the one that `request` asks for; None if it is."""
+def why_unknown(job: dict[str, Any], request: Request) -> str | None:
+    """Why only doing the work can tell whether it gives what `job` gave."""
     if request.inputs.identity is None or job.get("inputs") is None:
-        return "there is no telling whether its input is the same, as with a generator or a URL without an ETag"
-    if job["inputs"] != request.inputs.identity:
-        return "the inputs have changed since"
-    if skipped_records and request.on_error == "raise":
-        return "it was made with on_error='skip'"
-    return changed_settings(job.get("settings", {}), request.settings)
+        return "its input, such as a generator or a URL without an ETag, cannot be compared"
+    if _has_unknown_code(request.settings) or _has_unknown_code(job.get("settings", {})):
+        return "a transform without transform_version cannot be compared"
+    return None
 
 
-def changed_settings(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+def changed_settings(old: dict[str, Any], new: dict[str, Any], *, only_known: bool = False) -> str | None:
+    """With `only_known`, a transform's version is no difference where one side has none."""
     old, new = _DEFAULTS | old, _DEFAULTS | new
-    names = [name for name in new | old if old.get(name) != new.get(name)]
+    if isinstance(old.get("schema"), dict) and "absent" in new["schema"]:
+        old["schema"] = as_described_now(old["schema"], new["schema"])
+    unknown = only_known and (_has_unknown_code(old) or _has_unknown_code(new))
+    left_aside = {_GIVEN, _VERSION} if unknown or old.get("transform") != new.get("transform") else {_GIVEN}
+    names = [name for name in new | old if name not in left_aside and old.get(name) != new.get(name)]
     if "schema" in names and isinstance(old.get("schema"), dict):
-        names[names.index("schema")] = _changed_in_schema(old["schema"], new["schema"])
-    return f"it was made with another {' and '.join(names)}" if names else None
+        # Another tokenizer, transform or way of reading may change the schema too, and is then the cause.
+        names.remove("schema")
+        names += _changed_options(old, new) or ([] if names else [_changed_in_schema(old["schema"], new["schema"])])
+    return f"it was made with another {' and '.join(dict.fromkeys(names))}" if names else None
+
+
+def _has_unknown_code(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("transform")) and settings.get(_VERSION) is None
+
+
+def _given(options: SchemaOptions) -> dict[str, str]:
+    """A short hash of each option that is not at its default."""
+    defaults = vars(SchemaOptions())
+    given = {name: value for name, value in vars(options).items() if value != defaults[name] and name != "kept"}
+    if absent := given.pop("absent", None):
+        given["columns"] = options.columns | dict.fromkeys(sorted(absent))
+    return {name: hash_json(repr(value))[:8] for name, value in given.items()}
+
+
+def _changed_options(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    then, now = old.get(_GIVEN), new[_GIVEN]
+    if not isinstance(then, dict):
+        # Release 0.1 recorded only those that a schema used.
+        names = ("supervise", "chat_template", "template_args")
+        is_same_schema = old["schema"].get("name") == new["schema"]["name"]
+        return [name for name in names if is_same_schema and old["schema"].get(name) != new["schema"].get(name)]
+    return [name for name in now | then if then.get(name) != now.get(name)]
 
 
 def _changed_in_schema(old: dict[str, Any], new: dict[str, Any]) -> str:
     if old.get("name") != new["name"]:
         return "schema"
-    options = [name for name in ("supervise", "chat_template", "template_args") if old.get(name) != new.get(name)]
-    return " and ".join(options) or "choice of columns"
+    return "chat_template" if old.get("chat_template") != new.get("chat_template") else "choice of columns"

@@ -1,0 +1,109 @@
+"""The store that a job finds in its place: whether it is reused, compared, updated or replaced."""
+
+from dataclasses import dataclass
+
+from batchwright._engine.core.errors import StoreError, warn
+from batchwright._engine.core.hashing import hash_chunks
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.preparation.fixes import doubts, missed_fixes
+from batchwright._engine.preparation.output import Output
+from batchwright._engine.preparation.reuse import Request, changed_settings, why_unknown
+from batchwright._engine.preparation.update import Inheritance
+from batchwright._engine.store.manifest import Manifest
+from batchwright._engine.store.suffixes import LINES, series_of
+
+
+@dataclass(frozen=True)
+class Existing:
+    """`manifest` is None where there is no store, or none that is of any use to the job.
+
+    A store that is not current has the job's settings. Its files have changed, or it is `unknown` what it came from.
+    """
+
+    manifest: Manifest | None = None
+    is_current: bool = False
+    unknown: str | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a request may do to the store in `output`."""
+
+    request: Request
+    output: Output
+    overwrite: bool
+    update: bool
+
+    def examine(self) -> Existing:
+        """Raises for a store that is in the way."""
+        try:
+            manifest = self.output.stored()
+            return Existing() if manifest is None else self._judged(manifest)
+        except StoreError:
+            if self.overwrite:
+                return Existing()
+            raise
+
+    def inheritance(self, existing: Existing) -> Inheritance | None:
+        """What an update takes over from the store."""
+        manifest = existing.manifest
+        if not self.update or manifest is None or not self.request.inputs.sources:
+            return None
+        reason = existing.unknown or next(iter(doubts(manifest, self.request)), None)
+        if not reason and (found := Inheritance.of(self.output.build(manifest.folder), manifest)):
+            return found
+        reason = reason or "it has no record of its parts, as when an earlier release made it"
+        warn(f"The update of {self.output} tokenises every file again, since {reason}.")
+        return None
+
+    def keeps(self, existing: Existing, made: Manifest) -> bool:
+        """Whether the store stays, since the job has made the same again. Raises if it is in the way."""
+        old = existing.manifest
+        if old is None or not existing.unknown:
+            return False
+        is_alike = (old.fingerprint, old.contents) == (made.fingerprint, made.contents)
+        if is_alike and self._metadata_hash(old) == self._metadata_hash(made):
+            # Otherwise the new store knows more: what it came from, or what was left out this time.
+            return not self.request.is_repeatable and old.summary.counts == made.summary.counts
+        if not self.overwrite and not self.update:
+            raise self._in_the_way(f"this job gave other documents (it was run, since {existing.unknown})")
+        return False
+
+    def _judged(self, manifest: Manifest) -> Existing:
+        request, job = self.request, manifest.job
+        for fix in missed_fixes(manifest, request):
+            job = fix.translate(job, request)
+        if "settings" not in job:
+            raise self._in_the_way("there is no telling what it was made from")
+        identities = {job.get("inputs"), request.inputs.identity}
+        has_new_inputs = len(identities - {None}) > 1
+        if has_new_inputs and not self.update:
+            raise self._in_the_way("the inputs have changed since", "update to bring it up to date, ")
+        has_skipped = manifest.summary.counts.get(Notice.SKIPPED_RECORDS)
+        # Changed files may have been repaired, and a bad record that is left will raise.
+        if has_skipped and request.recipe.on_error == "raise" and not has_new_inputs:
+            raise self._in_the_way("it was made with on_error='skip'")
+        if reason := changed_settings(job["settings"], request.settings, only_known=True):
+            raise self._in_the_way(reason)
+        unknown = why_unknown(job, request)
+        is_current = not has_new_inputs and not unknown
+        if self.overwrite:
+            # Whoever asks to overwrite may doubt the store or its inputs, so any use of it needs more proof.
+            if (is_current and job.get("changes") != request.changes) or doubts(manifest, request):
+                return Existing()
+            self.output.open().verify()
+        return Existing(manifest, is_current, unknown)
+
+    def _in_the_way(self, reason: str, other_way: str = "") -> StoreError:
+        return StoreError(
+            f"{self.output} holds a store already, and {reason}. "
+            f"Use {other_way}overwrite to replace it, or give another folder."
+        )
+
+    def _metadata_hash(self, manifest: Manifest) -> str:
+        """It is no part of the fingerprint. Joined, a field's files do not depend on where shards end."""
+        directory = self.output.build(manifest.folder).directory
+        series = series_of(manifest.contents)
+        suffixes = [series["metadata", field.name].columns[LINES][0] for field in manifest.contents.metadata]
+        names = (f"{shard.name}.{suffix}" for suffix in suffixes for shard in manifest.shards)
+        return hash_chunks(directory.read(name) or b"" for name in names)
