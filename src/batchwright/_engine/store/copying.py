@@ -3,24 +3,20 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.errors import StoreError, brief
-from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.io.files import cache_folder
-from batchwright._engine.io.store_names import BUILD_NAME, BUILD_PREFIX, MANIFEST, FileEntry, is_by_product
-from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.io.store_names import BUILD_NAME, MANIFEST, FileEntry, is_by_product
 from batchwright._engine.store.folder import FolderDocuments
-from batchwright._engine.store.manifest import Manifest, decode_manifest, fingerprint_of, looks_like_manifest
+from batchwright._engine.store.manifest import Manifest, decode_manifest, looks_like_manifest
 from batchwright._engine.store.places import Folder, Url, for_each, place_of
+from batchwright._engine.store.rewriting import write_store
 from batchwright._engine.store.store import Store, documents_of
-from batchwright._engine.store.writer import ShardWriter
 
 
 def copy(
@@ -33,7 +29,8 @@ def copy(
     """Copy a store to a folder or an fsspec URL, from which `open` takes it.
 
     Every file is checked against its checksum and the manifest goes last, so the copy is whole or absent. The same
-    call resumes a copy that was cut short. `overwrite` replaces another store, or repairs a copy of this one.
+    call resumes a copy that was cut short. `overwrite` replaces another store, or repairs a copy of this one. The
+    copy of a view is a store of its own, with the view's fingerprint, origins and metadata.
     """
     documents = documents_of(store)
     check_choice("overwrite", overwrite, (False, True))
@@ -45,7 +42,7 @@ def copy(
             return
         cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache_folder()) as staging:
-            _copy_files(Folder(Path(staging)), _write_as_shard(documents, Path(staging)), target, overwrite)
+            _copy_files(Folder(Path(staging)), write_store(documents, Path(staging)), target, overwrite)
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         raise StoreError(
@@ -96,35 +93,3 @@ def _is_older_copy(content: bytes, manifest: Manifest, target: Folder | Url) -> 
         return False
     is_format_1 = msgspec.json.decode(content)["version"] == 1
     return is_format_1 and msgspec.structs.replace(old, folder=manifest.folder, shards=manifest.shards) == manifest
-
-
-def _write_as_shard(documents: StoredDocuments, folder: Path) -> Manifest:
-    """For a store that has no manifest: one in memory, or a Megatron pair."""
-    tracks = [
-        replace(track, columns={column: _storable(kind) for column, kind in track.columns.items()})
-        for track in documents.contents.tracks
-    ]
-    contents, written = replace(documents.contents, tracks=tuple(tracks)), 0
-    (unnamed := folder / "unnamed").mkdir()
-    with ShardWriter(unnamed, "documents", contents) as writer:
-        writer.begin_run(documents.origin(0).file)
-        for chunk in documents.chunks():
-            writer.append(chunk, np.arange(written, written + len(chunk)) + 1)
-            written += len(chunk)
-        shard = writer.finish()
-    # Named by its content, so that the same call can resume a copy.
-    build = unnamed.rename(folder / f"{BUILD_PREFIX}{hash_json(msgspec.to_builtins(shard.files))[:16]}")
-    return Manifest(
-        fingerprint=fingerprint_of([shard], contents),
-        folder=build.name,
-        contents=contents,
-        pad_id=documents.pad_id,
-        tokenizer=documents.tokenizer,
-        shards=[shard],
-        stats=documents.summary.as_stats(),
-    )
-
-
-def _storable(kind: str) -> str:
-    """A Megatron pair's ids may have any integer type."""
-    return {"u": "uint16", "i": "int32"}.get(np.dtype(kind).kind, kind)

@@ -98,6 +98,19 @@ class ShardedDocuments(StoredDocuments):
                 found.append(shard.array(HASHES, "uint64").reshape(-1, 2)[local.start : local.stop])
         return np.concatenate(found)
 
+    def hashes_at(self, documents: Selection) -> Array:
+        if isinstance(documents, range):
+            return self.hashes(documents)
+        hashes = np.empty((len(documents), 2), np.uint64)
+        for number, indices in group_indices(self._first_documents.searchsorted(documents, side="right") - 1):
+            shard, own = self._shards[number], documents[indices]
+            if shard.count(HASHES, "uint64") is None:
+                hashes[indices] = self.compute_hashes(own)
+            else:
+                stored = shard.array(HASHES, "uint64").reshape(-1, 2)
+                hashes[indices] = stored.take(own - self._first_numbers[number], axis=0)
+        return hashes
+
     def tokens_before(self, documents: Array, track: str) -> Array:
         series, last = self._series["track", track], len(self) - 1
         shards, starts, stops = self._extents(np.minimum(documents, last), series)

@@ -93,12 +93,7 @@ class FileShard:
         return None if entry is None else entry.size // stored_dtype(kind).itemsize
 
     def origin(self, index: int) -> Origin:
-        remaining = index
-        for run in self._entry.runs:
-            if remaining < run.documents:
-                return Origin(run.file, run.base + int(self.array(RECORDS, "int64")[index]))
-            remaining -= run.documents
-        raise IndexError(index)
+        return self._entry.origin(index, self.array(RECORDS, "int64").item(index))
 
     def skipped(self) -> Iterator[SkippedRecord]:
         if SKIPPED not in self._entry.files:
