@@ -16,6 +16,7 @@ from batchwright._engine.core.errors import (
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.order.mixture import Mixture, mix
 from batchwright._engine.order.shuffle import BlockShuffle, WindowedShuffle
+from batchwright._engine.order.stages import Stage
 from batchwright._engine.preparation.prepare import prepare
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.rows.packed import pack
@@ -40,6 +41,7 @@ __all__ = [
     "Loader",
     "MissingExtraError",
     "Mixture",
+    "Stage",
     "Store",
     "StoreError",
     "WindowedShuffle",
