@@ -30,8 +30,9 @@ def test_prepare_reuses_a_released_store(name, tmp_path):
     if name == "file":
         released.move_input(tmp_path / name, tmp_path / "notes.csv")
     manifest = (tmp_path / name / "manifest.json").read_bytes()
-    # A fix may have changed the kind of documents that a Unigram model gives, which is cause for a warning.
-    with warnings.catch_warnings(action="ignore" if name == "unigram" else "error", category=bw.BatchwrightWarning):
+    # A fix may have changed the documents of a Unigram model or a chat template, which is cause for a warning.
+    action = "ignore" if name in ("unigram", "chat") else "error"
+    with warnings.catch_warnings(action=action, category=bw.BatchwrightWarning):
         store = released.prepare(name, tmp_path)
     assert (tmp_path / name / "manifest.json").read_bytes() == manifest
     assert store.fingerprint == EXPECTED["stores"][name]

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.text.checking import EngineMismatchError
 from batchwright._engine.text.engines import BytesEngine, Engine, FastEngine
-from batchwright._engine.text.pipeline import steps_of
+from batchwright._engine.text.pipeline import steps_of, tree_of
 from batchwright._engine.text.reference import ReferenceEngine
 
 CharacterSpan = tuple[int, int]
@@ -50,7 +49,7 @@ class SpanMasker:
         self._normalises = False
         self._stripping: set[int] = set()
         if self._reference is not None:
-            tree = msgspec.json.decode(self._reference.pipeline)
+            tree = tree_of(self._reference.pipeline)
             self._byte_lengths, self._normalises = _byte_lengths(tree), bool(steps_of(tree["normalizer"]))
             self._stripping = {token["id"] for token in tree["added_tokens"] if token["lstrip"] or token["rstrip"]}
 

@@ -2,7 +2,17 @@
 
 from typing import Any
 
+import msgspec
+
 Tree = dict[str, Any]
+
+
+def tree_of(pipeline: str) -> Tree:
+    """A model's merges stay JSON, which encodes again as it was. As lists they set off full garbage collections."""
+    stages = msgspec.json.decode(pipeline, type=dict[str, msgspec.Raw])
+    fields = msgspec.json.decode(stages.pop("model"), type=dict[str, msgspec.Raw])
+    model = {name: raw if name == "merges" else msgspec.json.decode(raw) for name, raw in fields.items()}
+    return {name: msgspec.json.decode(raw) for name, raw in stages.items()} | {"model": model}
 
 
 def steps_of(stage: Tree | None) -> list[Tree]:

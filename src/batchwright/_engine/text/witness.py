@@ -9,6 +9,7 @@ import msgspec
 from batchwright._engine.core.errors import BatchwrightError, brief, warn
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.text.checking import EngineMismatchError, fast_engines_in
+from batchwright._engine.text.pipeline import tree_of
 from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.spec import TokenizerSpec
 
@@ -66,7 +67,7 @@ class PublishedCheck:
     def __init__(self, spec: TokenizerSpec | None) -> None:
         self._published: ReferenceEngine | None = None
         if spec is not None and spec.pipeline and spec.published_steps:
-            tree = msgspec.json.decode(spec.pipeline) | msgspec.json.decode(spec.published_steps)
+            tree = tree_of(spec.pipeline) | msgspec.json.decode(spec.published_steps)
             self._name, self._published = spec.name, ReferenceEngine(msgspec.json.encode(tree).decode())
 
     def __call__(self, specimens: Sequence[Specimen]) -> None:
