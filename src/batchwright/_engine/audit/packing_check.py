@@ -1,18 +1,21 @@
 """`check_packing`: does this model keep the documents of a row apart?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 
-from batchwright._engine.audit.model_fit import check_model_fits
+from batchwright._engine.audit.model_fit import check_model_fits, local_attention_of
 from batchwright._engine.audit.modes import evaluating
+from batchwright._engine.batch.noise import MaskedLM
+from batchwright._engine.collate.gathering import read_pieces
 from batchwright._engine.core.checks import check_integer, require
 from batchwright._engine.core.contents import IDS
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loading.loader import Loader
+from batchwright._engine.loading.loader import Loader, cursor_of
+from batchwright._engine.loading.recipe import Recipe
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.packed import pack
 from batchwright._engine.rows.padded import pad
@@ -20,6 +23,7 @@ from batchwright._engine.store.memory import from_tokens
 
 _SEGMENTS = 5
 _LEAK_FLOOR = 1e-4
+_CAUSAL_LEAK = "The model does not find documents from position_ids, as with ALiBi, recurrent and state-space layers."
 _USE_PAD = "Do not pack for this model: use pad(store) in place of pack."
 
 
@@ -39,8 +43,18 @@ class PackingCheck:
 def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, tolerance: float | None = None) -> PackingCheck:
     """Run some of the loader's documents through `model`, batched as the loader does and alone, and compare logits.
 
-    The model is called as with `format="transformers"`, on rows of at most `max_tokens`. The default `tolerance`
-    follows the size of the logits and the model's precision. The model and the loader are left as they were.
+    The model is called as with `format="transformers"`. It and the loader are left as they were.
+
+    Args:
+        model: A causal language model or, for a loader with `MaskedLM`, an encoder.
+        loader: The loader that will feed it.
+        max_tokens: The most tokens in a row of the trial.
+        tolerance: The largest difference that passes. The default follows the size of the logits and the model's
+            precision.
+
+    Example:
+        >>> result = check_packing(model, loader)
+        >>> assert result.ok, result.advice
     """
     require("check_packing", "torch", "torch")
     import torch
@@ -49,22 +63,38 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
         raise ArgumentError(f"loader is {brief(loader)}; give a Loader.")
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model is {brief(model)}; give a torch module.")
-    check_model_fits(model)
+    recipe = loader._delivery.recipe
+    if recipe.task not in ("causal", "preference", "masked"):
+        raise ArgumentError(f"check_packing checks causal and masked language models, not {recipe.task} batches.")
+    check_model_fits(model, recipe.task)
     device = next(model.parameters(), torch.empty(0)).device
     segment_ids, batch = _probe(loader, check_integer("max_tokens", max_tokens, 2), device)
     with evaluating(model), torch.no_grad():
-        return _compare(model, batch, torch.from_numpy(segment_ids).to(device), tolerance)
+        result = _compare(model, batch, torch.from_numpy(segment_ids).to(device), recipe, tolerance)
+    if advice := _window_advice(model, recipe):
+        return replace(result, ok=False, advice=advice)
+    return result
+
+
+def _window_advice(model: Any, recipe: Recipe) -> str | None:
+    """A model uses a given mask in all its layers. The trial's documents may be too short to show that."""
+    window, shape = local_attention_of(model), recipe.objective.shape
+    if recipe.task != "masked" or not shape.packed or window is None or window == recipe.local_attention:
+        return None
+    if recipe.local_attention is None and (shape.length or 0) <= window // 2 + 1:
+        return None
+    return (
+        f"Some of the model's layers attend only within {window} tokens, and the batch's mask does not. "
+        f"Give the loader local_attention={window}."
+    )
 
 
 def _probe(loader: Loader, max_tokens: int, device: Any) -> tuple[Array, dict[str, Any]]:
     """A small batch of the loader's own documents, cut so that rows are shared and padded."""
-    rows = Loader(loader.data, _SEGMENTS, seed=loader.seed, steps=1, rank=0, world_size=1)[0]
-    stream = RowStream(loader.data, loader.seed, shuffle=False)
-    track, shape = stream.tracks[0], stream.shape
-    pairs = zip(rows[track.key(IDS)], rows[track.key("segment_ids")], strict=True)
-    found = [ids[segments == number] for ids, segments in pairs for number in range(1, segments.max() + 1)]
+    stream, recipe = cursor_of(loader).stream, loader._delivery.recipe
+    shape = stream.shape
     width = min(shape.length or max_tokens, max_tokens)
-    longest_first = islice(cycle(sorted(found, key=len, reverse=True)), _SEGMENTS)
+    longest_first = islice(cycle(sorted(_some_documents(stream), key=len, reverse=True)), _SEGMENTS)
     documents = [ids[: max(1, width // (2 + index))] for index, ids in enumerate(longest_first)]
     if shape.packed:
         # At least two rows: on one, FlashAttention finds the documents from their positions, whatever else it is told.
@@ -73,10 +103,24 @@ def _probe(loader: Loader, max_tokens: int, device: Any) -> tuple[Array, dict[st
     else:
         documents = [documents[0], documents[1][: max(1, len(documents[0]) // 2)]]
         data = pad(from_tokens(documents, pad_id=stream.pad_id), side=shape.side)
-    options: dict[str, Any] = {"shuffle": False, "rank": 0, "world_size": 1, "first_position": loader.first_position}
+    options: dict[str, Any] = {"shuffle": False, "rank": 0, "world_size": 1, "first_position": recipe.first_position}
+    segment_ids = Loader(data, len(data), **options)[0]["segment_ids"]
+    if recipe.task == "masked":
+        unchanged = MaskedLM(mask_share=0, random_share=0, mask_id=0)
+        options |= {"objective": unchanged, "local_attention": recipe.local_attention}
     batch = Loader(data, len(data), format="transformers", device=device, **options)[0]
-    del batch["labels"], batch["num_items_in_batch"]
-    return Loader(data, len(data), **options)[0]["segment_ids"], batch
+    return segment_ids, {key: value for key, value in batch.items() if key not in ("labels", "num_items_in_batch")}
+
+
+def _some_documents(stream: RowStream) -> list[Array]:
+    """The ids of the pieces in the first rows."""
+    track, found = stream.tracks[0], []
+    for draw in stream.draw(np.arange(_SEGMENTS)):
+        rows = stream.sources[draw.source]
+        pieces = rows.locate(draw.rows, track.name).pieces
+        ids = read_pieces(rows.documents, pieces, track.name, {IDS: track.columns[IDS]})[IDS]
+        found += [ids[index] for index in range(len(ids))]
+    return found
 
 
 def _outputs(model: Any, **inputs: Any) -> Any:
@@ -93,10 +137,12 @@ def _movement(model: Any, batch: dict[str, Any], before: Any, changed: Any, watc
     return float((after[watched].float() - before[watched].float()).abs().max())
 
 
-def _compare(model: Any, batch: dict[str, Any], segment_ids: Any, tolerance: float | None) -> PackingCheck:
+def _compare(
+    model: Any, batch: dict[str, Any], segment_ids: Any, recipe: Recipe, tolerance: float | None
+) -> PackingCheck:
     import torch
 
-    ids, packed = batch["input_ids"], "attention_mask" not in batch
+    ids, packed = batch["input_ids"], recipe.objective.shape.packed
     places = [
         (row, segment_ids[row] == n) for row in range(len(ids)) for n in range(1, int(segment_ids[row].max()) + 1)
     ]
@@ -112,7 +158,8 @@ def _compare(model: Any, batch: dict[str, Any], segment_ids: Any, tolerance: flo
         # Rounding can hide a leak in half precision. So also change one document, with all shapes the same, and see
         # how far the others move. Under causal attention, what the earlier ones move is the kernels' own noise.
         leak = _movement(model, batch, together, segment_ids == 1, segment_ids > 1)
-        noise = _movement(model, batch, together, segment_ids > 1, segment_ids == 1)
+        is_causal = recipe.task != "masked"
+        noise = _movement(model, batch, together, segment_ids > 1, segment_ids == 1) if is_causal else 0.0
     except Exception as failure:
         advice = f"The model raised {type(failure).__name__} on the batch: {failure}. "
         return PackingCheck(False, np.inf, tolerance, advice + (_USE_PAD if packed else "Check its forward arguments."))
@@ -122,9 +169,10 @@ def _compare(model: Any, batch: dict[str, Any], segment_ids: Any, tolerance: flo
     ]
     error = float(torch.stack(errors).nan_to_num(np.inf, np.inf).max())
     if leak > min(tolerance / 8, max(8 * noise, _LEAK_FLOOR * scale)):
+        cause = _CAUSAL_LEAK if is_causal else "The model does not keep to a 4D attention_mask in all its layers."
         advice = (
-            f"Documents in a row affect each other: changing one moved another's logits by {leak:.2g}. The model does "
-            f"not find documents from position_ids, as with ALiBi, recurrent and state-space layers. {_USE_PAD}"
+            f"Documents in a row affect each other: changing one moved another's logits by {leak:.2g}. "
+            f"{cause} {_USE_PAD}"
         )
     elif error > tolerance:
         advice = (

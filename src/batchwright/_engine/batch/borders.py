@@ -41,5 +41,12 @@ class Borders:
             self.row_lengths[rows],
         )
 
+    def of_rows(self, of_segments: Array, fill: float) -> Array:
+        """Each row's first entry, and `fill` for a filler row."""
+        filled = self.counts > 0
+        values = np.full((len(filled), *of_segments.shape[1:]), fill, of_segments.dtype)
+        values[filled] = of_segments[offsets_of(self.counts)[:-1][filled]]
+        return values
+
     def sum_by_row(self, of_segments: Array) -> Array:
         return np.diff(offsets_of(of_segments)[offsets_of(self.counts)])

@@ -4,8 +4,9 @@ NumPy's overhead on eight rows would cost more than their batch. So rows are loc
 as a block, and only their tokens are copied batch by batch.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,41 +15,75 @@ from batchwright._engine.batch.borders import Borders
 from batchwright._engine.collate.gathering import PieceReader
 from batchwright._engine.core.contents import LOSS_MASK, Track
 from batchwright._engine.core.documents import Documents, Fetched, Pieces
+from batchwright._engine.core.permutation import derive_keys
 from batchwright._engine.core.ragged import Array, group_indices, offsets_of
-from batchwright._engine.core.rows import RowPieces
+from batchwright._engine.core.rows import RowPieces, Rows
+
+# From some documents of a store to an array with an entry for each.
+ValueReader = Callable[[Documents, Array], Array]
 
 
 class Block:
-    """One track of many rows. Piece `i` lies in `stores[sources[i]]`, and only `columns` are read.
+    """One track of many rows. Piece `i` lies in `rows[sources[i]]`, and only `columns` are read.
 
-    A store that lacks the track's loss mask is all targets.
+    A store that lacks the track's loss mask is all targets. `pass_keys` holds a key for each row, made from the
+    seed, its source and its pass through that source; only noise needs them.
     """
 
     def __init__(
         self,
         located: RowPieces,
         sources: Array,
-        stores: Sequence[Documents],
+        rows: Sequence[Rows],
         track: Track,
         columns: Collection[str],
         *,
         scattered: bool,
+        pass_keys: Array | None = None,
     ) -> None:
         self.located, self.sources, self.track = located, sources, track
+        self._stores, self._pass_keys = [own.documents for own in rows], pass_keys
+        self._values: dict[ValueReader, Array] = {}
         pieces = located.pieces
         self._borders = Borders.of(located.counts, pieces.lengths)
         self._first_pieces = offsets_of(located.counts).data
+        names = [column for column in track.columns if column in columns]
         # With the token after a piece that is continued, which is the target of its last one.
         wanted = Pieces(pieces.documents, pieces.starts, pieces.lengths + located.continued)
-        names = [column for column in track.columns if column in columns]
-        fetched = _fetch(wanted, sources, stores, track.name, names, scattered) if names else {}
-        self.readers = {name: PieceReader(fetched[name], name, pieces.lengths, track.columns[name]) for name in names}
+        lengths, self._first_parts = pieces.lengths, self._first_pieces
+        self._part_offsets: Array | None = None
+        if names and any(store.contents.track(track.name).frame for store in self._stores):
+            part_counts, wanted = _in_parts(wanted, sources, rows, track.name)
+            lengths, sources = wanted.lengths - located.continued.repeat(part_counts), sources.repeat(part_counts)
+            self._part_offsets = offsets_of(part_counts)
+            self._first_parts = self._part_offsets[offsets_of(located.counts)].data
+        fetched = _fetch(wanted, sources, self._stores, track.name, names, scattered) if names else {}
+        self._readers = {name: PieceReader(fetched[name], name, lengths, track.columns[name]) for name in names}
 
     def gather(self, start: int, stop: int) -> "Segments":
         """The rows `start` to `stop`."""
         pieces = slice(self._first_pieces[start], self._first_pieces[stop])
-        columns = {name: reader.read(pieces) for name, reader in self.readers.items()}
+        parts = slice(self._first_parts[start], self._first_parts[stop])
+        columns = {name: reader.read(parts) for name, reader in self._readers.items()}
         return Segments(self.track, columns, self._borders.part(slice(start, stop), pieces), self, pieces)
+
+    def following(self, pieces: Array, column: str) -> Array:
+        return self._readers[column].following(pieces if self._part_offsets is None else self._part_offsets[pieces])
+
+    @cached_property
+    def noise_keys(self) -> Array:
+        assert self._pass_keys is not None
+        return derive_keys(self._pass_keys.repeat(self.located.counts), self.located.pieces.documents)
+
+    def values(self, read: ValueReader) -> Array:
+        """For each piece, what `read` gives for its document."""
+        if read not in self._values:
+            documents = self.located.pieces.documents
+            groups = group_indices(self.sources) or [(0, self.sources)]
+            joined = np.concatenate([read(self._stores[source], documents[own]) for source, own in groups])
+            self._values[read] = np.empty_like(joined)
+            self._values[read][np.concatenate([own for _, own in groups])] = joined
+        return self._values[read]
 
 
 @dataclass(slots=True)
@@ -67,6 +102,18 @@ class Segments:
         return self._block.located.pieces[self._in_block]
 
     @property
+    def documents(self) -> Array:
+        return self._block.located.pieces.documents[self._in_block]
+
+    @property
+    def noise_keys(self) -> Array:
+        """For each segment, a key of the seed, its source, the pass and its document."""
+        return self._block.noise_keys[self._in_block]
+
+    def values(self, read: ValueReader) -> Array:
+        return self._block.values(read)[self._in_block]
+
+    @property
     def sources(self) -> Array:
         return self._block.sources[self._in_block]
 
@@ -77,7 +124,21 @@ class Segments:
 
     def following(self, column: str) -> Array:
         """The value that comes after each `continued` segment in its document."""
-        return self._block.readers[column].following(self._in_block.start + self.continued)
+        return self._block.following(self._in_block.start + self.continued, column)
+
+
+def _in_parts(pieces: Pieces, sources: Array, rows: Sequence[Rows], track: str) -> tuple[Array, Pieces]:
+    """How many stretches of its document each piece has, and those stretches."""
+    counts, found = np.ones_like(sources), []
+    for source, own in group_indices(sources):
+        if (parts := rows[source].parts(pieces[own], track)) is not None:
+            counts[own[parts.pieces]] = parts.starts.shape[1]
+            found.append((own[parts.pieces], parts))
+    stretches, firsts = pieces[np.arange(len(pieces)).repeat(counts)], offsets_of(counts)
+    for indices, parts in found:
+        places = firsts[indices, None] + np.arange(parts.starts.shape[1])
+        stretches.starts[places], stretches.lengths[places] = parts.starts, parts.lengths
+    return counts, stretches
 
 
 def _fetch(

@@ -26,6 +26,10 @@ def padded_width(longest: int, multiple_of: int = 1, limit: int | None = None) -
     return width if limit is None else min(width, limit)
 
 
+def rounded_up(lengths: Array, multiple: int) -> Array:
+    return lengths if multiple == 1 else -(-lengths // multiple) * multiple
+
+
 def real_mask(lengths: Array | Sequence[int], width: int, side: Side = "right") -> Array:
     """True where a row padded on `side` holds a real token."""
     columns = np.arange(width, dtype=np.int32) if side == "right" else np.arange(width - 1, -1, -1, dtype=np.int32)

@@ -15,7 +15,9 @@ Side = Literal["left", "right"]
 class RowShape:
     """Packed rows are `length` wide. Padded rows are as wide as their batch needs, and at most `length`.
 
-    `group_rows`, unless it is 0, is the number of consecutive rows of an order that are sorted by length.
+    `group_rows`, unless it is 0, is the number of consecutive rows of an order that are sorted by length. A piece
+    that does not begin its document begins with `context` tokens that were targets in an earlier row. Each segment of a
+    packed row is padded to `segment_multiple`.
     """
 
     packed: bool
@@ -24,6 +26,8 @@ class RowShape:
     side: Side = "right"
     fixed: bool = False
     group_rows: int = 0
+    context: int = 0
+    segment_multiple: int = 1
 
     @property
     def constant_width(self) -> int | None:
@@ -41,6 +45,15 @@ class RowPieces:
     @property
     def row_lengths(self) -> Array:
         return np.diff(offsets_of(self.pieces.lengths)[offsets_of(self.counts)])
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """Pieces that lost tokens in the middle. Piece `pieces[i]` is read from the places in row `i` of the others."""
+
+    pieces: Array
+    starts: Array
+    lengths: Array
 
 
 class Rows(Protocol):
@@ -62,6 +75,9 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def locate(self, rows: Array, track: str) -> RowPieces: ...
+
+    def parts(self, pieces: Pieces, track: str) -> Parts | None:
+        """Those of the located `pieces` that are not one stretch of their document."""
 
     def describe(self) -> dict[str, Any]:
         """Kind, algorithm version, settings and children, as JSON."""

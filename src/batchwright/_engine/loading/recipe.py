@@ -6,33 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from batchwright._engine.batch.causal import Causal
-from batchwright._engine.batch.layout import Layout
+from batchwright._engine.batch.layout import DOCUMENT_IDS, SOURCE_IDS, Layout
+from batchwright._engine.batch.noise import Noise
+from batchwright._engine.batch.objective import NUM_TARGETS, Objective
+from batchwright._engine.batch.tasks import Task
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.contents import Track
+from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.rows import Rows
 from batchwright._engine.loading.batches import BatchBuilder
 from batchwright._engine.loading.counting import TargetCounter
-from batchwright._engine.loading.formats import (
-    Format,
-    FormatName,
-    check_count_has_a_key,
-    check_format,
-    index_type,
-    make_format,
-)
+from batchwright._engine.loading.formats import Format, FormatName, check_format, index_type, make_format
+from batchwright._engine.loading.model_inputs import ModelInputs, check_model_inputs
+from batchwright._engine.loading.objectives import choose_task, make_objective
+from batchwright._engine.loading.plain_inputs import PlainInputs
 from batchwright._engine.order.stream import RowStream
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The objective, the layout and the format of one loader."""
+    """The objective, the layout and the format of one loader.
 
-    objective: Causal
-    layout: Layout
-    tracks: Sequence[Track]
+    `keeps_filler` is for a consumer that leaves out rows itself, as `ModelInputs` describes.
+    """
+
+    task: Task
+    objective: Objective
     format: FormatName
     device: Any
+    first_position: int
+    with_ids: bool
+    max_segments: int | None
+    local_attention: int | None
+    keeps_filler: bool = False
 
     @classmethod
     def choose(
@@ -41,34 +47,77 @@ class Recipe:
         tracks: Sequence[Track],
         pad_id: int,
         *,
-        seed: int,
+        seed: int = 0,
         format: FormatName,
         device: Any,
         shift: bool,
         first_position: int,
         with_ids: bool = False,
-        objective: Any = None,
+        objective: Noise | None = None,
         max_segments: int | None = None,
         local_attention: int | None = None,
     ) -> "Recipe":
+        """Check a loader's arguments of these names."""
         check_choice("shift", shift, (False, True))
-        check_format(format, device, tracks)
-        dtype = index_type(format)
-        layout = Layout(sources[0].shape, check_integer("first_position", first_position, 0, 2**30), dtype)
-        return cls(Causal(format == "transformers" or not shift, shift, pad_id, dtype), layout, tracks, format, device)
+        check_choice("with_ids", with_ids, (False, True))
+        check_format(format, device)
+        first_position = check_integer("first_position", first_position, 0, 2**30)
+        task, shape, is_for_model = choose_task(sources, objective, shift), sources[0].shape, format == "transformers"
+        if max_segments is not None:
+            max_segments = check_integer("max_segments", max_segments, maximum=2**20)
+            if not shape.packed or task == "spans" or format == "jax":
+                raise ArgumentError(
+                    "max_segments fixes the size of cu_seq_lens, which padded rows, SpanCorruption and format='jax' "
+                    "do not have; leave it out."
+                )
+        if local_attention is not None:
+            local_attention = check_integer("local_attention", local_attention, 2)
+            if not (shape.packed and task == "masked" and is_for_model):
+                raise ArgumentError(
+                    "local_attention is for packed rows with MaskedLM and format='transformers'; leave it out."
+                )
+        if with_ids:
+            _check_keys_are_free(tracks, (DOCUMENT_IDS, SOURCE_IDS), "with_ids=True", "")
+        if is_for_model:
+            check_model_inputs(task, shape, tracks)
+        basics = tracks, shape, pad_id, index_type(format)
+        made = make_objective(task, sources, basics, objective, shift=shift, keeps_labels=is_for_model)
+        return cls(task, made, format, device, first_position, with_ids, max_segments, local_attention)
 
     @property
     def counts_by_default(self) -> bool:
-        return self.format == "transformers"
+        """Only transformers' causal models divide their loss by a count that they are given."""
+        return self.format == "transformers" and self.task == "causal"
 
     def check_count_has_a_key(self) -> None:
-        check_count_has_a_key(self.format, self.tracks)
+        if self.format != "transformers":
+            other_fix = ", or ask loader.num_targets(step) for the count"
+            _check_keys_are_free(self.objective.tracks, (NUM_TARGETS,), "the count of targets", other_fix)
 
     def builder(
         self, stream: RowStream, slots: range, slot_key: np.uint64 | None, world_size: int, planned_rows: int
     ) -> BatchBuilder:
-        counter = TargetCounter(stream, self.objective, world_size, planned_rows)
-        return BatchBuilder(stream, self.objective, self.layout, counter, slots, slot_key)
+        objective = self.objective
+        layouts = {
+            lane: Layout(shape, self.first_position, objective.dtype, self.with_ids)
+            for lane, shape in objective.shapes.items()
+        }
+        counter = TargetCounter(stream, objective, world_size, planned_rows)
+        # Padded pairs in the other formats have the keys of two causal batches, and no more.
+        counts_pairs = self.task == "preference" and (objective.shape.packed or self.format == "transformers")
+        return BatchBuilder(stream, objective, layouts, counter, slots, slot_key, self.with_ids, counts_pairs)
 
     def format_for(self, slots: range, global_rows: int) -> Format:
-        return make_format(self.format, self.tracks, self.device, slots, global_rows)
+        inputs: ModelInputs | PlainInputs = PlainInputs(self.task, self.objective.dtype, self.max_segments)
+        if self.format == "transformers":
+            options = self.first_position, self.max_segments, self.local_attention, self.keeps_filler
+            inputs = ModelInputs(self.task, self.objective.shape, self.objective.pad_id, *options)
+        return make_format(self.format, inputs, self.device, slots, global_rows)
+
+
+def _check_keys_are_free(tracks: Sequence[Track], keys: Sequence[str], taker: str, other_fix: str) -> None:
+    for key in keys:
+        if any(key in track.columns for track in tracks):
+            raise ArgumentError(
+                f"The store has a column {key!r}, which {taker} would replace. Give the column another name{other_fix}."
+            )

@@ -1,6 +1,6 @@
 """What happens to a document that is longer than a row, and the account of it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,14 +8,16 @@ import numpy as np
 
 from batchwright._engine.batch.causal import count_targets
 from batchwright._engine.collate.gathering import read_pieces
+from batchwright._engine.collate.padding import rounded_up
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.contents import LOSS_MASK
 from batchwright._engine.core.documents import Documents, Pieces, Selection, numbers_at
 from batchwright._engine.core.errors import ArgumentError, counted, warn
 from batchwright._engine.core.ragged import Array
+from batchwright._engine.rows.cutting import Keep as Keep
+from batchwright._engine.rows.cutting import longest_first
 
 OverflowChoice = Literal["split", "truncate", "drop", "error"]
-Keep = Literal["start", "end"]
 
 # Plans are made for this many documents at a time. It decides data order, so it may never change.
 GROUP_DOCUMENTS = 2**20
@@ -39,13 +41,6 @@ class Account(NamedTuple):
         return cls(*(int(sum(counts)) for counts in zip(*accounts, strict=True)))
 
 
-def groups(documents: Documents) -> Iterator[tuple[range, Array]]:
-    """Consecutive documents, with their lengths."""
-    for first in range(0, len(documents), GROUP_DOCUMENTS):
-        group = range(first, min(first + GROUP_DOCUMENTS, len(documents)))
-        yield group, longest_lengths(documents, group)
-
-
 def longest_lengths(documents: Documents, group: Selection) -> Array:
     """A document is as long as its longest track."""
     longest, *others = (documents.lengths(group, track.name) for track in documents.contents.tracks)
@@ -54,11 +49,24 @@ def longest_lengths(documents: Documents, group: Selection) -> Array:
     return longest
 
 
+def groups(
+    documents: Documents, measure: Callable[[Documents, Selection], Array] = longest_lengths
+) -> Iterator[tuple[range, Array]]:
+    """Consecutive documents, with their lengths."""
+    for first in range(0, len(documents), GROUP_DOCUMENTS):
+        group = range(first, min(first + GROUP_DOCUMENTS, len(documents)))
+        yield group, measure(documents, group)
+
+
 @dataclass(frozen=True)
 class Overflow:
+    """With `shares_row`, a document's two tracks lie in one row. There, each takes a `multiple` of tokens."""
+
     length: int
     choice: OverflowChoice
     keep: Keep
+    shares_row: bool = False
+    multiple: int = 1
 
     def __post_init__(self) -> None:
         check_choice("overflow", self.choice, ("split", "truncate", "drop", "error"))
@@ -67,20 +75,30 @@ class Overflow:
     def describe(self) -> dict[str, Any]:
         return {"overflow": self.choice, **({"keep": self.keep} if self.choice == "truncate" else {})}
 
+    def measure(self, documents: Documents, group: Selection) -> Array:
+        """The lengths that must fit a row."""
+        if not self.shares_row:
+            return longest_lengths(documents, group)
+        first, second = self._shared_lengths(documents, group)
+        lengths: Array = first + second
+        return lengths
+
     def refuse_if_asked(self, documents: Documents) -> None:
         if self.choice != "error":
             return
         count, longest, longest_document = 0, 0, 0
-        for group, lengths in groups(documents):
+        for group, lengths in groups(documents, self.measure):
             count += int(np.count_nonzero(lengths > self.length))
             if lengths.max() > longest:
                 longest, longest_document = int(lengths.max()), group[lengths.argmax()]
         if count:
             origin = documents.origin(longest_document)
+            may_split = documents.contents.is_single and not documents.contents.values
             raise ArgumentError(
                 f"{count:,} of {counted(len(documents), 'document')} exceed the row length of {self.length:,}. "
                 f"The longest has {longest:,} tokens ({origin.file}, record {origin.record}). Raise the length, or "
-                "choose overflow='drop', overflow='truncate' (with keep='start' or 'end') or overflow='split'."
+                "choose overflow='drop', overflow='truncate' (with keep='start' or 'end')"
+                + (" or overflow='split'." if may_split else ".")
             )
 
     def kept(self, lengths: Array) -> Array:
@@ -93,10 +111,14 @@ class Overflow:
         """The delivered part of each of these documents."""
         lengths = documents.lengths(numbers, track)
         kept = self.kept(lengths)
+        if self.shares_row and self.choice == "truncate":
+            first, second = (own // self.multiple for own in self._shared_lengths(documents, numbers))
+            rooms = longest_first(first, second, self.length // self.multiple)
+            kept = np.minimum(lengths, rooms[track != documents.contents.tracks[0].name] * self.multiple)
         return Pieces(numbers, lengths - kept if self.keep == "end" else np.zeros_like(kept), kept)
 
     def account(self, documents: Documents, group: Selection, longest: Array) -> Account:
-        """`longest` holds the `longest_lengths` of the `group`."""
+        """`longest` holds the `measure` of the `group`."""
         tracks, long = documents.contents.tracks, np.flatnonzero(longest > self.length)
         lengths = [longest] if len(tracks) == 1 else [documents.lengths(group, track.name) for track in tracks]
         tokens = sum(int(own.sum()) for own in lengths)
@@ -105,8 +127,10 @@ class Overflow:
             lost = sum(int(own[long].sum()) for own in lengths)
             return account._replace(tokens=tokens - lost, dropped_documents=len(long), dropped_tokens=lost)
         if self.choice == "truncate":
-            lost = sum(int(np.maximum(own[long] - self.length, 0).sum()) for own in lengths)
-            bare = self._count_without_targets(documents, numbers_at(group, long))
+            numbers = numbers_at(group, long)
+            kept = sum(int(self.cut(documents, numbers, track.name).lengths.sum()) for track in tracks)
+            lost = sum(int(own[long].sum()) for own in lengths) - kept
+            bare = self._count_without_targets(documents, numbers)
             return account._replace(
                 tokens=tokens - lost,
                 truncated_documents=len(long),
@@ -114,6 +138,9 @@ class Overflow:
                 truncated_without_targets=bare,
             )
         return account._replace(split_documents=len(long))
+
+    def _shared_lengths(self, documents: Documents, group: Selection) -> list[Array]:
+        return [rounded_up(documents.lengths(group, own.name), self.multiple) for own in documents.contents.tracks]
 
     def _count_without_targets(self, documents: Documents, numbers: Array) -> int:
         is_bare = np.zeros(len(numbers), bool)

@@ -2,17 +2,21 @@
 
 import numpy as np
 
+from batchwright._engine.batch.tasks import task_of
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.documents import Documents, Pieces
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array, offsets_of
-from batchwright._engine.core.rows import RowPieces, RowShape, Side
+from batchwright._engine.core.rows import Parts, RowPieces, RowShape, Side
+from batchwright._engine.rows.cutting import Keep, check_frames_fit, framed_parts
 from batchwright._engine.rows.dataset import Dataset
-from batchwright._engine.rows.overflow import Account, Keep, Overflow, OverflowChoice, groups, warn_of_losses
+from batchwright._engine.rows.overflow import Account, Overflow, OverflowChoice, groups, warn_of_losses
 from batchwright._engine.rows.planned import PlannedRows
 from batchwright._engine.store.store import Store, documents_of
 
-_NO_LIMIT = 2**31 - 1
+NO_LIMIT = 2**31 - 1
+_GROUP_ROWS = 2**11  # It decides data order, so it may never change.
+_MAX_GROUP_ROWS = 2**22
 
 
 def pad(
@@ -20,33 +24,60 @@ def pad(
     max_length: int | None = None,
     *,
     multiple_of: int = 1,
-    side: Side = "right",
+    side: Side | None = None,
     overflow: OverflowChoice | None = None,
     keep: Keep = "start",
     fixed_width: bool = False,
+    group_by_length: bool | int = False,
 ) -> Dataset:
-    """Give each document a row of its own, padded on `side` to the longest in its global batch.
+    """Give each document a row of its own, padded to the longest in its global batch.
 
-    The width is rounded up to `multiple_of`. `fixed_width` makes it `max_length` always, as compiled models want.
-    `overflow` is for a document longer than `max_length`, and defaults to `"error"`. `keep` is the end that
-    `"truncate"` keeps.
+    Args:
+        store: The documents.
+        max_length: The most tokens in a row. A document with several texts has a row of this length for each.
+        multiple_of: Round the width up to a multiple of this.
+        side: Where the padding goes. The default is `"left"` for prompts, as `generate` needs, and else `"right"`.
+        overflow: What happens to a longer document: `"error"` (the default), `"truncate"`, `"drop"` or `"split"`.
+            Stores for classification, seq2seq, prompts and texts are truncated as their tokenizer does it: its
+            opening and closing tokens stay, and the longer text of a pair is cut first.
+        keep: The end that `"truncate"` keeps.
+        fixed_width: Make every batch `max_length` wide, as compiled models want.
+        group_by_length: Sort each 2,048 rows of a loader's order by length, so that batches need little padding.
+            A number takes the place of 2,048; make it about 50 global batches.
+
+    Example:
+        >>> Loader(pad(from_tokens([[1, 2, 3], [4]])), 2, shuffle=False)[0]["input_ids"].tolist()
+        [[1, 2, 3], [4, 0, 0]]
     """
     documents = documents_of(store)
+    task = task_of(documents.contents)
     multiple_of = check_integer("multiple_of", multiple_of)
+    if side is None:
+        side = "left" if task == "prompt" else "right"
     check_choice("side", side, ("right", "left"))
     check_choice("fixed_width", fixed_width, (False, True))
     if max_length is not None:
-        max_length = check_integer("max_length", max_length, maximum=_NO_LIMIT)
+        max_length = check_integer("max_length", max_length, maximum=NO_LIMIT)
         if max_length % multiple_of:
             raise ArgumentError(f"max_length is {max_length}; use a multiple of multiple_of, which is {multiple_of}.")
     elif fixed_width:
         raise ArgumentError("fixed_width=True needs a width; give max_length.")
     if overflow == "split" and not documents.contents.is_single:
-        raise ArgumentError("Preference pairs cannot be split; use overflow='drop' or 'truncate'.")
-    policy = Overflow(max_length or _NO_LIMIT, "error" if overflow is None else overflow, keep)
-    rows = PaddedRows(documents, RowShape(False, max_length, multiple_of, side, fixed_width), policy)
+        what = "Preference pairs" if task == "preference" else f"The documents of a {task} store"
+        raise ArgumentError(f"{what} cannot be split; use overflow='drop' or 'truncate'.")
+    policy = Overflow(max_length or NO_LIMIT, "error" if overflow is None else overflow, keep)
+    if overflow == "truncate":
+        check_frames_fit(documents.contents, policy.length)
+    shape = RowShape(False, max_length, multiple_of, side, fixed_width, _group_rows(group_by_length))
+    rows = PaddedRows(documents, shape, policy)
     warn_of_losses(rows.account, policy.length)
     return Dataset(store, rows)
+
+
+def _group_rows(group_by_length: bool | int) -> int:
+    if isinstance(group_by_length, bool):
+        return _GROUP_ROWS if group_by_length else 0
+    return check_integer("group_by_length", group_by_length, 2, _MAX_GROUP_ROWS)
 
 
 class PaddedRows(PlannedRows):
@@ -61,10 +92,12 @@ class PaddedRows(PlannedRows):
     def __init__(self, documents: Documents, shape: RowShape, overflow: Overflow) -> None:
         super().__init__(documents, shape, overflow)
         overflow.refuse_if_asked(documents)
+        self.stride = overflow.length - shape.context
         # A document -1 without rows spares the search a special case.
         numbers, row_counts, accounts = [np.array([-1])], [np.array([0])], []
         for group, lengths in groups(documents):
-            rows = -(-overflow.kept(lengths) // overflow.length)
+            kept = overflow.kept(lengths)
+            rows = np.maximum(-((shape.context - kept) // self.stride), kept > 0)
             odd = np.flatnonzero(rows != 1)
             numbers.append(group.start + odd)
             row_counts.append(rows[odd])
@@ -83,10 +116,15 @@ class PaddedRows(PlannedRows):
         rows_past = rows - self._odd_first_rows[odd]
         documents_past = np.maximum(rows_past - self._odd_rows[odd] + 1, 0)
         kept = self.overflow.cut(self.documents, self._odd_documents[odd] + documents_past, track)
-        skipped = np.where(documents_past, 0, rows_past * self.overflow.length)
+        skipped = np.where(documents_past, 0, rows_past * self.stride)
         lengths = np.minimum(kept.lengths - skipped, self.overflow.length)
         pieces = Pieces(kept.documents, kept.starts + skipped, lengths)
         return RowPieces(np.ones_like(rows), pieces, skipped + lengths < kept.lengths)
+
+    def parts(self, pieces: Pieces, track: str) -> Parts | None:
+        if self.overflow.choice != "truncate" or not self._account.truncated_documents:
+            return None
+        return framed_parts(self.documents, pieces, track, self.overflow.length, self.overflow.keep)
 
     @property
     def account(self) -> Account:

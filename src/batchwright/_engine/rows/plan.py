@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwright._engine.collate.padding import rounded_up
 from batchwright._engine.core.documents import Documents, Selection, numbers_at, numbers_of
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.permutation import make_key, permute
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
 from batchwright._engine.io.saved_arrays import SavedArrays
 from batchwright._engine.rows.best_fit import best_fit
-from batchwright._engine.rows.overflow import GROUP_DOCUMENTS, Account, Overflow, groups, longest_lengths
+from batchwright._engine.rows.overflow import GROUP_DOCUMENTS, Account, Overflow, groups
 
 SAVE_ABOVE_DOCUMENTS = GROUP_DOCUMENTS
 _MAX_GROUP_ROWS = 2**31
@@ -82,13 +83,14 @@ def _plan_groups(documents: Documents, overflow: Overflow, seed: int | None) -> 
     overflow.refuse_if_asked(documents)
     yield {"long_offsets": np.zeros(1, np.int64), "shared_offsets": np.zeros(1, np.int64)}
     whole_before = shared_before = 0
-    for group, lengths in groups(documents) if seed is None else _drawn_groups(documents, seed):
+    measured = groups(documents, overflow.measure) if seed is None else _drawn_groups(documents, overflow, seed)
+    for group, lengths in measured:
         account = overflow.account(documents, group, lengths)
         tails = overflow.kept(lengths)
         long = np.flatnonzero(tails >= overflow.length)
         whole_rows, tails[long] = np.divmod(tails[long], overflow.length)
         short = np.flatnonzero(tails)
-        items, shared_offsets = best_fit(tails[short], overflow.length)
+        items, shared_offsets = best_fit(rounded_up(tails[short], overflow.multiple), overflow.length)
         long_offsets = offsets_of(whole_rows)
         group_rows = np.array([long_offsets[-1], len(shared_offsets) - 1])
         if group_rows.sum() > _MAX_GROUP_ROWS:
@@ -105,11 +107,11 @@ def _plan_groups(documents: Documents, overflow: Overflow, seed: int | None) -> 
         shared_before += len(items)
 
 
-def _drawn_groups(documents: Documents, seed: int) -> Iterator[tuple[Selection, Array]]:
+def _drawn_groups(documents: Documents, overflow: Overflow, seed: int) -> Iterator[tuple[Selection, Array]]:
     """As `groups`, of the documents in a shuffled order."""
     for group, _ in groups(documents):
         drawn = permute(numbers_of(group), len(documents), make_key("pack", seed))
-        yield drawn, longest_lengths(documents, drawn)
+        yield drawn, overflow.measure(documents, drawn)
 
 
 def _stride(size: int) -> int:

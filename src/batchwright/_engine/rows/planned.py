@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
 
-from batchwright._engine.core.documents import Documents
+from batchwright._engine.core.documents import Documents, Pieces
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.core.rows import RowPieces, RowShape
+from batchwright._engine.core.rows import Parts, RowPieces, RowShape
 from batchwright._engine.rows.overflow import Account, Overflow
+
+_PLAIN = RowShape(packed=False, length=None)
 
 
 class PlannedRows(ABC):
@@ -23,6 +25,9 @@ class PlannedRows(ABC):
     @abstractmethod
     def locate(self, rows: Array, track: str) -> RowPieces: ...
 
+    def parts(self, pieces: Pieces, track: str) -> Parts | None:
+        return None
+
     @property
     @abstractmethod
     def account(self) -> Account: ...
@@ -31,7 +36,9 @@ class PlannedRows(ABC):
         settings: dict[str, Any] = {"length": self.shape.length, **self.overflow.describe()}
         if not self.shape.packed:
             settings |= {"multiple_of": self.shape.multiple_of, "side": self.shape.side, "fixed": self.shape.fixed}
-        return settings
+        # Only where they are set, so that all other rows keep their fingerprints.
+        later = {name: getattr(self.shape, name) for name in ("group_rows", "context", "segment_multiple")}
+        return settings | {name: value for name, value in later.items() if value != getattr(_PLAIN, name)}
 
     def describe(self) -> dict[str, Any]:
         child = {"kind": "store", "fingerprint": self.documents.fingerprint}
