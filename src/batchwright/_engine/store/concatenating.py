@@ -78,6 +78,11 @@ def _joined_contents(stores: Mapping[str, StoredDocuments]) -> Contents:
 
 
 def _joined_track(tracks: Sequence[Track]) -> Track:
+    if len({track.frame for track in tracks}) > 1:
+        raise ArgumentError(
+            "The stores differ in the special tokens around their texts, which truncating must know. Prepare them "
+            "with the same schema and tokenizer."
+        )
     columns = tracks[0].columns | {IDS: np.result_type(*(track.columns[IDS] for track in tracks)).name}
     if any(track.has_loss_mask for track in tracks):
         columns[LOSS_MASK] = "bool"

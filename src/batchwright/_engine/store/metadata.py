@@ -1,6 +1,7 @@
 """A field's values for all documents: as an array, or tallied."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,21 +9,24 @@ import msgspec
 import numpy as np
 
 from batchwright._engine.core.contents import Field
-from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.errors import ArgumentError, StoreError, brief
 from batchwright._engine.core.fields import decode_values
-from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.manifest import damaged
 from batchwright._engine.store.numbering import groups_of
 
-# Each kind's type in an array, and what lies under the mask where a value is missing.
-_TYPES: dict[str, tuple[type, Any]] = {
-    "missing": (np.float64, np.nan),
-    "bool": (np.bool_, False),
-    "int": (np.int64, 0),
-    "float": (np.float64, np.nan),
-    "text": (object, ""),
+_TYPES: dict[str, type] = {
+    "missing": np.float64,
+    "bool": np.bool_,
+    "int": np.int64,
+    "float": np.float64,
+    "text": object,
 }
+# What lies under the mask, where a value is missing.
+_FILLERS = {"missing": np.nan, "bool": False, "int": 0, "float": np.nan, "text": ""}
+# Gives some documents' values, and which of them are present.
+_Reader = Callable[[StoredDocuments, Field, range], tuple[Array, Array]]
 
 
 def find_field(documents: StoredDocuments, name: object) -> Field:
@@ -38,35 +42,28 @@ def find_field(documents: StoredDocuments, name: object) -> Field:
     )
 
 
-def read_field(documents: StoredDocuments, field: Field, group: range) -> tuple[list[Any], Array]:
-    """Some documents' values, and which of them are None."""
-    read = documents.metadata if field in documents.contents.metadata else documents.values
-    lines = read(group, field.name)
+def distinct_values(documents: StoredDocuments, field: Field, group: range) -> tuple[list[Any], Array]:
+    """The values that some documents have, and each document's index among them. Equal lines are decoded once."""
+    import pyarrow as pa
+
+    lines = _lines(documents, field, group)
+    buffers = [None, pa.py_buffer(lines.offsets), pa.py_buffer(lines.values)]
+    coded = pa.Array.from_buffers(pa.large_binary(), len(lines), buffers).dictionary_encode()
+    _, offsets, content = coded.dictionary.buffers()
+    distinct = Ragged(np.frombuffer(content, np.uint8), np.frombuffer(offsets, np.int64, len(coded.dictionary) + 1))
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        if len(values := decode_values(lines)) == len(group):
-            return values, lines.values[lines.offsets[:-1]] == ord("n")  # Only null begins so in JSON.
-    raise damaged(documents.path, f"the field {brief(field.name)} cannot be read")
+        if len(values := decode_values(distinct)) == len(distinct):
+            return values, coded.indices.to_numpy()
+    raise _unreadable(documents, field)
 
 
 def field_array(documents: StoredDocuments, name: str) -> "np.ma.MaskedArray[Any, Any]":
     field = find_field(documents, name)
-    kind, filler = (object, None) if field.is_list else _TYPES[field.kind]
-    array: Array = np.empty(len(documents), kind)
-    is_missing = np.empty(len(documents), bool)
-    for group in groups_of(len(documents)):
-        values, missing = read_field(documents, field, group)
-        if field.kind == "text" and not field.is_list:
-            # Equal texts share one object, or a language's code would take 50 bytes for each document.
-            values = list(map(dict[Any, Any]().setdefault, values, values))
-        own = np.fromiter(values, object, len(values))
-        own[missing] = filler
-        try:
-            array[group.start : group.stop] = own
-        except OverflowError:
-            array = array.astype(object)  # Whole numbers beyond 64 bits stay exact.
-            array[group.start : group.stop] = own
-        is_missing[group.start : group.stop] = missing
-    return np.ma.MaskedArray(array, is_missing, shrink=False)
+    if field.kind in ("int", "float") and not field.is_list:
+        # Whole numbers beyond 64 bits, and damage, are left to the general way.
+        with suppress(ValueError):
+            return _joined(documents, field, _parse_numbers, _TYPES[field.kind])
+    return _joined(documents, field, _decode, object if field.is_list or field.kind == "int" else _TYPES[field.kind])
 
 
 def tokens_by(documents: StoredDocuments, name: str) -> list[dict[str, Any]]:
@@ -75,13 +72,56 @@ def tokens_by(documents: StoredDocuments, name: str) -> list[dict[str, Any]]:
     counts: Counter[Any] = Counter()
     tokens: Counter[Any] = Counter()
     for group in groups_of(len(documents)):
-        values, _ = read_field(documents, field, group)
-        keys = [tuple(value) if type(value) is list else value for value in values] if field.is_list else values
+        values, indices = distinct_values(documents, field, group)
         lengths = np.sum([documents.lengths(group, track.name) for track in tracks], axis=0)
-        counts.update(keys)
-        for key, length in zip(keys, lengths.tolist(), strict=True):
-            tokens[key] += length
+        sums = np.bincount(indices).tolist(), np.bincount(indices, lengths).tolist()
+        for value, count, total in zip(values, *sums, strict=True):
+            key = tuple(value) if type(value) is list else value
+            counts[key] += count
+            tokens[key] += int(total)
     return [
         {"value": list(key) if type(key) is tuple else key, "documents": counts[key], "tokens": total}
         for key, total in tokens.most_common()
     ]
+
+
+def _lines(documents: StoredDocuments, field: Field, group: range) -> Ragged:
+    read = documents.metadata if field in documents.contents.metadata else documents.values
+    lines = read(group, field.name)
+    if lines.lengths.min() == 0:  # Arrow trusts the borders that it is given.
+        raise _unreadable(documents, field)
+    return lines
+
+
+def _unreadable(documents: StoredDocuments, field: Field) -> StoreError:
+    return damaged(documents.path, f"the field {brief(field.name)} cannot be read")
+
+
+def _joined(documents: StoredDocuments, field: Field, read: _Reader, kind: type) -> "np.ma.MaskedArray[Any, Any]":
+    array: Array = np.full(len(documents), _FILLERS[field.kind], kind)
+    is_missing = np.empty(len(documents), bool)
+    for group in groups_of(len(documents)):
+        values, is_present = read(documents, field, group)
+        array[group.start : group.stop][is_present] = values[is_present]
+        is_missing[group.start : group.stop] = ~is_present
+    return np.ma.MaskedArray(array, is_missing, shrink=False)
+
+
+def _decode(documents: StoredDocuments, field: Field, group: range) -> tuple[Array, Array]:
+    values, indices = distinct_values(documents, field, group)
+    is_present = np.array([value is not None for value in values])
+    return np.fromiter(values, object, len(values))[indices], is_present[indices]
+
+
+def _parse_numbers(documents: StoredDocuments, field: Field, group: range) -> tuple[Array, Array]:
+    """Without a Python object for each. To Arrow, each line is a text and then a null, which covers its line feed."""
+    import pyarrow as pa
+
+    lines, kind = _lines(documents, field, group), _TYPES[field.kind]
+    is_present = lines.values[lines.offsets[:-1]] != ord("n")  # Only null begins so in JSON.
+    borders, is_valid = lines.offsets.repeat(2)[1:], np.zeros(2 * len(lines), bool)
+    borders[1::2] -= 1
+    is_valid[::2] = is_present
+    buffers = [pa.py_buffer(own) for own in (np.packbits(is_valid, bitorder="little"), borders, lines.values)]
+    numbers = pa.Array.from_buffers(pa.large_string(), len(is_valid), buffers).cast(pa.from_numpy_dtype(kind))
+    return np.frombuffer(numbers.buffers()[1], kind, len(is_valid))[::2], is_present

@@ -17,7 +17,7 @@ from batchwright._engine.core.permutation import derive_keys, make_key
 from batchwright._engine.core.progress import progress
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.store.base import StoredDocuments
-from batchwright._engine.store.metadata import find_field, read_field
+from batchwright._engine.store.metadata import distinct_values, find_field
 from batchwright._engine.store.numbering import groups_of
 from batchwright._engine.store.view import ViewDocuments, view_of
 
@@ -71,8 +71,9 @@ def _draw_lots(documents: StoredDocuments, seed: int, by: str | None) -> Array:
             if field is None:
                 hashes = documents.hashes(group)[:, 0]
             else:
-                values, is_missing = read_field(documents, field, group)
-                hashes = np.fromiter(map(_hash_value, values), np.uint64, len(values))
+                values, indices = distinct_values(documents, field, group)
+                hashes = np.fromiter(map(_hash_value, values), np.uint64, len(values))[indices]
+                is_missing = np.array([value is None for value in values])[indices]
                 hashes[is_missing] = documents.hashes_at(group.start + np.flatnonzero(is_missing))[:, 0]
             lots[group.start : group.stop] = derive_keys(key, hashes)
             reach(group.stop)
