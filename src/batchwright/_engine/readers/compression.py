@@ -12,12 +12,12 @@ from batchwright._engine.readers.model import BATCH_BYTES, FileError, InputFile
 EXTENSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 FREE_EXPANSION, MAX_RATIO = 1 << 30, 1000
 
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-}
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+    rb"|(?P<xz>\xfd7zXZ\x00)"
+)
 _MAX_WINDOW = 1 << 31  # What `zstd --long=31` needs.
 # zstandard cannot cap its output, so its input is capped: this much expands to 32 MiB at most.
 _ZSTD_STEP = 1 << 10
@@ -28,7 +28,8 @@ _FIX = "Fetch or compress it again"
 
 def detect_compression(head: bytes, source: InputFile) -> str | None:
     """The first bytes decide. A browser may have unpacked a file and kept its name."""
-    found = next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+    magic = _MAGIC.match(head)
+    found = magic.lastgroup if magic else None
     if found is None and source.compression and not head.startswith(b"PAR1"):
         is_text = len(head) > 10 and not head.startswith(b"BZ") and not _CONTROL.search(head[:1024])
         if not is_text:

@@ -25,6 +25,8 @@ codecs.register_error(_SPOIL, lambda error: ("\udfff", getattr(error, "end", 0))
 
 def marked_encoding(head: bytes) -> tuple[str | None, int]:
     """The encoding that a byte-order mark names, and the mark's length."""
+    if not head.startswith(tuple(_MARKS)):
+        return None, 0
     return next(((name, len(mark)) for mark, name in _MARKS.items() if head.startswith(mark)), (None, 0))
 
 
@@ -36,6 +38,8 @@ def normal_name(encoding: str) -> str:
 
 def unmarked_utf16(head: bytes) -> str | None:
     """In UTF-16, spaces, line ends and Latin letters put a NUL in every other byte."""
+    if b"\0" not in head:
+        return None
     even, odd = head[0:4096:2], head[1:4096:2]
     for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
         zeros = high.count(0)

@@ -53,26 +53,31 @@ def discover(given: str, options: ReadOptions, exclude: Path | None, found: Foun
 
 def _discover_local(given: str, exclude: Path | None, found: Found) -> None:
     path = Path(os.path.abspath(os.path.expanduser(given)))  # noqa: PTH100, PTH111 (these follow no links)
-    if os.path.lexists(path):
-        matches, files = [path], found.named
-    else:
-        # Brackets in the name of a folder that exists are no pattern.
-        base = next(parent for parent in path.parents if os.path.lexists(parent))
-        names = {str(match.relative_to(base)) for match in expand(base, path.relative_to(base).parts) if match != base}
-        if not names:
-            raise _no_match(given)
-        matches, files = [], found.matched
-        for name in map(Path, sorted(names)):
-            if any(part in _TOOL_FOLDERS and part not in path.parts for part in name.parts):
-                found.leave_out(str(base / name), "hidden")
-            elif not is_litter(name.name):
-                matches.append(base / name)
     walked: set[str] = set()
-    for match in matches:
-        if os.path.isdir(match):  # noqa: PTH112 (this one never raises)
-            found.inside.update(_walk(match, exclude, found, walked))
-        elif files is found.named or not _belongs_to_store(match, exclude, found):
-            files.add(str(match))
+    if os.path.isdir(path):  # noqa: PTH112 (this one never raises)
+        found.inside.update(_walk(path, exclude, found, walked))
+        return
+    if os.path.lexists(path):
+        found.named.add(str(path))
+        return
+    # Brackets in the name of a folder that exists are no pattern.
+    base = next(parent for parent in path.parents if os.path.lexists(parent))
+    matches = dict(expand(base, path.relative_to(base).parts))
+    matches.pop(str(base), None)
+    if not matches:
+        raise _no_match(given)
+    tool_folders = set(_TOOL_FOLDERS) - set(path.parts)
+    marks_of_a_store = (BUILD_PREFIX, MANIFEST, str(exclude))
+    for match, is_directory in sorted(matches.items()):
+        parts = match.split("/")
+        if not tool_folders.isdisjoint(parts):
+            found.leave_out(match, "hidden")
+        elif is_litter(parts[-1]):
+            continue
+        elif is_directory:
+            found.inside.update(_walk(Path(match), exclude, found, walked))
+        elif not any(mark in match for mark in marks_of_a_store) or not _belongs_to_store(Path(match), exclude, found):
+            found.matched.add(match)
 
 
 def _walk(folder: Path, exclude: Path | None, found: Found, walked: set[str]) -> Iterator[str]:

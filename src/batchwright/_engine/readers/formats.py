@@ -1,6 +1,7 @@
 """What a file's name says about it."""
 
 import re
+from functools import lru_cache
 
 from batchwright._engine.core.urls import is_url, without_secrets
 from batchwright._engine.io.store_names import LOCK
@@ -42,7 +43,13 @@ def file_name(location: str) -> str:
 
 def extensions(location: str) -> tuple[str, str | None]:
     """The format's extension, and the compression that follows it."""
-    name = _SHARD.sub("", file_name(location).lower().strip())
+    name = file_name(location).strip()
+    return _extensions("name" + name[dot:]) if (dot := name.find(".", 1)) > 0 else ("", None)
+
+
+@lru_cache(maxsize=256)
+def _extensions(name: str) -> tuple[str, str | None]:
+    name = _SHARD.sub("", name.lower())
     stem, dot, last = name.rpartition(".")
     compression = EXTENSIONS.get(dot + last)
     if compression:

@@ -12,23 +12,28 @@ from batchwright._engine.readers.locations import explained
 _LOST_AND_FOUND = "lost+found"
 
 
-def expand(folder: Path, parts: Sequence[str], above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """The paths below `folder` that fit a pattern's `parts`. As in a shell, wildcards match no hidden name."""
+def expand(folder: Path, parts: Sequence[str], above: frozenset[str] = frozenset()) -> Iterator[tuple[str, bool]]:
+    """The paths below `folder` that fit a pattern's `parts`, each with whether it is a folder's.
+
+    As in a shell, wildcards match no hidden name.
+    """
     if not parts:
-        yield folder
+        yield str(folder), os.path.isdir(folder)  # noqa: PTH112 (this one never raises)
     elif parts[0] == "**":
         # `above` holds the folders that this `**` has entered, to which a link may lead back.
         if (real := os.path.realpath(folder)) not in above:
             yield from expand(folder, parts[1:])
-            for name, is_folder in _entries(folder, "*"):
+            for path, is_folder in _entries(folder, "*"):
                 if is_folder:
-                    yield from expand(folder / name, parts, above | {real})
+                    yield from expand(Path(path), parts, above | {real})
                 elif len(parts) == 1:
-                    yield folder / name
+                    yield path, False
     elif WILDCARD.search(parts[0]):
-        for name, is_folder in _entries(folder, parts[0]):
-            if is_folder or len(parts) == 1:
-                yield from expand(folder / name, parts[1:])
+        for path, is_folder in _entries(folder, parts[0]):
+            if len(parts) == 1:
+                yield path, is_folder
+            elif is_folder:
+                yield from expand(Path(path), parts[1:])
     elif exists(folder / parts[0]):
         yield from expand(folder / parts[0], parts[1:])
 
@@ -44,7 +49,7 @@ def exists(path: Path) -> bool:
 
 
 def _entries(folder: Path, pattern: str) -> list[tuple[str, bool]]:
-    """Each fitting name, and whether it is a folder's."""
+    """Each fitting path, and whether it is a folder's."""
 
     def fits(name: str) -> bool:
         is_hidden = name.startswith(".") and not pattern.startswith(".")
@@ -53,6 +58,6 @@ def _entries(folder: Path, pattern: str) -> list[tuple[str, bool]]:
     with explained(folder):
         try:
             with os.scandir(folder) as listing:
-                return [(entry.name, entry.is_dir()) for entry in listing if fits(entry.name)]
+                return [(entry.path, entry.is_dir()) for entry in listing if fits(entry.name)]
         except NotADirectoryError:
             return []

@@ -5,12 +5,16 @@ Each record is cut out at its borders, and then decoded on its own.
 
 from collections.abc import Iterator
 
+import msgspec
+
 from batchwright._engine.core.errors import brief
 from batchwright._engine.readers.batching import Bad, Item, batched, too_large
 from batchwright._engine.readers.json_borders import BETWEEN, CLOSE, COMMA, OPEN, Borders
-from batchwright._engine.readers.json_values import decode_record
+from batchwright._engine.readers.json_values import STRICT_ERRORS, decode_record
 from batchwright._engine.readers.model import FileError, Records
 from batchwright._engine.readers.streams import TextStream
+
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def read(stream: TextStream) -> Iterator[Records]:
@@ -57,11 +61,33 @@ def _records(stream: TextStream) -> Iterator[Item]:
     # A file that is named as JSON Lines is numbered by line, whatever it holds.
     by_line = stream.span.source.format == "jsonl"
     is_last = stream.span.block is None or stream.span.block.is_last
-    for index, (line, data) in enumerate(_pieces(stream, stream.chunks, is_last), 1):
+    pieces = _well_formed_pieces(stream) or _pieces(stream, stream.chunks, is_last)
+    for index, (line, data) in enumerate(pieces, 1):
         value = data if isinstance(data, Bad) else decode_record(data, stream.decode, stream.ledger)
         if type(value) is Bad and not by_line:
             value = Bad(f"{value.reason}; it begins on line {line:,}")
         yield line if by_line else index, value, 0 if isinstance(data, Bad) else len(data)
+
+
+def _well_formed_pieces(stream: TextStream) -> Iterator[tuple[int, bytes | Bad]] | None:
+    """A block from the middle of an array is an array itself, which msgspec takes apart faster, unless it is faulty."""
+    content = stream.span.block and stream.state == b"[" and stream.span.block.content
+    if not content or not content.endswith(b",") or len(content) > stream.options.max_record_bytes:
+        return None
+    try:
+        items = _split_array(b"[%b]" % memoryview(content)[:-1])
+    except STRICT_ERRORS:
+        return None
+
+    def with_lines() -> Iterator[tuple[int, bytes]]:
+        line, start, end = stream.lines_before + 1, 0, 0
+        for data in map(bytes, items):
+            begins = content.index(data[:1], end)
+            line += content.count(b"\n", start, begins)
+            start, end = begins, begins + len(data)
+            yield line, data
+
+    return with_lines()
 
 
 def _pieces(stream: TextStream, chunks: Iterator[bytes], is_last: bool) -> Iterator[tuple[int, bytes | Bad]]:

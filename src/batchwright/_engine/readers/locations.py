@@ -10,6 +10,8 @@ from batchwright._engine.core.urls import is_url, public_name
 from batchwright._engine.io.remote import Remote
 from batchwright._engine.readers.model import InputFile, ReadOptions
 
+_BUFFER_BYTES = 1 << 13
+
 
 @contextmanager
 def explained(path: str | Path) -> Iterator[None]:
@@ -17,8 +19,12 @@ def explained(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        name = public_name(str(path))
-        raise InputError(f"{name} cannot be read ({error.strerror or error}). Check it and its permissions.") from None
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str | Path, error: OSError) -> InputError:
+    name = public_name(str(path))
+    return InputError(f"{name} cannot be read ({error.strerror or error}). Check it and its permissions.")
 
 
 @contextmanager
@@ -29,8 +35,12 @@ def open_file(source: InputFile, options: ReadOptions, *, in_order: bool = False
         with remote.open(remote.path, source.size, in_order=in_order) as file:
             yield file
     else:
-        with explained(source.location), Path(source.location).open("rb") as file:
-            yield file
+        # With many small files, a `Path` and a further context take longer than the reading.
+        try:
+            with open(source.location, "rb", buffering=_BUFFER_BYTES) as file:  # noqa: PTH123
+                yield file
+        except OSError as error:
+            raise unreadable(source.location, error) from None
 
 
 def can_seek(source: InputFile, options: ReadOptions) -> bool:

@@ -1,6 +1,7 @@
 """From the user's paths to a sorted list of sources, each with its format, size and stamp."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,16 +20,17 @@ from batchwright._engine.readers.discovery import Found, discover
 from batchwright._engine.readers.held_out import held_out_files
 from batchwright._engine.readers.json_lines import holds_lines
 from batchwright._engine.readers.json_wrappers import find_wrapper
-from batchwright._engine.readers.locations import explained
+from batchwright._engine.readers.locations import open_file, unreadable
 from batchwright._engine.readers.model import InputFile, InputFormat, ReadOptions, Span
 from batchwright._engine.readers.saved_datasets import take_saved_datasets
-from batchwright._engine.readers.streams import open_text
+from batchwright._engine.readers.streams import HEAD_BYTES, open_text
 
 # What file systems call a file's version, best first.
 _STAMP_KEYS = ("etag", "generation", "blob_id", "crc", "mtime", "lastmodified", "last_modified", "last-modified")
 _LAST_RESORT_KEYS = ("updated", "modify", "modified", "created")
 _REQUESTS_AT_ONCE = 16
 _LISTED = 3
+_NOT_PLAIN = re.compile(rb"[\r\n]|\[\s*[{\[]")
 
 
 def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | None = None) -> list[InputFile]:
@@ -38,12 +40,13 @@ def find_sources(paths: Sequence[str], options: ReadOptions, exclude: Path | Non
         discover(path, options, exclude, found)
     take_saved_datasets(found, options)
     # Sorted and told apart by their public names, so that credentials decide nothing.
-    locations = sorted(_data_files(found, options), key=lambda location: (public_name(location), location))
+    names = {location: public_name(location) for location in _data_files(found, options)}
+    locations = sorted(names, key=lambda location: (names[location], location))
     _report(found.left_out, held_out_files(set(locations) - found.named))
 
     def describe(location: str) -> InputFile:
         pinned = found.commits.pinned(location, options.storage_options)
-        return _source(public_name(location), pinned, found.details.get(location, {}), options)
+        return _source(names[location], pinned, found.details.get(location, {}), options)
 
     if not any(map(is_url, locations)):
         return list(map(describe, locations))
@@ -133,11 +136,22 @@ def _source(name: str, location: str, listed: Mapping[str, Any], options: ReadOp
 
 def _by_content(source: InputFile, options: ReadOptions) -> InputFile:
     """A .json file may hold an array, a wrapper around one, or JSON Lines."""
+    if _is_one_plain_object(source, options):
+        return replace(source, format="jsonl")
     with open_text(Span(source, source.size), options, Ledger()) as stream:
         may_guess = options.field is None and stream.head.lstrip().startswith(b"{")
         if may_guess and (wrapper := find_wrapper(stream.chunks, options.named_columns)):
             return replace(source, wrapper=wrapper)
         return replace(source, format="jsonl") if holds_lines(stream.head, in_doubt=False) else source
+
+
+def _is_one_plain_object(source: InputFile, options: ReadOptions) -> bool:
+    """A short cut for folders with a small file for each record."""
+    if source.size > HEAD_BYTES or options.encoding or is_url(source.location):
+        return False
+    with open_file(source, options) as file:
+        content = file.read(HEAD_BYTES).rstrip()
+    return content.startswith(b'{"') and content.endswith(b"}") and not _NOT_PLAIN.search(content)
 
 
 def _size_and_stamp(location: str, listed: Mapping[str, Any], options: ReadOptions) -> tuple[int, str]:
@@ -156,7 +170,7 @@ def _size_and_stamp(location: str, listed: Mapping[str, Any], options: ReadOptio
 
 
 def _status(path: str) -> os.stat_result:
-    with explained(path):
+    try:
         status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than this)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(
@@ -165,4 +179,6 @@ def _status(path: str) -> os.stat_result:
             )
         if not os.access(path, os.R_OK):
             Path(path).open("rb").close()  # For the system's own words.
+    except OSError as error:
+        raise unreadable(path, error) from None
     return status

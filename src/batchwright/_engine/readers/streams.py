@@ -107,8 +107,10 @@ class TextStream:
         size = HEAD_BYTES
         while chunk := self._file.read(size):
             self._read += len(chunk)
-            size = BATCH_BYTES
             yield chunk
+            if len(chunk) < size:
+                return
+            size = BATCH_BYTES
 
     def _block(self, block: Block) -> Iterator[bytes]:
         if block.ledger is not None:
@@ -135,11 +137,11 @@ class TextStream:
         if self.encoding is None and (guess := decoding.unmarked_utf16(head)):
             self.encoding = guess
             self.ledger.count(Notice.UTF16_FILES)
-        chunks = chain([next(chunks, b"")[mark_length:]], chunks)
+        if mark_length:
+            head, chunks = peek(chain([next(chunks)[mark_length:]], chunks))
         if self.encoding not in (None, "utf-8"):
             self.is_verbatim = False
-            chunks = decoding.to_utf8(chunks, self.encoding)
-        head, chunks = peek(chunks)
+            head, chunks = peek(decoding.to_utf8(chunks, self.encoding))
         # A table's quoted cells may hold LF although its rows end in CR.
         is_table = self.span.source.format in ("csv", "tsv")
         if (b"\r" in head[:-1] and b"\n" not in head) or (is_table and _FIRST_END_IS_CR.match(head)):
@@ -230,8 +232,7 @@ def crlf_to_lf(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _refuse_other_kinds(head: bytes) -> None:
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise FileError(f"this is {kind}")
+    if head.startswith(tuple(_NOT_TEXT)):
+        raise FileError(next(f"this is {kind}" for magic, kind in _NOT_TEXT.items() if head.startswith(magic)))
     if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]:
         raise FileError("this is a tar archive. Unpack it first, or give input_format='webdataset'")
