@@ -3,7 +3,9 @@
 from batchwright._engine.audit.packing_check import check_packing
 from batchwright._engine.audit.report import report
 from batchwright._engine.audit.terminal import show
-from batchwright._engine.batch.masks import block_diagonal_mask
+from batchwright._engine.batch.masks import block_diagonal_mask, flex_attention_mask
+from batchwright._engine.batch.noise import MaskedLM, SpanCorruption
+from batchwright._engine.batch.pairs import pair_log_probs
 from batchwright._engine.core.errors import (
     ArgumentError,
     BatchIndexError,
@@ -21,6 +23,7 @@ from batchwright._engine.preparation.prepare import prepare
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.rows.packed import pack
 from batchwright._engine.rows.padded import pad
+from batchwright._engine.rows.windows import windows
 from batchwright._engine.store.concatenating import concat
 from batchwright._engine.store.copying import copy
 from batchwright._engine.store.exporting import export
@@ -39,8 +42,10 @@ __all__ = [
     "Dataset",
     "InputError",
     "Loader",
+    "MaskedLM",
     "MissingExtraError",
     "Mixture",
+    "SpanCorruption",
     "Stage",
     "Store",
     "StoreError",
@@ -50,12 +55,15 @@ __all__ = [
     "concat",
     "copy",
     "export",
+    "flex_attention_mask",
     "from_tokens",
     "mix",
     "open",
     "pack",
     "pad",
+    "pair_log_probs",
     "prepare",
     "report",
     "show",
+    "windows",
 ]
