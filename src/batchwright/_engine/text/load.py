@@ -10,7 +10,7 @@ import msgspec
 
 from batchwright._engine.core.errors import ArgumentError, as_url, brief
 from batchwright._engine.core.hashing import hash_chunks
-from batchwright._engine.text.pipeline import unknown_id
+from batchwright._engine.text.pipeline import tree_of, unknown_id
 from batchwright._engine.text.probing import learn_framings
 from batchwright._engine.text.published import steps_if_they_differ
 from batchwright._engine.text.remembering import remembered
@@ -114,7 +114,7 @@ def _from_bare_backend(backend: Any, name: str, config: dict[str, Any], eos_toke
 
 
 def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSpec:
-    tree = msgspec.json.decode(backend.to_str())
+    tree = tree_of(backend.to_str())
     model = tree["model"]
     if model.get("dropout"):
         raise ArgumentError(f"The tokenizer {name} has BPE dropout, so its ids are random; set its dropout to None.")

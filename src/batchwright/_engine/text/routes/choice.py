@@ -1,7 +1,6 @@
 """Which route a pipeline allows."""
 
-import msgspec
-
+from batchwright._engine.text.pipeline import tree_of
 from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.routes.base import Route
 from batchwright._engine.text.routes.bpe import Fastokens, MetaspaceBpe, Spacing
@@ -19,7 +18,7 @@ def choose_route(reference: ReferenceEngine) -> Route | None:
 def _choose_other_route(reference: ReferenceEngine) -> Route | None:
     from batchwright._engine.text.routes.words import Words, stays_within_words  # Workers for BPE start without regex.
 
-    tree = msgspec.json.decode(reference.pipeline)
+    tree = tree_of(reference.pipeline)
     model = tree["model"]
     # fastokens has no unknown token, so every character must have a spelling.
     if model["type"] == "BPE" and model.get("byte_fallback") and (spacing := Spacing.of(tree)):
