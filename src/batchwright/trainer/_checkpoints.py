@@ -1,5 +1,6 @@
 """What a checkpoint says about its data."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,23 @@ import transformers
 from transformers.trainer_callback import ExportableState
 
 from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.loading.loader import Loader
+from batchwright._engine.order.mixture import datasets_of
 
 _START_AFRESH = "To train on from its weights on other data, load them with from_pretrained and start a new run."
 
 
 class BatchwrightLoaderState(transformers.TrainerCallback, ExportableState):
-    """Puts the identity of the data into each checkpoint's `trainer_state.json`, under this class's name."""
+    """Puts the identity of the data into each checkpoint's `trainer_state.json`, under this class's name.
 
-    def __init__(self, identity: dict[str, Any]) -> None:
-        self.identity = identity
+    `loader` is the state of a loader with `steps`, which holds the history of its sources and weights.
+    """
+
+    def __init__(self, identity: dict[str, Any], loader: dict[str, Any] | None = None) -> None:
+        self.identity, self.loader = identity, loader
 
     def state(self) -> dict[str, Any]:
-        return {"args": {"identity": self.identity}, "attributes": {}}
+        return {"args": {"identity": self.identity, "loader": self.loader}, "attributes": {}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.ignore_data_skip and state.global_step >= state.max_steps:
@@ -30,19 +36,52 @@ class BatchwrightLoaderState(transformers.TrainerCallback, ExportableState):
         state.stateful_callbacks[type(self).__name__] = self.state()
 
 
-def check_checkpoint(checkpoint: Path, identity: dict[str, Any]) -> None:
+def resumed_loader(checkpoint: Path, loader: Loader, identity: dict[str, Any], *, allow_changes: bool) -> Loader:
+    """A copy of `loader` that knows the checkpoint's earlier sources and weights."""
+    saved, updates = _read(checkpoint)
+    has_other_data = saved.identity.get("data") != identity["data"]
+    for field, value in identity.items():
+        if saved.identity.get(field) != value and not (field == "data" and loader.steps):
+            raise _misfit(checkpoint, field, saved, identity, "Restore the setting.")
+    if not loader.steps or not (saved.loader or has_other_data):
+        return loader
+    sources = [dataset.fingerprint for dataset in datasets_of(loader.data).values()]
+    if not saved.loader and saved.identity.get("data") not in sources:
+        advice = (
+            "It is of release 0.1, which does not name its sources. Restore the data. To change a mixture, bring the "
+            "checkpoint up to date first: resume it with its own data until a new one is saved."
+        )
+        raise _misfit(checkpoint, "data", saved, identity, advice)
+    # Accumulation may stand in for batch size, so the steps are counted anew, in this loader's batches.
+    row, size = updates * identity["global batch size"], loader.global_batch_size
+    state = saved.loader or {"version": 1, "epoch": 0, **saved.identity}
+    resumed = copy.copy(loader)
+    try:
+        place = {"step": row // size, "row": row, "global_batch_size": size, "sizes": []}
+        resumed.load_state_dict(state | place, allow_changes=allow_changes)
+    except ArgumentError as error:
+        raise ArgumentError(f"The checkpoint {checkpoint} cannot be resumed. {error}") from None
+    return resumed
+
+
+def _read(checkpoint: Path) -> tuple[BatchwrightLoaderState, int]:
+    """What it says about its data, and its number of updates."""
     if not checkpoint.is_dir():
         raise ArgumentError(f"There is no checkpoint folder {checkpoint}. Check the path.")
     try:
-        callbacks = json.loads((checkpoint / "trainer_state.json").read_bytes())["stateful_callbacks"]
-        saved = callbacks[BatchwrightLoaderState.__name__]["args"]["identity"]
+        state = json.loads((checkpoint / "trainer_state.json").read_bytes())
+        saved = state["stateful_callbacks"][BatchwrightLoaderState.__name__]["args"]
+        return BatchwrightLoaderState(saved["identity"], saved.get("loader")), state["global_step"]
     except (OSError, ValueError, KeyError):
         raise ArgumentError(
             f"The checkpoint {checkpoint} does not say which data it was trained on. {_START_AFRESH}"
         ) from None
-    for field, value in identity.items():
-        if saved.get(field) != value:
-            raise ArgumentError(
-                f"The checkpoint {checkpoint} does not fit: its {field} is {saved.get(field)!r}, "
-                f"and this run's is {value!r}. Restore the setting. {_START_AFRESH}"
-            )
+
+
+def _misfit(
+    checkpoint: Path, field: str, saved: BatchwrightLoaderState, own: dict[str, Any], fix: str
+) -> ArgumentError:
+    return ArgumentError(
+        f"The checkpoint {checkpoint} does not fit: its {field} is {saved.identity.get(field)!r}, "
+        f"and this run's is {own[field]!r}. {fix} {_START_AFRESH}"
+    )

@@ -39,6 +39,7 @@ def check_job(trainer: Any, loader: Loader) -> None:
     args = trainer.args
     if loader.format != "transformers":
         raise ArgumentError(f"The loader has format={loader.format!r}; a Trainer needs format='transformers'.")
+    check_one_batch_size(loader)
     if args.n_gpu > 1:
         raise ArgumentError(f"One process sees {args.n_gpu} GPUs; start one for each, with torchrun.")
     if trainer.get_cp_size() > 1:
@@ -60,6 +61,14 @@ def check_job(trainer: Any, loader: Loader) -> None:
     # A loss of the user's own may mask or split the batch as its model needs.
     if trainer.compute_loss_func is None and _library_of(type(trainer).compute_loss) in _LIBRARIES:
         check_model_fits(trainer.model)
+
+
+def check_one_batch_size(loader: Loader) -> None:
+    if len(sizes := cursor_of(loader).current.planned.stretches) > 1:
+        raise ArgumentError(
+            f"The loader's global_batch_size changes at step {sizes[1].step:,}, but a Trainer plans its updates and "
+            "counts its samples with one size. Give one size, or write the loop yourself, with loader.accumulate."
+        )
 
 
 def check_collator(collator: Any, *, has_other_use: bool) -> None:

@@ -1,18 +1,21 @@
 """A loader as `Trainer` drives one."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchwright._engine.loading.loader import Loader, without_counts
+from batchwright._engine.loading.loader import Loader, row_sources, without_counts
 from batchwright._engine.rows.dataset import Dataset
+from batchwright.trainer._source_losses import ROW_SOURCES
 
 
 class Feed:
     """It is no `DataLoader`, so accelerate cannot shard it a second time. The user's loader is never moved."""
 
-    def __init__(self, loader: Loader, first_step: int = 0) -> None:
+    def __init__(self, loader: Loader, *, with_sources: bool = False) -> None:
         # Trainer counts targets itself, over all the batches that it accumulates.
-        self.loader, self.first_step, self.epoch = without_counts(loader), first_step, 0
+        self.loader, self.first_step, self.epoch = without_counts(loader), 0, 0
+        self._with_sources = with_sources
         self.real_rows = 0  # Of the global batch that was delivered last.
 
     def __len__(self) -> int:
@@ -24,7 +27,7 @@ class Feed:
         size, rows = self.loader.global_batch_size, self.rows
         for step, batch in enumerate(self.loader, self.first_step):
             self.real_rows = min(size, rows - step * size)
-            yield batch
+            yield batch | {ROW_SOURCES: row_sources(self.loader, step)} if self._with_sources else batch
 
     @property
     def rows(self) -> int:
@@ -33,3 +36,22 @@ class Feed:
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
+
+    def resumed_at(self, step: int) -> "Feed":
+        """It shares this one's loader, so new weights reach both."""
+        resumed = copy.copy(self)
+        resumed.first_step = step
+        return resumed
+
+    def set_weights(self, weights: Mapping[str, float], steps_done: int) -> None:
+        if self.loader.steps and self.loader.step < steps_done:
+            self.loader.seek(steps_done)  # A resumed run has not asked for its first batch yet.
+        self.loader.set_weights(weights)
+
+    def state_after(self, steps_done: int) -> dict[str, Any] | None:
+        """Only a run with `steps` can change its data, and so has a history to keep."""
+        if not self.loader.steps:
+            return None
+        loader = copy.copy(self.loader)
+        loader.seek(steps_done)
+        return loader.state_dict()

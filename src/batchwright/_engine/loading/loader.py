@@ -10,6 +10,8 @@ from typing import Any, Self, SupportsIndex
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief
 from batchwright._engine.core.permutation import make_key
+from batchwright._engine.core.traffic import total_traffic
+from batchwright._engine.loading.ahead import traffic_of
 from batchwright._engine.loading.batches import Counting
 from batchwright._engine.loading.coverage import steps_holding, unseen_documents
 from batchwright._engine.loading.cursor import Cursor
@@ -266,6 +268,13 @@ class Loader:
         dropped_each_epoch = current.starting_at(Position()).dropped_rows
         return report_usage(self._cursor.stream, current.start_of(done), current.base.epoch, dropped_each_epoch)
 
+    def traffic(self) -> dict[str, float]:
+        """The `requests`, `bytes`, `retries` and `seconds_waited` of the streamed stores behind this loader.
+
+        They count from when this process opened the stores. All are 0 for local data.
+        """
+        return total_traffic(traffic_of(self._cursor.stream))
+
     def unseen(self, source: str | None = None) -> Store:
         """A view of the documents of which a source's current pass has delivered nothing, on any rank.
 
@@ -313,6 +322,13 @@ class Loader:
 def cursor_of(loader: Loader) -> Cursor:
     """What the engine works with."""
     return loader._cursor
+
+
+def row_sources(loader: Loader, step: int) -> list[int]:
+    """The source of each of this rank's rows in batch `step` of a run with `steps`."""
+    positions = loader._delivery.positions(loader._cursor.current, step)
+    sources: list[int] = loader._cursor.stream.sources_at(positions)[0].tolist()
+    return sources
 
 
 def without_counts(loader: Loader) -> Loader:

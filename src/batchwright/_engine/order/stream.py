@@ -56,15 +56,20 @@ class RowStream:
 
     def draw(self, positions: Array) -> list[Draw]:
         real = np.flatnonzero(positions != FILLER)
-        numbers, taken = self.course.schedule.locate(positions[real])
+        sources, taken = self.sources_at(positions[real])
+        rows, epochs = self.rows_at(sources, taken), taken // self._sizes[sources]
+        return [Draw(source, real[own], rows[own], epochs[own]) for source, own in group_indices(sources)]
+
+    def sources_at(self, positions: Array) -> tuple[Array, Array]:
+        """For each position, its source and the number of rows which that source gave before it."""
+        numbers, taken = self.course.schedule.locate(positions)
         sources = self._own_numbers[numbers]
         if (sources < 0).any():
             raise ArgumentError(
                 f"This batch holds rows of {self.course.sources[numbers[sources.argmin()]].name!r}, a source that "
                 "has since left the run; ask a loader whose mixture has it."
             )
-        rows, epochs = self.rows_at(sources, taken), taken // self._sizes[sources]
-        return [Draw(source, real[own], rows[own], epochs[own]) for source, own in group_indices(sources)]
+        return sources, taken
 
     def counts(self, positions: int) -> list[int]:
         """How many of the first `positions` each source fills."""
