@@ -16,6 +16,11 @@ def count_blocks(size: int) -> int:
     return -(-size // BLOCK_BYTES)
 
 
+def sum_block(content: bytes, number: int) -> int:
+    """As `sum_blocks`, of one block."""
+    return xxhash.xxh3_64_intdigest(content, number) & 0xFFFF_FFFF
+
+
 def sum_blocks(content: bytes | memoryview, blocks: Iterable[int], first_block: int = 0) -> Array:
     """The sums of some blocks of a file. `content` is the file from the start of `first_block` on.
 

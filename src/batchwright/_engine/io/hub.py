@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from batchwright._engine.io.remote import Remote
 
@@ -16,6 +16,29 @@ _REPOSITORY = re.compile(
 
 def is_in_repository(url: str) -> bool:
     return _REPOSITORY.match(url) is not None
+
+
+def file_location(url: str, storage_options: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """Where the hub serves a file, and the headers to send there. The hub rations requests; its storage does not."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.utils import build_hf_headers
+
+    found, token = _REPOSITORY.match(url), storage_options.get("token")
+    assert found
+    address = hf_hub_url(
+        found["name"],
+        url[found.end() :].lstrip("/"),
+        repo_type=(found["kind"] or "")[:-2] or None,
+        revision=found["revision"],
+        endpoint=storage_options.get("endpoint"),
+    )
+    try:
+        location = get_hf_file_metadata(address, token=token).location
+    except EntryNotFoundError:
+        raise FileNotFoundError("404 Not Found") from None
+    is_on_hub = urlsplit(location).netloc == urlsplit(address).netloc
+    return location, build_hf_headers(token=token) if is_on_hub else {}
 
 
 class Commits:

@@ -38,17 +38,25 @@ class Remote:
         except (BatchwrightError, MemoryError):
             raise
         except Exception as error:  # Each file system's client has errors of its own.
-            cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-            reason = scrubbed(f"{type(cause).__name__}: {cause}", self.url, self._options)
-            raise self._failure(
-                f"{public_name(self.url)} cannot be {verb} ({printable(reason[:400], keep='')}). "
-                "Check the URL and storage_options, and try again."
-            ) from None
+            raise self.failure(error, verb) from None
+
+    def failure(self, error: Exception, verb: str) -> BatchwrightError:
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        reason = scrubbed(f"{type(cause).__name__}: {cause}", self.url, self._options)
+        return self._failure(
+            f"{public_name(self.url)} cannot be {verb} ({printable(reason[:400], keep='')}). "
+            "Check the URL and storage_options, and try again."
+        )
 
     def attempt(self, action: Callable[[], T], verb: str = "read") -> T:
         """Run `action`, again after a passing failure, and explain a lasting one."""
         with self.explained(verb):
             return retried(action)
+
+    def below(self, name: str) -> str:
+        """The path of a file in this folder. The query of a web address, such as a signature, goes with every file."""
+        folder, mark, query = self.path.partition("?") if is_web(self.url) else (self.path, "", "")
+        return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
     def details(self, path: str) -> dict[str, Any] | None:
         """None if nothing is there."""

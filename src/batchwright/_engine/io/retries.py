@@ -1,11 +1,12 @@
 """Which failures of a remote file system are worth another try, and how long to wait for it."""
 
 import errno
+import math
 import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from batchwright._engine.core.errors import ArgumentError, brief
@@ -15,7 +16,7 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 # s3fs gives EBUSY for a 503, and EREMOTEIO (121) for a 500.
-_PASSING_ERRNOS = {errno.EBUSY, errno.EIO, errno.ETIMEDOUT, errno.ECONNRESET, 121}
+_PASSING_ERRNOS = {errno.EBUSY, errno.EIO, errno.ETIMEDOUT, errno.ECONNRESET, errno.EPIPE, 121}
 # Each client has error classes of its own, and importing them all would be slow.
 _PASSING_KINDS = re.compile(r"Timeout|Connection|Disconnected|Payload|IncompleteRead|ProtocolError|CutShort")
 _LASTING_KINDS = re.compile(r"SSL|Certificate")
@@ -32,19 +33,24 @@ def silence_seconds() -> float:
 
 def retried(action: Callable[[], T]) -> T:
     """Run `action` until it succeeds, fails for good, or has failed too often."""
-    retries, failures = _setting("BATCHWRIGHT_RETRIES", 6), 0
+    waits = pauses()
     while True:
         try:
             return action()
         except Exception as error:
-            if failures >= retries or not _may_pass(error):
+            if not may_pass(error) or (pause := next(waits, None)) is None:
                 raise
+        time.sleep(pause)
+
+
+def pauses() -> Iterator[float]:
+    """The seconds to wait before each further try."""
+    for failures in range(math.ceil(_setting("BATCHWRIGHT_RETRIES", 6))):
         # The jitter keeps many workers from coming back at once. It has a generator of its own, not the user's.
-        time.sleep(min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1))
-        failures += 1
+        yield min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
 
 
-def _may_pass(error: BaseException) -> bool:
+def may_pass(error: BaseException) -> bool:
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(status, int):
         return status in _PASSING_STATUSES
@@ -54,7 +60,7 @@ def _may_pass(error: BaseException) -> bool:
     if _PASSING_KINDS.search(kinds) or getattr(error, "errno", None) in _PASSING_ERRNOS:
         return True
     # fsspec reports any failure of a web server as a missing file, with the real one as its cause.
-    return error.__cause__ is not None and _may_pass(error.__cause__)
+    return error.__cause__ is not None and may_pass(error.__cause__)
 
 
 def _setting(name: str, default: float) -> float:

@@ -179,4 +179,8 @@ def _matches(path: Path, entry: FileEntry) -> bool:
 
 
 def _read_index(folder: Path) -> dict[str, FileEntry]:
-    return msgspec.json.decode((folder / INDEX).read_bytes(), type=dict[Name, FileEntry])
+    return decode_index((folder / INDEX).read_bytes())
+
+
+def decode_index(content: bytes) -> dict[str, FileEntry]:
+    return msgspec.json.decode(content, type=dict[Name, FileEntry])

@@ -16,12 +16,17 @@ BUILD_NAME = re.compile(rf"{BUILD_PREFIX}[0-9a-f]{{16}}")
 LOCK = ".batchwright.lock"
 
 # One path component that does not start with a dot: a list of files cannot name one outside its folder.
-Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,191}\Z")]
+_NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,191}\Z"
+Name = Annotated[str, Meta(pattern=_NAME)]
 
 
 class FileEntry(Struct, frozen=True):
     size: Count
     checksum: str
+
+
+def is_name(text: str) -> bool:
+    return re.match(_NAME, text) is not None
 
 
 def new_build_name() -> str:

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.io.files import cache_folder
 from batchwright._engine.io.store_names import BUILD_NAME, MANIFEST, FileEntry, is_by_product
 from batchwright._engine.store.folder import FolderDocuments
-from batchwright._engine.store.manifest import Manifest, decode_manifest, looks_like_manifest
+from batchwright._engine.store.manifest import PLANS, Manifest, decode_manifest, looks_like_manifest
 from batchwright._engine.store.places import Folder, Url, for_each, place_of
+from batchwright._engine.store.plan_copying import copy_plans
 from batchwright._engine.store.rewriting import write_store
 from batchwright._engine.store.store import Store, documents_of
+from batchwright._engine.store.streamed import StreamedDocuments
+from batchwright._engine.store.summing import lacks_sums, with_sums, without_sums
 
 
 def copy(
@@ -31,6 +35,18 @@ def copy(
     Every file is checked against its checksum and the manifest goes last, so the copy is whole or absent. The same
     call resumes a copy that was cut short. `overwrite` replaces another store, or repairs a copy of this one. The
     copy of a view is a store of its own, with the view's fingerprint, origins and metadata.
+
+    Saved plans go along, also to a copy that is there already. A store of format 1 gains the block checksums that
+    streaming needs.
+
+    Args:
+        store: Any store or view.
+        destination: A new or empty folder or URL, or one that holds a store.
+        storage_options: For the fsspec file system of a URL.
+        overwrite: Replace another store, or send again every file of this one.
+
+    Example:
+        batchwright.copy(store, "s3://corpora/web")
     """
     documents = documents_of(store)
     check_choice("overwrite", overwrite, (False, True))
@@ -38,11 +54,14 @@ def copy(
     try:
         _refuse_foreign(target)
         if isinstance(documents, FolderDocuments):
-            _copy_files(Folder(documents.path), documents.manifest, target, overwrite)
-            return
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as staging:
-            _copy_files(Folder(Path(staging)), write_store(documents, Path(staging)), target, overwrite)
+            _copy_store(Folder(documents.path), documents.manifest, target, overwrite)
+        elif isinstance(documents, StreamedDocuments):
+            _copy_store(documents.url, documents.manifest, target, overwrite)
+            plans = documents.local_plans
+            copy_plans(Folder(plans.parent), plans.name, target, documents.manifest.folder, overwrite)
+        else:
+            with _staging() as staging:
+                _copy_store(Folder(staging), write_store(documents, staging), target, overwrite)
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         raise StoreError(
@@ -62,34 +81,57 @@ def _refuse_foreign(target: Folder | Url) -> None:
         )
 
 
-def _copy_files(source: Folder, manifest: Manifest, target: Folder | Url, overwrite: bool) -> None:
-    content = manifest.encode()
-    with target.locked():
+@contextmanager
+def _staging() -> Iterator[Path]:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        yield Path(folder)
+
+
+def _copy_store(source: Folder | Url, manifest: Manifest, target: Folder | Url, overwrite: bool) -> None:
+    with target.locked(), ExitStack() as stack:
         old = target.read_manifest()
         other_builds = [name for name in target.names() if BUILD_NAME.fullmatch(name) and name != manifest.folder]
-        if not overwrite and old is not None and old != content and _is_older_copy(old, manifest, target):
-            return
-        if not overwrite and old != content and (old is not None or other_builds):
-            raise StoreError(f"{target} holds another store. Use overwrite to replace it, or give another place.")
+        if not overwrite and not _is_same_build(old, manifest):
+            if _is_older_copy(old, manifest):
+                return
+            if old is not None or other_builds:
+                raise StoreError(f"{target} holds another store. Use overwrite to replace it, or give another place.")
+        sources = dict.fromkeys(manifest.all_files(), source)
+        if lacks_sums(manifest):
+            staging = stack.enter_context(_staging())
+            manifest = with_sums(manifest, source, staging)
+            sources = dict.fromkeys(manifest.all_files(), Folder(staging)) | sources
         sizes = target.begin(manifest.folder)
 
         def transfer(name: str, entry: FileEntry) -> None:
             # A build's name is never used for other content, so a file of the right size is one that was sent.
             if sizes.get(name) != entry.size or (overwrite and not target.is_proven(name, entry)):
-                target.receive(source, name, entry)
+                target.receive(sources[name], name, entry)
 
-        for_each(transfer, manifest.all_files(), target.threads)
-        if old != content:
+        for_each(transfer, manifest.all_files(), min(source.threads, target.threads))
+        copy_plans(source, f"{manifest.folder}/{PLANS}", target, manifest.folder, overwrite)
+        if old != (content := manifest.encode()):
             target.write_manifest(content)
         for build in other_builds if overwrite else ():
             target.remove(build)
 
 
-def _is_older_copy(content: bytes, manifest: Manifest, target: Folder | Url) -> bool:
-    """Whether the manifest at the destination is that of the same store, copied in format 1."""
-    try:
-        old = decode_manifest(content, target)
-    except StoreError:
+def _decoded(content: bytes | None) -> Manifest | None:
+    with suppress(StoreError):
+        return None if content is None else decode_manifest(content, "the destination")
+    return None
+
+
+def _is_same_build(content: bytes | None, manifest: Manifest) -> bool:
+    """Whether the manifest at the destination is this one, but for its format and its sums."""
+    old = _decoded(content)
+    return old is not None and without_sums(old).encode() == without_sums(manifest).encode()
+
+
+def _is_older_copy(content: bytes | None, manifest: Manifest) -> bool:
+    """Whether it is that of the same documents, which release 0.1 wrote as a build of its own."""
+    if content is None or (old := _decoded(content)) is None:
         return False
     is_format_1 = msgspec.json.decode(content)["version"] == 1
     return is_format_1 and msgspec.structs.replace(old, folder=manifest.folder, shards=manifest.shards) == manifest

@@ -5,30 +5,49 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError
+from batchwright._engine.core.urls import without_secrets
 from batchwright._engine.io.store_names import BUILD_PREFIX, MANIFEST
 from batchwright._engine.store.columns import ID_LIMIT
 from batchwright._engine.store.folder import FolderDocuments
 from batchwright._engine.store.megatron import MegatronDocuments
 from batchwright._engine.store.megatron_index import pair_paths
-from batchwright._engine.store.places import Folder, place_of
+from batchwright._engine.store.places import Folder, Url, location_of, place_of
 from batchwright._engine.store.remote import open_url
 from batchwright._engine.store.store import Store
+from batchwright._engine.store.streamed import CACHE_BYTES, stream_url
 
 
 def open_store(
-    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None, pad_id: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    pad_id: int | None = None,
+    stream: bool = False,
+    cache_bytes: int | None = None,
 ) -> Store:
-    """Map a store. A missing, unfinished or damaged one raises.
+    """Open a store. A missing, unfinished or damaged one raises.
 
     Args:
         path: The folder that `prepare` wrote. Or the URL that `copy` wrote to, which is downloaded to the cache once
             for all ranks. Or a Megatron pair, by its `.bin`, its `.idx` or their prefix, which is read in place.
         storage_options: For the fsspec file system of a URL.
         pad_id: For a Megatron pair, which has none of its own. The default is 0.
+        stream: Leave a store at its URL, and read only the ranges that are needed. Batches and states are the same
+            as a local copy's. A local store is mapped either way, so one script serves both.
+        cache_bytes: With `stream`, the limit of the file in which this machine's processes share offsets, plans and
+            checksums. The default is 1 GiB.
+
+    Example:
+        store = batchwright.open("s3://corpora/web", stream=True)
     """
-    place = place_of("path", path, storage_options)
+    check_choice("stream", stream, (False, True))
+    if cache_bytes is not None and not stream:
+        raise ArgumentError("cache_bytes limits the cache of a streamed store; add stream=True, or leave it out.")
+    cache_bytes = check_integer("cache_bytes", CACHE_BYTES if cache_bytes is None else cache_bytes, 0, 2**50)
+    location = location_of("path", path, storage_options)
+    place = without_secrets(location) if "://" in location else place_of("path", location, None)
     if isinstance(place, Folder) and _is_pair(place.path):
         pad_id = check_integer("pad_id", 0 if pad_id is None else pad_id, 0, ID_LIMIT - 1)
         return Store(MegatronDocuments(place.path, pad_id))
@@ -38,7 +57,9 @@ def open_store(
         return Store(FolderDocuments(place.path))
     if str(place).endswith((".bin", ".idx")):
         raise ArgumentError(f"path is {place}; a Megatron pair is mapped in place, so download or mount it first.")
-    return Store(open_url(place))
+    if stream:
+        return Store(stream_url(location, storage_options or {}, cache_bytes))
+    return Store(open_url(Url(location, storage_options or {})))
 
 
 def _is_pair(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Where a store's files can be copied from and to: a folder, or a URL."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -10,10 +11,11 @@ from typing import IO, Any
 
 from batchwright._engine.core.errors import ArgumentError, StoreError, as_url, brief
 from batchwright._engine.core.hashing import checksum_file, new_checksum
-from batchwright._engine.core.urls import without_secrets
+from batchwright._engine.core.urls import is_web, without_secrets
 from batchwright._engine.io.files import (
     TEMPORARY_SUFFIX,
     atomic_file,
+    cache_folder,
     remove_leftovers,
     remove_path,
     sync_path,
@@ -29,15 +31,20 @@ _BLOCK_BYTES = 1 << 23
 
 
 def place_of(argument: str, given: object, storage_options: Mapping[str, Any] | None) -> "Folder | Url":
+    text = location_of(argument, given, storage_options)
+    return Url(text, storage_options or {}) if "://" in text else Folder(Path(text).expanduser().absolute())
+
+
+def location_of(argument: str, given: object, storage_options: Mapping[str, Any] | None) -> str:
+    """A URL, or a local path."""
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise ArgumentError(f"{argument} is {brief(given)}; give the folder or URL of a store.")
     if not isinstance(storage_options, Mapping | None):
         raise ArgumentError("storage_options is no dict; give a dict from names to values.")
-    text = (as_url(given) or os.fspath(given)).removeprefix("file://")
-    return Url(text, storage_options or {}) if "://" in text else Folder(Path(text).expanduser().absolute())
+    return str(as_url(given) or os.fspath(given)).removeprefix("file://")
 
 
-def for_each(transfer: Callable[[str, FileEntry], None], files: Mapping[str, FileEntry], threads: int) -> None:
+def for_each(transfer: Callable[[str, FileEntry], object], files: Mapping[str, FileEntry], threads: int) -> None:
     """Several files at a time, since an object store is slow on one connection. The first error ends it."""
     pool = ThreadPoolExecutor(threads)
     try:
@@ -45,6 +52,19 @@ def for_each(transfer: Callable[[str, FileEntry], None], files: Mapping[str, Fil
             future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def checked_blocks(source: "Folder | Url", name: str, entry: FileEntry) -> Iterator[bytes]:
+    """A file's content, and then an error unless it matched its checksum."""
+    checksum, size = new_checksum(), 0
+    for block in source.blocks(name):
+        size += len(block)
+        if size > entry.size:
+            break
+        checksum.update(block)
+        yield block
+    if (size, checksum.hexdigest()) != (entry.size, entry.checksum):
+        raise damaged(source, f"{name} does not match its checksum")
 
 
 class Folder:
@@ -66,8 +86,17 @@ class Folder:
     def names(self) -> list[str]:
         return [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
 
+    def names_in(self, folder: str) -> list[str]:
+        """No link is followed."""
+        path = self.path / folder
+        is_folder = path.is_dir() and not path.is_symlink()
+        return [entry.name for entry in path.iterdir() if not entry.is_symlink()] if is_folder else []
+
+    def read_small(self, name: str) -> bytes | None:
+        return (self.path / name).read_bytes() if (self.path / name).is_file() else None
+
     def read_manifest(self) -> bytes | None:
-        return (self.path / MANIFEST).read_bytes() if (self.path / MANIFEST).is_file() else None
+        return self.read_small(MANIFEST)
 
     def write_manifest(self, content: bytes) -> None:
         write_atomically(self.path / MANIFEST, content)
@@ -92,16 +121,8 @@ class Folder:
 
     def receive(self, source: "Folder | Url", name: str, entry: FileEntry) -> None:
         """The file appears only if it matches its checksum."""
-        checksum, size = new_checksum(), 0
         with atomic_file(self.path / name) as file:
-            for block in source.blocks(name):
-                size += len(block)
-                if size > entry.size:
-                    break
-                checksum.update(block)
-                file.write(block)
-            if (size, checksum.hexdigest()) != (entry.size, entry.checksum):
-                raise damaged(source, f"{name} does not match its checksum")
+            file.writelines(checked_blocks(source, name, entry))
 
     def remove(self, name: str) -> None:
         remove_path(self.path / name)
@@ -128,8 +149,15 @@ class Url:
     def names(self) -> list[str]:
         return list(self._sizes(self._root))
 
+    def names_in(self, folder: str) -> list[str]:
+        """A web server has no listings."""
+        return [] if is_web(self._remote.url) else list(self._sizes(f"{self._root}/{folder}"))
+
     def read_manifest(self) -> bytes | None:
-        path = f"{self._root}/{MANIFEST}"
+        return self.read_small(MANIFEST)
+
+    def read_small(self, name: str) -> bytes | None:
+        path = self._remote.below(name)
         if (details := self._remote.details(path)) is None:
             return None
         with self._remote.open(path, details["size"] or 0, in_order=True) as file:
@@ -139,7 +167,7 @@ class Url:
         self._remote.attempt(partial(self._files.pipe_file, f"{self._root}/{MANIFEST}", content), "written to")
 
     def blocks(self, name: str) -> Iterator[bytes]:
-        path = f"{self._root}/{name}"
+        path = self._remote.below(name)
         if (details := self._remote.details(path)) is None:
             raise damaged(self, f"{name} is missing")
         with self._remote.open(path, details["size"] or 0, in_order=True) as file:
@@ -155,11 +183,21 @@ class Url:
         """Reading a file back would cost as much as sending it again."""
         return False
 
-    def receive(self, source: Folder, name: str, entry: FileEntry) -> None:
-        if not source.is_proven(name, entry):
-            raise damaged(source, f"{name} does not match its checksum")
-        send = partial(self._files.put_file, str(source.path / name), f"{self._root}/{name}")
-        self._remote.attempt(send, "written to")
+    def receive(self, source: "Folder | Url", name: str, entry: FileEntry) -> None:
+        """Only a file that matches its checksum is sent, so one from another URL passes through the disk."""
+        if isinstance(source, Folder):
+            if not source.is_proven(name, entry):
+                raise damaged(source, f"{name} does not match its checksum")
+            self.upload(source.path / name, name)
+            return
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=cache_folder()) as file:
+            file.writelines(checked_blocks(source, name, entry))
+            file.flush()
+            self.upload(Path(file.name), name)
+
+    def upload(self, path: Path, name: str) -> None:
+        self._remote.attempt(partial(self._files.put_file, str(path), f"{self._root}/{name}"), "written to")
 
     def remove(self, name: str) -> None:
         with self._remote.explained("tidied"):

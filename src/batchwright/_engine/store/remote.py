@@ -7,17 +7,16 @@ from batchwright._engine.core.hashing import hash_chunks
 from batchwright._engine.io.files import cache_folder
 from batchwright._engine.io.store_names import BUILD_NAME, MANIFEST, FileEntry
 from batchwright._engine.store.folder import FolderDocuments
-from batchwright._engine.store.manifest import Manifest, decode_manifest
+from batchwright._engine.store.manifest import PLANS, Manifest, decode_manifest
 from batchwright._engine.store.places import Folder, Url, for_each
+from batchwright._engine.store.plan_copying import copy_plans
 
 
 def open_url(url: Url) -> FolderDocuments:
     """One process downloads, and the others wait for it. The copy is named by the manifest, so it is never stale."""
     content = url.read_manifest()
     if content is None:
-        if any(map(BUILD_NAME.fullmatch, url.names())):
-            raise StoreError(f"The store at {url} is unfinished. Run the same copy again to resume.")
-        raise StoreError(f"No store at {url}: it has no {MANIFEST}. Give the URL that copy wrote to.")
+        raise no_store_at(url)
     manifest = decode_manifest(content, url)
     cache = Folder(cache_folder() / "stores" / hash_chunks([content])[:32])
     try:
@@ -33,6 +32,12 @@ def open_url(url: Url) -> FolderDocuments:
             f"Set BATCHWRIGHT_CACHE to a folder with room for {size:,} bytes."
         ) from error
     return FolderDocuments(cache.path)
+
+
+def no_store_at(url: Url) -> StoreError:
+    if any(map(BUILD_NAME.fullmatch, url.names())):
+        return StoreError(f"The store at {url} is unfinished. Run the same copy or prepare again to resume.")
+    return StoreError(f"No store at {url}: it has no {MANIFEST}. Give the URL that copy or prepare wrote to.")
 
 
 def _is_untouched(cache: Folder, manifest: Manifest, content: bytes) -> bool:
@@ -54,3 +59,4 @@ def _download(url: Url, manifest: Manifest, cache: Folder) -> None:
             cache.receive(url, name, entry)
 
     for_each(fetch, manifest.all_files(), url.threads)
+    copy_plans(url, f"{manifest.folder}/{PLANS}", cache, manifest.folder, overwrite=False)

@@ -26,20 +26,30 @@ class Extents(NamedTuple):
     stops: Array
 
 
+LastExtents = tuple[Array, Series, Extents] | None
+
+
 class ShardedDocuments(StoredDocuments):
+    """It goes through the shards one by one. `StreamedDocuments` replaces the steps that must ask all at once."""
+
     def __init__(self, shards: Sequence[Shard], contents: Contents) -> None:
         self.contents, self._shards, self._series = contents, list(shards), series_of(contents)
         self._first_documents = offsets_of([len(shard) for shard in shards])
         self._first_numbers: list[int] = self._first_documents.tolist()
-        self._last_extents: tuple[Array, Series, Extents] | None = None
+        self._last_extents: LastExtents = None
 
     def __len__(self) -> int:
         return self._first_numbers[-1]
 
+    @property
+    def place(self) -> str:
+        """For messages."""
+        return str(self.path)
+
     def lengths(self, documents: Selection, track: str) -> Array:
         series = self._series["track", track]
         if isinstance(documents, range):
-            found = [np.diff(self._offsets(number, local, series)) for number, local in self._by_shard(documents)]
+            found = [np.diff(offsets) for offsets in self._offsets_by_shard(documents, series)]
             return found[0] if len(found) == 1 else np.concatenate([np.zeros(0, np.int64), *found])
         _, starts, stops = self._extents(documents, series)
         lengths: Array = stops - starts
@@ -50,8 +60,8 @@ class ShardedDocuments(StoredDocuments):
         shards, starts, stops = self._extents(pieces.documents, series)
         starts = starts + pieces.starts
         if (starts + pieces.lengths > stops).any():
-            raise damaged(self.path, "a row lies outside its document")
-        return self._in_buffers(shards, starts, series, columns, scattered)
+            raise damaged(self.place, "a row lies outside its document")
+        return self._in_buffers(shards, starts, pieces.lengths, series, columns, scattered)
 
     def values(self, documents: Selection, name: str) -> Ragged:
         return self._field(documents, "value", name)
@@ -80,7 +90,7 @@ class ShardedDocuments(StoredDocuments):
             series = self._series["track", track.name]
             start, stop = self._offsets(shard, range(local, local + 1), series).tolist()
             for column, file in series.columns.items():
-                columns[track.key(column)] = self._shards[shard].array(*file)[start:stop]
+                columns[track.key(column)] = self._shards[shard].stretch(*file, start, stop)
         return columns
 
     def chunk_ranges(self, documents: range) -> Iterator[range]:
@@ -121,13 +131,9 @@ class ShardedDocuments(StoredDocuments):
         series = self._series["track", track]
         first_tokens = self._first_items[series.offsets]
         shards = first_tokens.searchsorted(tokens, side="right") - 1
-        local = tokens - first_tokens[shards]
-        for number, indices in group_indices(shards):
-            offsets = self._shards[number].array(series.offsets, "int64", scattered=True)
-            local[indices] = offsets.searchsorted(local[indices], side="right") - 1
-        documents: Array = local + self._first_documents[shards]
+        documents: Array = self._holders(shards, tokens - first_tokens[shards], series) + self._first_documents[shards]
         if ((documents < 0) | (documents >= len(self))).any():
-            raise damaged(self.path, "its offsets do not span their shard")
+            raise damaged(self.place, "its offsets do not span their shard")
         return documents
 
     @cached_property
@@ -152,39 +158,58 @@ class ShardedDocuments(StoredDocuments):
             if start < stop:
                 yield number, range(start - firsts[number], stop - firsts[number])
 
+    def _in_shards(self, documents: Array) -> tuple[Array, Array]:
+        """Each document's shard, and its number within it."""
+        shards = self._first_documents.searchsorted(documents, side="right") - 1
+        return shards, documents - self._first_documents[shards]
+
+    def _offsets_by_shard(self, documents: range, series: Series) -> Iterator[Array]:
+        return (self._offsets(number, local, series) for number, local in self._by_shard(documents))
+
     def _offsets(self, number: int, local: range, series: Series) -> Array:
         """The borders of consecutive documents of one shard."""
         whole, items = self._shards[number].array(series.offsets, "int64"), self._items[series.offsets].item(number)
         offsets = whole[local.start : local.stop + 1]
         is_within = whole.item(0) == 0 <= offsets.item(0) <= offsets.item(-1) <= whole.item(-1) == items
         if not is_within or (len(local) > 1 and (offsets[1:] < offsets[:-1]).any()):
-            raise damaged(self.path, "its offsets do not ascend through their shard")
+            raise damaged(self.place, "its offsets do not ascend through their shard")
         return offsets
 
     def _slice(self, number: int, local: range, series: Series) -> dict[str, Ragged]:
         shard, offsets = self._shards[number], self._offsets(number, local, series)
-        start, stop, borders = offsets[0], offsets[-1], offsets - offsets[0]
-        return {column: Ragged(shard.array(*file)[start:stop], borders) for column, file in series.columns.items()}
+        start, stop, borders = offsets.item(0), offsets.item(-1), offsets - offsets[0]
+        return {column: Ragged(shard.stretch(*file, start, stop), borders) for column, file in series.columns.items()}
 
     def _extents(self, documents: Array, series: Series) -> Extents:
         """The last answer is kept, since rows are located and then fetched, which asks about the same documents."""
         last = self._last_extents
         if last is not None and last[1] is series and np.array_equal(last[0], documents):
             return last[2]
-        shards = self._first_documents.searchsorted(documents, side="right") - 1
-        local = documents - self._first_documents[shards]
-        starts, stops = np.empty_like(local), np.empty_like(local)
-        for number, indices in group_indices(shards):
-            offsets, here = self._shards[number].array(series.offsets, "int64", scattered=True), local[indices]
-            starts[indices], stops[indices] = offsets[here], offsets[1:][here]
+        shards, local = self._in_shards(documents)
+        starts, stops = self._borders(shards, local, series)
         if ((starts < 0) | (stops < starts) | (stops > self._items[series.offsets][shards])).any():
-            raise damaged(self.path, "its offsets do not ascend through their shard")
+            raise damaged(self.place, "its offsets do not ascend through their shard")
         extents = Extents(shards, starts, stops)
         self._last_extents = documents.copy(), series, extents
         return extents
 
+    def _borders(self, shards: Array, local: Array, series: Series) -> tuple[Array, Array]:
+        starts, stops = np.empty_like(local), np.empty_like(local)
+        for number, indices in group_indices(shards):
+            offsets, here = self._shards[number].array(series.offsets, "int64", scattered=True), local[indices]
+            starts[indices], stops[indices] = offsets[here], offsets[1:][here]
+        return starts, stops
+
+    def _holders(self, shards: Array, tokens: Array, series: Series) -> Array:
+        """The document that holds each token. Both are counted within their shard."""
+        local = np.empty_like(tokens)
+        for number, indices in group_indices(shards):
+            offsets = self._shards[number].array(series.offsets, "int64", scattered=True)
+            local[indices] = offsets.searchsorted(tokens[indices], side="right") - 1
+        return local
+
     def _in_buffers(
-        self, shards: Array, starts: Array, series: Series, columns: Collection[str], scattered: bool
+        self, shards: Array, starts: Array, lengths: Array, series: Series, columns: Collection[str], scattered: bool
     ) -> Fetched:
         """Only the shards that are needed are mapped."""
         is_needed = np.bincount(shards) > 0
@@ -200,6 +225,6 @@ class ShardedDocuments(StoredDocuments):
         if isinstance(documents, range) and len(places := list(self._by_shard(documents))) == 1:
             return self._slice(*places[0], series)[LINES]
         shards, starts, stops = self._extents(numbers_of(documents), series)
-        fetched = self._in_buffers(shards, starts, series, [LINES], scattered=False)
+        fetched = self._in_buffers(shards, starts, stops - starts, series, [LINES], scattered=False)
         reader = PieceReader(fetched, LINES, stops - starts, "uint8")
         return Ragged(reader.read(), offsets_of(stops - starts))

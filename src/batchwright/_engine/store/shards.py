@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +28,7 @@ class Shard(Protocol):
 
     def __len__(self) -> int: ...
     def array(self, suffix: str, kind: str, *, scattered: bool = False) -> Array: ...
+    def stretch(self, suffix: str, kind: str, start: int, stop: int) -> Array: ...
     def count(self, suffix: str, kind: str) -> int | None:
         """The items in an array, without reading it. None if there is no such array."""
 
@@ -49,6 +50,9 @@ class ArrayShard:
 
     def array(self, suffix: str, kind: str, *, scattered: bool = False) -> Array:
         return self.scattered[suffix] if scattered and suffix in self.scattered else self.arrays[suffix]
+
+    def stretch(self, suffix: str, kind: str, start: int, stop: int) -> Array:
+        return self.arrays[suffix][start:stop]
 
     def count(self, suffix: str, kind: str) -> int | None:
         return len(self.arrays[suffix]) if suffix in self.arrays else None
@@ -88,6 +92,9 @@ class FileShard:
                 shard._maps.pop(oldest, None)
         return array
 
+    def stretch(self, suffix: str, kind: str, start: int, stop: int) -> Array:
+        return self.array(suffix, kind)[start:stop]
+
     def count(self, suffix: str, kind: str) -> int | None:
         entry = self._entry.files.get(suffix)
         return None if entry is None else entry.size // stored_dtype(kind).itemsize
@@ -101,9 +108,17 @@ class FileShard:
         path = self._folder / f"{self._entry.name}.{SKIPPED}"
         try:
             with path.open("rb") as lines:
-                for line in lines:
-                    number, record, reason = msgspec.json.decode(line, type=tuple[int, int, str])
-                    run = self._entry.runs[number]
-                    yield SkippedRecord(run.file, run.base + record, reason)
-        except (OSError, ValueError, IndexError, msgspec.MsgspecError):
+                yield from decode_skipped(lines, self._entry)
+        except (OSError, ValueError):
             raise damaged(self._folder.parent, f"{path.name} cannot be read") from None
+
+
+def decode_skipped(lines: Iterable[bytes], shard: ShardEntry) -> Iterator[SkippedRecord]:
+    """A damaged line raises a ValueError."""
+    for line in lines:
+        try:
+            number, record, reason = msgspec.json.decode(line, type=tuple[int, int, str])
+            run = shard.runs[number]
+        except (IndexError, msgspec.MsgspecError) as error:
+            raise ValueError(error) from None
+        yield SkippedRecord(run.file, run.base + record, reason)

@@ -1,0 +1,88 @@
+"""Arrays in files at a URL. One call reads from many files, so that it waits for the network only once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batchwright._engine.core.errors import StoreError
+from batchwright._engine.core.ragged import Array, offsets_of, ranges
+from batchwright._engine.io.block_sums import BLOCK_BYTES
+from batchwright._engine.io.ranged.reader import BlockReader, FarFile
+
+_SHORT_BYTES = 1 << 14
+
+
+class FarArrays:
+    """Files that hold one array of `dtype` each. `numbers` say which file is meant."""
+
+    def __init__(self, reader: BlockReader, files: Sequence[FarFile], dtype: DTypeLike) -> None:
+        self.reader, self.files, self.dtype = reader, files, np.dtype(dtype)
+        self.counts = np.array([file.size for file in files], np.int64) // self.dtype.itemsize
+
+    def take(self, numbers: Array, indices: Array) -> Array:
+        """Through the cache."""
+        starts, sizes = self.in_bytes(numbers, indices, np.ones_like(indices))
+        buffer, places = self.reader.read(self.files, numbers, starts, sizes, cached=True)
+        taken: Array = np.frombuffer(buffer, self.dtype)[places // self.dtype.itemsize]
+        return taken
+
+    def stretches(self, numbers: Array, firsts: Array, counts: Array) -> list[Array]:
+        """Consecutive items. Only a few of them go through the cache."""
+        starts, sizes = self.in_bytes(numbers, firsts, counts)
+        buffer, places = self.reader.read(self.files, numbers, starts, sizes, cached=sizes.sum() <= _SHORT_BYTES)
+        pairs = zip(counts.tolist(), places.tolist(), strict=True)
+        return [np.frombuffer(buffer, self.dtype, count, place) for count, place in pairs]
+
+    def last_at_most(self, numbers: Array, bounds: Array) -> Array:
+        """In ascending arrays, the index of the last value that is at most each bound.
+
+        Offsets grow almost evenly, so the place is guessed from the values around it, and found in a few rounds.
+        """
+        low, high = np.zeros_like(bounds), self.counts[numbers] - 1
+        low_values, high_values = self._take_both(numbers, low, high)
+        is_below = bounds < low_values
+        low, high = np.where(bounds >= high_values, high, low), np.where(is_below, low, high)
+        block, rounds = BLOCK_BYTES // self.dtype.itemsize, 0
+        while len(open_ := np.flatnonzero(high - low > block)):
+            rounds += 1
+            share = (bounds[open_] - low_values[open_]) / (high_values[open_] - low_values[open_])
+            # Halving now and then keeps uneven values from taking many rounds.
+            guess = low[open_] + ((high - low)[open_] * (share if rounds % 3 else 0.5)).astype(np.int64)
+            first = guess - guess % block
+            probes = [probe.clip(low[open_] + 1, high[open_] - 1) for probe in (first, first + block - 1)]
+            for probe, values in zip(probes, self._take_both(numbers[open_], *probes), strict=True):
+                is_at_most = values <= bounds[open_]
+                rises, falls = is_at_most & (probe > low[open_]), ~is_at_most & (probe < high[open_])
+                low[open_[rises]], low_values[open_[rises]] = probe[rises], values[rises]
+                high[open_[falls]], high_values[open_[falls]] = probe[falls], values[falls]
+        between = np.maximum(high - low - 1, 0)
+        is_at_most = self.take(numbers.repeat(between), ranges(low + 1, between)) <= bounds.repeat(between)
+        found: Array = low + np.diff(offsets_of(is_at_most)[offsets_of(between)]) - is_below
+        return found
+
+    def in_bytes(self, numbers: Array, firsts: Array, counts: Array) -> tuple[Array, Array]:
+        if (is_outside := (firsts < 0) | (counts < 0) | (firsts + counts > self.counts[numbers])).any():
+            name = self.files[numbers[is_outside.argmax()]].name
+            raise StoreError(f"The store at {self.reader.client} is damaged: it points outside {name}. Copy it again.")
+        return firsts * self.dtype.itemsize, counts * self.dtype.itemsize
+
+    def _take_both(self, numbers: Array, some: Array, others: Array) -> list[Array]:
+        return np.split(self.take(np.tile(numbers, 2), np.concatenate([some, others])), 2)
+
+
+def joined_pieces(columns: Sequence[FarArrays], numbers: Array, firsts: Array, counts: Array) -> list[Array]:
+    """For each column the same pieces, back to back. They pass the cache by, since an epoch reads each once."""
+    if not columns:
+        return []
+    files = [file for column in columns for file in column.files]
+    in_all = np.concatenate([numbers + place * len(column.files) for place, column in enumerate(columns)])
+    starts, sizes = np.concatenate([column.in_bytes(numbers, firsts, counts) for column in columns], axis=1)
+    buffer, places = columns[0].reader.read(files, in_all, starts, sizes, cached=False)
+    view, joined = memoryview(buffer), []
+    for column, begins, ends in zip(
+        columns, np.split(places, len(columns)), np.split(places + sizes, len(columns)), strict=True
+    ):
+        pieces = [view[begin:end] for begin, end in zip(begins.tolist(), ends.tolist(), strict=True)]
+        joined.append(np.frombuffer(b"".join(pieces), column.dtype))
+    return joined
