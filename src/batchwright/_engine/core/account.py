@@ -17,6 +17,7 @@ UNREAD = ...
 
 COLUMN_NOTICES: dict[Kind | None, Notice] = {
     "text": Notice.UNUSED_TEXTS,
+    "answer": Notice.UNUSED_TEXTS,
     "chat": Notice.UNUSED_CHAT_COLUMNS,
     "rejected": Notice.UNUSED_REJECTED,
     "label": Notice.UNUSED_LABELS,
@@ -82,7 +83,9 @@ def is_prose(cell: Any, depth: int = 2) -> bool:
             return True
         return not start.isascii() and sum(letter >= "\u0e00" for letter in start) >= _UNSPACED_PROSE_CHARACTERS
     if depth and isinstance(cell, Mapping):
-        return any(kind_of(str(key)) in ("text", "speaker") and is_filled(cell[key]) for key in cell)
+        return any(
+            kind_of(str(key)) in ("text", "answer") or key == "value" for key in cell if is_prose(cell[key], depth - 1)
+        )
     return depth > 0 and isinstance(cell, list | tuple) and any(is_prose(item, depth - 1) for item in cell[:4])
 
 

@@ -4,35 +4,36 @@ import re
 from functools import lru_cache
 from typing import Literal
 
-Kind = Literal["nothing", "remark", "text", "chat", "rejected", "label", "mark", "speaker", "border", "media"]
+Kind = Literal["nothing", "remark", "text", "answer", "chat", "rejected", "label", "mark", "speaker", "border", "media"]
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\dA-Za-z_]+")
 
 # Marks that say whether to train: those of the first kind refuse when false, and the others when true.
 PERMITS = frozenset({"train", "training", "trainable", "istrainable", "shouldtrain", "loss", "computeloss"})
 WEIGHTS = frozenset({"weight", "lossweight", "sampleweight", "lossscale", "lossmask", "steplossmask"})
-FORBIDS = frozenset({"masked", "ismasked", "donottrain", "notrain", "skiptraining", "ignoreloss", "excludefromtraining"})
+FORBIDS = frozenset(
+    {"masked", "ismasked", "donottrain", "notrain", "skiptraining", "ignoreloss", "excludefromtraining"}
+)
 # Whether an answer is a good one, as for KTO.
 VERDICTS = frozenset({"label", "ktotag", "ktolabel", "desirable", "isdesirable"})
 
 _NAMES: dict[Kind, str] = {
-    "text": "text textpair content body document article passage paragraph sentence premise hypothesis prompt "
-    "instruction instructions question query problem input inputs context completion response answer answers output "
-    "outputs reply solution target targets summary highlights translation choices options reasoning reasoningcontent "
-    "thinking thought rationale explanation cot complexcot messages conversation conversations dialogue dialog "
-    "chosen positive negative negatives anchor refusal",
+    "text": "text textpair content body sentence premise hypothesis prompt instruction instructions question query "
+    "problem input inputs context choices messages conversations positive negative negatives anchor",
+    "answer": "completion response answer answers output outputs reply solution target targets summary highlights "
+    "translation chosen reasoning reasoningcontent thinking thought rationale explanation cot complexcot refusal",
     "chat": "system systemprompt systemmessage systeminstruction history tools functions toolcalls functioncall "
     "chattemplatekwargs",
     "rejected": "rejected rejectedresponse rejectedmessages rejectedanswer responserejected nonpreferredoutput",
     "label": "labels class classlabel goldlabel sentiment nertags " + " ".join(VERDICTS),
     "mark": " ".join(PERMITS | WEIGHTS | FORBIDS) + " completionmask assistantmasks",
-    "speaker": "role speaker",
+    "speaker": "role speaker from sender",
     "border": "seqlengths seqlens sequencelengths positionids cuseqlens segmentids documentlengths doclens",
     "media": "image images imageurl imageurls imagepath imagepaths img pixelvalues audio audios audiourl audiopath "
     "video videos videourl videopath attachments",
     # Prose about a record, which is seldom meant for training.
     "remark": "title headline name author authors source meta metadata category tags license licenses comment "
-    "comments note notes",
+    "comments note notes tokentypeids",
 }
 KINDS: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 

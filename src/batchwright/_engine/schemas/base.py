@@ -1,24 +1,33 @@
 """What every schema provides, and the look-up of a record's columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, Literal, get_args
 
+from batchwright._engine.core.account import COLUMN_NOTICES
+from batchwright._engine.core.account import is_filled as is_filled
 from batchwright._engine.core.checks import check_choice
-from batchwright._engine.core.contents import IDS, Chunk, Contents, Track
+from batchwright._engine.core.column_names import KINDS, Kind
+from batchwright._engine.core.contents import IDS, LABEL, Chunk, Contents, Track
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.readers.model import Records, column_key
+from batchwright._engine.schemas.marks import Marks
+from batchwright._engine.schemas.unused import Usage
 from batchwright._engine.store.columns import ColumnType, token_type
 from batchwright._engine.text.encoder import Encoder
 from batchwright._engine.text.spec import TokenizerSpec
 
-SchemaName = Literal["auto", "text", "tokens", "completion", "chat", "preference"]
+SchemaName = Literal[
+    "auto", "text", "tokens", "completion", "chat", "preference", "classification", "seq2seq", "prompt", "texts"
+]
 Supervise = Literal["assistant", "last_turn", "all"]
-# The role of a column that is only checked for text that would be lost.
-DOUBTFUL = "doubtful"
+
+# Their cells decide whether there is a warning, so they are read wherever they turn up. Media are too large for that.
+_TELLING = {name for name, kind in KINDS.items() if kind in COLUMN_NOTICES and kind != "media"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,17 +92,26 @@ class Columns:
     """Which column plays which role. `roles` maps each role to its column.
 
     `late` maps a `column_key` to its role, for optional columns that the first records lack, and later ones may have.
+    `absent` is what the user gave as None, and `dismissed` the keys that this means. `settled` are the keys that serve
+    no role but are used all the same, as for masks and metadata, and `watched` those that look like content.
     """
 
     roles: dict[str, str]
     late: dict[str, str] = field(default_factory=dict)
+    absent: frozenset[str] = frozenset()
+    dismissed: frozenset[str] = frozenset()
+    settled: frozenset[str] = frozenset()
+    watched: frozenset[str] = frozenset()
 
     def wanted(self) -> set[str]:
         """The `column_key`s that are read."""
-        return {column_key(column) for column in self.roles.values()} | self.late.keys()
+        used = {*map(column_key, self.roles.values()), *self.late, *self.settled}
+        return used | ((_TELLING | self.watched) - self.dismissed)
 
     def of(self, record: dict[Any, Any]) -> dict[str, str]:
         """`roles`, and the late ones that this record fills."""
+        if not self.late:
+            return self.roles
         late = {role: name for name in record if (role := self.late.get(column_key(name))) and is_filled(record[name])}
         return late | self.roles
 
@@ -104,18 +122,57 @@ class Schema(ABC):
 
     name: ClassVar[str]
     tokenises: ClassVar[bool] = True
+    appends_eos: ClassVar[bool] = False
+    obeys_marks: ClassVar[bool] = False
+    # Unused columns of these kinds are no loss to this schema.
+    harmless: ClassVar[tuple[Kind, ...]] = ()
 
     columns: Columns
     contents: Contents
+    masks: dict[str, str] = field(default_factory=dict, kw_only=True)
+
+    def encode(self, records: Records, context: Context) -> Encoded:
+        """Each record becomes a document, or is counted or rejected in the ledger. So is each of its columns."""
+        usage, ledger = self._usage, context.ledger
+        names = set().union(*(record for record in records.values if isinstance(record, dict)))
+        if usage.marks:
+            records = usage.marks.admit(records, sorted(names, key=str), ledger)
+        encoded = self.convert(records, context)
+        if usage.unused(names):
+            kept = set(encoded.numbers)
+            numbered = zip(records.values, records.numbers, strict=True)
+            usage.enter([own for own, number in numbered if number in kept and isinstance(own, dict)], names, ledger)
+        return encoded
 
     @abstractmethod
-    def encode(self, records: Records, context: Context) -> Encoded:
-        """Each record becomes a document, or is counted or rejected in the ledger."""
+    def convert(self, records: Records, context: Context) -> Encoded:
+        """The documents of the records that are to be trained on."""
 
     def describe(self) -> dict[str, Any]:
         """All that decides the documents, apart from the records and the tokenizer."""
-        stored = self.contents.column_types
-        return {"name": self.name, "columns": self.columns.roles, "stored": stored, "late": self.columns.late}
+        stored, absent = self.contents.column_types, sorted(self.columns.absent)
+        return {"name": self.name, "columns": self.columns.roles, "stored": stored, "absent": absent}
+
+    @property
+    def reads_otherwise(self) -> bool:
+        """Whether the first records have a column that release 0.1 passed over, and that now changes the documents."""
+        marks = self._usage.marks
+        return marks is not None and bool(marks.among(self.columns.watched))
+
+    def idle_roles(self) -> frozenset[str]:
+        """Those that only a chat template can render, if this schema has none."""
+        return frozenset()
+
+    @cached_property
+    def _usage(self) -> Usage:
+        columns, idle = self.columns, self.idle_roles()
+        roles = columns.late | {column_key(column): role for role, column in columns.roles.items()}
+        kinds: dict[str, Kind] = {key: "chat" for key, role in roles.items() if role in idle}
+        marks = None
+        if self.obeys_marks:
+            verdict = column_key(columns.roles[LABEL]) if LABEL in columns.roles else None
+            marks = Marks(verdict, columns.dismissed, reads_verdicts=len(self.contents.tracks) == 1)
+        return Usage(roles.keys() - kinds.keys(), columns.settled, columns.dismissed, kinds, self.harmless, marks)
 
 
 @dataclass(frozen=True)
@@ -133,14 +190,14 @@ class Detected:
             raise ArgumentError(f"tokenizer is None, but the {self.name} schema needs one.")
         return self.tokenizer
 
+    def id_type(self) -> str:
+        """As wide as the tokenizer needs."""
+        return token_type(self.required_tokenizer().vocabulary_size - 1)
+
     def tracks(self, names: Iterable[str], **others: ColumnType) -> tuple[Track, ...]:
-        """Each with ids as wide as the tokenizer needs, and with the `others`."""
-        ids = token_type(self.required_tokenizer().vocabulary_size - 1)
-        return tuple(Track(name, {IDS: ids, **others}) for name in names)
-
-
-def is_filled(cell: Any) -> bool:
-    return cell is not None and (not isinstance(cell, Sized) or len(cell) > 0)
+        """Each with ids, the `others` and the user's masks."""
+        masks = dict.fromkeys(self.options.masks, "bool")
+        return tuple(Track(name, {IDS: self.id_type(), **others, **masks}) for name in names)
 
 
 def find_column(record: Mapping[Any, Any], name: str) -> Any | None:

@@ -1,116 +1,170 @@
 """Telling the schema and its columns from the user's options and the first records."""
 
+import re
 from typing import Any
 
-from batchwright._engine.core.errors import ArgumentError, InputError, brief
+from batchwright._engine.core.column_names import VERDICTS, kind_of
+from batchwright._engine.core.contents import LABEL
+from batchwright._engine.core.errors import ArgumentError, InputError, brief, warn
 from batchwright._engine.readers.model import column_key
-from batchwright._engine.schemas.base import (
-    DOUBTFUL,
-    Columns,
-    Detected,
-    SchemaOptions,
-    find_column,
-    is_filled,
-    optional_field,
-)
-from batchwright._engine.schemas.catalogue import ROLE_SETS, RoleSet
+from batchwright._engine.schemas.advice import explain_failure, suggest
+from batchwright._engine.schemas.base import Columns, Detected, SchemaOptions
+from batchwright._engine.schemas.catalogue import AUTOMATIC, LABELS, ON_REQUEST, REQUESTING_ROLES, RoleSet
+from batchwright._engine.schemas.sample import Sample
+from batchwright._engine.store.manifest import COLUMN_NAME
 from batchwright._engine.text.spec import TokenizerSpec
 
+_OPTIONAL = {role for own in (*AUTOMATIC, *ON_REQUEST) for role in own.roles if role not in own.required} | {
+    "text_pair"
+}
 
-def detect(options: SchemaOptions, tokenizer: TokenizerSpec | None, sample: list[Any], place: str) -> Detected:
-    """`sample` holds the first records of the input, which come from `place`."""
-    records = [record for record in sample if isinstance(record, dict)]
-    present = {name: None for record in records for name in record}
-    if not present:
-        raise InputError(f"{place}: the first record is {brief(sample[0])}. Give objects such as {{'text': ...}}.")
-    for role, column in options.columns.items():
-        if find_column(present, column) is None:
-            raise InputError(
-                f"{place}: there is no column {column!r} for {role}. The columns are {brief(list(present), 400)}; "
-                "name one of them in columns."
-            )
-    if unknown := sorted(options.absent - {role for role_set in ROLE_SETS for role in role_set.optional}):
-        raise ArgumentError(f"columns gives no column for {unknown[0]!r}, which is no optional role; name one.")
-    role_sets = _candidates(options)
-    matches = [
-        (role_set, columns) for role_set in role_sets if (columns := _match(role_set, options, present)) is not None
-    ]
-    while len(matches) > 1 and _is_namesake(matches[0][1], records):
+
+def detect(options: SchemaOptions, tokenizer: TokenizerSpec | None, first: list[Any], place: str) -> Detected:
+    """`first` holds the first records of the input, which come from `place`."""
+    sample = Sample([record for record in first if isinstance(record, dict)])
+    if not sample.names:
+        raise InputError(f"{place}: the first record is {brief(first[0])}. Give objects such as {{'text': ...}}.")
+    _check_names(options, sample, place)
+    # A column that is given as None plays no role, whatever its name.
+    offered = sample.without(set(map(column_key, options.absent - _OPTIONAL)))
+    role_sets = [_any_texts(options, offered)] if options.schema == "texts" else _candidates(options)
+    matches = [(own, roles) for own in role_sets if (roles := _match(own, options, offered))]
+    while len(matches) > 1 and _is_namesake(matches[0][1], sample):
         del matches[0]
-    if matches:
-        role_set, columns = matches[0]
-        found = Columns(columns, _late_roles(role_set, columns, options))
-        return Detected(_label(role_set, options), found, options, tokenizer, records)
-    raise InputError(f"{place}: {_what_is_missing(role_sets, options, list(present))}")
+    if not matches:
+        raise InputError(f"{place}: {explain_failure(role_sets, options, offered, tokenizer)}")
+    role_set, roles = matches[0]
+    name = _label(role_set, options)
+    if name == "text" and options.schema == "auto" and not options.columns:
+        _hint_at_better_schema(offered.without(set(map(column_key, options.kept))), tokenizer, place)
+    return Detected(name, _columns(role_set, roles, options, sample), options, tokenizer, sample.records)
 
 
-def _is_namesake(columns: dict[str, str], records: list[dict[Any, Any]]) -> bool:
-    """A column named "conversation" may only say which one a text is from, and "tokens" may be a count, or words."""
-    if (column := columns.get("messages") or columns.get("input_ids")) is None:
-        return False
-    cells = [cell for record in records if is_filled(cell := optional_field(record, column))]
-    if "input_ids" in columns:
-        cells = [cell[0] if isinstance(cell, list) and isinstance(cell[0], str) else cell for cell in cells]
-    is_scalar = (isinstance(cell, int | float | str) and not str(cell).lstrip().startswith("[") for cell in cells)
-    return bool(cells) and all(is_scalar)
-
-
-def _late_roles(role_set: RoleSet, columns: dict[str, str], options: SchemaOptions) -> dict[str, str]:
-    open_roles = {role: names for role, names in role_set.optional.items() if role not in {*columns, *options.absent}}
-    if not role_set.required.keys() <= options.columns.keys():
-        open_roles[DOUBTFUL] = role_set.doubtful
-    used = set(map(column_key, columns.values()))
-    return {key: role for role, names in open_roles.items() for key in map(column_key, names) if key not in used}
+def _check_names(options: SchemaOptions, sample: Sample, place: str) -> None:
+    listed = f"The columns are {brief(sample.names, 400)}"
+    for role, column in options.columns.items():
+        if sample.find(column) is None:
+            raise InputError(
+                f"{place}: there is no column {column!r} for {role}. {listed}; name one of them in columns."
+            )
+    for name in sorted(options.absent - _OPTIONAL):
+        # A name with a known meaning may belong to later records.
+        if sample.find(name) is None and kind_of(name) is None:
+            raise ArgumentError(f"columns gives {name!r} as None, which is no optional role and no column. {listed}.")
 
 
 def _candidates(options: SchemaOptions) -> list[RoleSet]:
     """The role sets of the chosen schema that have every role that the user named."""
     named = options.columns.keys()
-    allowed = [role_set for role_set in ROLE_SETS if options.schema in ("auto", *role_set.schemas)]
+    known = (*AUTOMATIC, *ON_REQUEST) if options.schema != "auto" or named & REQUESTING_ROLES else AUTOMATIC
+    allowed = [role_set for role_set in known if options.schema in ("auto", *role_set.schemas)]
     # Beside ids, any other role is a column to store.
     if options.schema == "tokens" or (options.schema == "auto" and "input_ids" in named):
         return allowed[:1]
     fitting = [role_set for role_set in allowed if named <= set(role_set.roles)]
     if not fitting:
         related = [role_set for role_set in allowed if named & role_set.required.keys()] or allowed
-        choices = "; ".join(f"{_label(role_set, options)} has {role_set.roles}" for role_set in related)
-        raise ArgumentError(f"columns names the roles {list(named)}, which no schema has together: {choices}.")
+        choices = "; ".join(dict.fromkeys(f"{_label(own, options)} has {own.roles}" for own in related))
+        raise ArgumentError(
+            f"columns names the roles {list(named)}, which no schema has together: {choices}. "
+            "With schema='texts', the roles may have any names."
+        )
     return fitting
+
+
+def _any_texts(options: SchemaOptions, sample: Sample) -> RoleSet:
+    """The roles that the user named; or else each column of words, under its own name."""
+    roles = {role: column for role, column in options.columns.items() if role != LABEL}
+    if unfit := [role for role in roles if not COLUMN_NAME.fullmatch(role)]:
+        raise ArgumentError(f"columns names the role {brief(unfit[0])}; use letters, digits and underscores.")
+    if not roles:
+        taken = set(map(column_key, [*options.columns.values(), *options.kept, *options.absent, *LABELS]))
+        found = [name for name in sample.names if column_key(name) not in taken and kind_of(str(name)) != "nothing"]
+        roles = {_as_role(name): name for name in found if sample.holds_words(name)}
+    required = {role: (column,) for role, column in roles.items()} or {"text": ()}
+    return RoleSet(("texts",), required, vague={LABEL: (*LABELS, "score", "scores")})
+
+
+def _as_role(column: str) -> str:
+    role = re.sub(r"[^A-Za-z0-9]+", "_", column).strip("_")
+    if not COLUMN_NAME.fullmatch(role):
+        raise ArgumentError(
+            f"The column {brief(column)} cannot name the keys of a batch. Give each text a role of letters, digits and "
+            f"underscores, as in columns={{'anchor': {brief(column)}}}."
+        )
+    return role
 
 
 def _label(role_set: RoleSet, options: SchemaOptions) -> str:
     return role_set.schemas[0] if options.schema == "auto" else options.schema
 
 
-def _match(role_set: RoleSet, options: SchemaOptions, present: dict[str, None]) -> dict[str, str] | None:
-    taken = {find_column(present, column) for column in options.columns.values()}
+def _match(role_set: RoleSet, options: SchemaOptions, sample: Sample) -> dict[str, str] | None:
     guided = options.schema != "auto" or bool(options.columns.keys() & role_set.required.keys())
-    columns = {}
-    for role, names in (role_set.required | role_set.optional).items():
-        names += role_set.vague.get(role, ()) if guided else ()
-        found = (name for name in names if find_column(present, name) not in {None, *taken})
-        if role not in options.absent and (column := options.columns.get(role) or next(found, None)):
-            columns[role] = column
-    return columns | options.columns if role_set.required.keys() <= columns.keys() else None
+    roles: dict[str, str] = {}
+
+    def free(names: tuple[str, ...]) -> list[str]:
+        taken = {sample.find(column) for column in (*options.columns.values(), *roles.values())}
+        return [name for name in names if sample.find(name) not in {None, *taken}]
+
+    usual = role_set.required | role_set.optional
+    for role in usual | role_set.vague:
+        names = free(usual.get(role, ()) + (role_set.vague.get(role, ()) if guided else ()))
+        if role not in options.absent and (column := options.columns.get(role) or next(iter(names), None)):
+            roles[role] = column
+    if not role_set.required.keys() <= roles.keys():
+        return None
+    if role_set.proven and not sample.holds_messages(roles[role_set.proven]):
+        return None
+    roles |= options.columns
+    for role, names in role_set.if_lost.items():
+        lost = [name for name in free(names) if sample.adds_text(name, roles.values())]
+        if lost and role not in {*roles, *options.absent} and (role == "prompt" or _has_text_prompt(roles, sample)):
+            roles[role] = lost[0]
+    return roles
 
 
-def _what_is_missing(role_sets: list[RoleSet], options: SchemaOptions, present: list[str]) -> str:
-    listed = f"The columns are {brief(present, 400)}"
-    if len(role_sets) == len(ROLE_SETS):
-        fix = f"name one in columns, as in {{'text': {brief(present[0])}}}"
-        if len(present) > 1:
-            fix += f", or two, as in {brief({'prompt': present[0], 'completion': present[1]}, 200)}"
-        others = "Conversations have the role 'messages', and pairs 'chosen' and 'rejected'"
-        return f"cannot tell which column holds the text. {listed}; {fix}. {others}."
-    role_set = role_sets[0] if options.schema == "chat" and not options.columns else role_sets[-1]
-    missing = [
-        role
-        for role, names in role_set.required.items()
-        if role not in options.columns and not any(find_column(dict.fromkeys(present), name) for name in names)
-    ] or [role for role in role_set.required if role not in options.columns]
-    unused = [name for name in present if name not in options.columns.values()] or present
-    example = options.columns | {role: unused[index % len(unused)] for index, role in enumerate(missing)}
-    return (
-        f"cannot tell which column holds the {' and the '.join(missing)}. {listed}; "
-        f"name it in columns, as in {brief(example, 200)}."
+def _has_text_prompt(roles: dict[str, str], sample: Sample) -> bool:
+    """One that an input or a history can join. Sides that are whole conversations have no place for them."""
+    if "prompt" not in roles or sample.holds_messages(roles["prompt"]):
+        return False
+    return not sample.holds_messages(roles["chosen"]) or sample.adds_text(roles["prompt"], [roles["chosen"]])
+
+
+def _is_namesake(roles: dict[str, str], sample: Sample) -> bool:
+    """A column named "conversation" may only say which one a text is from, and "tokens" may be a count, or words."""
+    if "rejected" in roles and column_key(roles["rejected"]) != "rejected" and not sample.cells(roles["rejected"]):
+        return True
+    if (column := roles.get("messages") or roles.get("input_ids")) is None:
+        return False
+    cells = sample.cells(column)
+    if "input_ids" in roles:
+        cells = [cell[0] if isinstance(cell, list) and isinstance(cell[0], str) else cell for cell in cells]
+    is_scalar = (isinstance(cell, int | float | str) and not str(cell).lstrip().startswith("[") for cell in cells)
+    return bool(cells) and all(is_scalar)
+
+
+def _columns(role_set: RoleSet, roles: dict[str, str], options: SchemaOptions, sample: Sample) -> Columns:
+    # A role that is given as None stands for all its names.
+    named = role_set.optional, role_set.if_lost, {LABEL: (*VERDICTS, *LABELS)}
+    left_out = [name for role in options.absent for own in named for name in own.get(role, ())]
+    dismissed = frozenset(map(column_key, [*options.absent, *left_out]))
+    taken = {*map(column_key, roles.values()), *dismissed}
+    open_roles = {role: names for role, names in role_set.optional.items() if role not in roles}
+    late = {key: role for role, names in open_roles.items() for key in map(column_key, names) if key not in taken}
+    settled = frozenset(map(column_key, [*options.kept, *options.masks.values()]))
+    watched = frozenset(
+        column_key(name) for name in sample.names if sample.kind(name) not in (None, "nothing", "remark", "media")
     )
+    return Columns(roles, late, options.absent, dismissed, settled, watched)
+
+
+def _hint_at_better_schema(sample: Sample, tokenizer: TokenizerSpec | None, place: str) -> None:
+    """The warning of an unused label names its schema already."""
+    better = suggest(sample, tokenizer)
+    if (
+        better
+        and better.schema in ("seq2seq", "texts")
+        and sample.first_of(("text", "content")) in better.columns.values()
+    ):
+        warn(f"{place}: only one column is read, as plain text, but {better}. If that is as meant, use schema='text'.")

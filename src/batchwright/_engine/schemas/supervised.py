@@ -13,7 +13,7 @@ from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.readers.model import Records
-from batchwright._engine.schemas.base import DOUBTFUL, Context, Encoded, Schema, Supervise, optional_field
+from batchwright._engine.schemas.base import Context, Encoded, Schema, Supervise
 
 Draft = TypeVar("Draft")
 
@@ -21,6 +21,8 @@ Draft = TypeVar("Draft")
 @dataclass(frozen=True)
 class SupervisedSchema(Schema, Generic[Draft]):
     """Each record gives a draft for each track: one, or the two sides of a pair."""
+
+    obeys_marks = True
 
     supervise: Supervise
 
@@ -35,7 +37,18 @@ class SupervisedSchema(Schema, Generic[Draft]):
     def tokenise(self, drafts: list[Draft], context: Context) -> tuple[Ragged, Ragged]:
         """Ids and masks."""
 
-    def encode(self, records: Records, context: Context) -> Encoded:
+    def extra_masks(self, drafts: list[Draft], ids: Ragged, context: Context) -> dict[str, Ragged]:
+        """The user's `masks`."""
+        raise NotImplementedError
+
+    def track(self, drafts: list[Draft], context: Context) -> dict[str, Ragged]:
+        """All columns of one track."""
+        ids, mask = self.tokenise(drafts, context)
+        if self.supervise == "all":
+            mask.values[:] = True
+        return {IDS: ids, LOSS_MASK: mask} | (self.extra_masks(drafts, ids, context) if self.masks else {})
+
+    def convert(self, records: Records, context: Context) -> Encoded:
         ledger, counts, numbers, noted = context.ledger, Ledger(), [], {}
         drafts: list[list[Draft]] = []
         for record, number in zip(records.values, records.numbers, strict=True):
@@ -46,10 +59,7 @@ class SupervisedSchema(Schema, Generic[Draft]):
                     raise ValueError(
                         f"the record is {brief(record)}, not an object with {list(self.columns.roles.values())}"
                     )
-                own = self.columns.of(record)
-                sides = self.draft(record, own, context, counts)
-                if DOUBTFUL in own and _is_lost(record, own):
-                    counts.count(Notice.UNUSED_TEXTS)
+                sides = self.draft(record, self.columns.of(record), context, counts)
             except (ValueError, RecursionError) as error:
                 ledger.reject(number, str(error) if isinstance(error, ValueError) else "it is nested too deeply")
                 continue
@@ -64,30 +74,14 @@ class SupervisedSchema(Schema, Generic[Draft]):
             numbers.append(number)
         if not drafts:
             return Encoded(Chunk({}), [])
-        tracks = {}
-        for side, track in enumerate(self.contents.tracks):
-            ids, mask = self.tokenise([sides[side] for sides in drafts], context)
-            if self.supervise == "all":
-                mask.values[:] = True
-            tracks[track.name] = {IDS: ids, LOSS_MASK: mask}
+        tracks = {
+            track.name: self.track([sides[side] for sides in drafts], context)
+            for side, track in enumerate(self.contents.tracks)
+        }
         encoded, kept = _with_targets(Chunk(tracks), numbers, ledger)
         for index in sorted(noted.keys() & kept):
             ledger.add(*noted[index])
         return encoded
-
-
-def _is_lost(record: dict[Any, Any], columns: dict[str, str]) -> bool:
-    """Many files repeat a part of the prompt, or the last reply, in a column of its own."""
-    text = record[columns[DOUBTFUL]]
-    used = [optional_field(record, column) for role, column in columns.items() if role != DOUBTFUL]
-    return not (isinstance(text, str) and _holds(used, text.strip()))
-
-
-def _holds(value: Any, text: str) -> bool:
-    if isinstance(value, str):
-        return text in value
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(_holds(part, text) for part in parts)
 
 
 def _with_targets(chunk: Chunk, numbers: list[int], ledger: Ledger) -> tuple[Encoded, list[int]]:

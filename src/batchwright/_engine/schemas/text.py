@@ -4,6 +4,8 @@ from batchwright._engine.core.contents import IDS, MAIN, Chunk, Contents
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.model import Records
 from batchwright._engine.schemas.base import Context, Detected, Encoded, Schema, as_text, get_field
+from batchwright._engine.schemas.endings import without_doubled_tokens
+from batchwright._engine.schemas.masks import spans_of, token_masks
 from batchwright._engine.text.encoder import repair_surrogates
 
 
@@ -14,21 +16,27 @@ def build(detected: Detected) -> Schema:
 
 class TextSchema(Schema):
     name = "text"
+    appends_eos = True
 
-    def encode(self, records: Records, context: Context) -> Encoded:
-        column, ledger = self.columns.roles["text"], context.ledger
-        texts, numbers = [], []
+    def convert(self, records: Records, context: Context) -> Encoded:
+        column, ledger, encoder = self.columns.roles["text"], context.ledger, context.encoder
+        texts, spans, numbers = [], [], []
         for record, number in zip(records.values, records.numbers, strict=True):
             text = record.get(column) if type(record) is dict else None
-            if type(text) is not str:
-                try:
+            try:
+                if type(text) is not str:
                     text = as_text(get_field(record, column), column)
-                except ValueError as error:
-                    ledger.reject(number, str(error))
-                    continue
+                text = repair_surrogates(text, ledger)
+                if text and self.masks:
+                    spans.append(spans_of(record, self.masks, text))
+            except ValueError as error:
+                ledger.reject(number, str(error))
+                continue
             if text:
-                texts.append(repair_surrogates(text, ledger))
+                texts.append(text)
                 numbers.append(number)
             else:
                 ledger.count(Notice.EMPTY_RECORDS)
-        return Encoded(Chunk({MAIN: {IDS: context.encoder.documents(texts, ledger)}}), numbers)
+        ids = encoder.documents(texts, ledger)
+        columns = {IDS: ids} | token_masks(encoder, texts, spans, ids, len(encoder.spec.prefix))
+        return Encoded(Chunk({MAIN: without_doubled_tokens(columns, texts, encoder)}), numbers)

@@ -1,6 +1,6 @@
 """The `tokens` schema: ids as given, with a loss mask and other token-aligned columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -10,8 +10,17 @@ from batchwright._engine.core.contents import IDS, IGNORE, LOSS_MASK, MAIN, Chun
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Array, Ragged
-from batchwright._engine.readers.model import Records
-from batchwright._engine.schemas.base import Context, Detected, Encoded, Schema, find_column, get_field
+from batchwright._engine.readers.model import Records, column_key
+from batchwright._engine.schemas.base import (
+    Context,
+    Detected,
+    Encoded,
+    Schema,
+    find_column,
+    get_field,
+    is_filled,
+    optional_field,
+)
 from batchwright._engine.store.columns import (
     ID_LIMIT,
     ColumnType,
@@ -25,6 +34,7 @@ from batchwright._engine.store.columns import (
 
 # A token is a target if all of these that are present say so. The last two are TRL's names.
 MASK_ROLES = ("loss_mask", "labels", "completion_mask", "assistant_masks")
+_BORDER_COLUMNS = ("seq_lengths", "position_ids")
 
 
 def build(detected: Detected) -> Schema:
@@ -37,7 +47,9 @@ def build(detected: Detected) -> Schema:
         elif role not in (IDS, "attention_mask"):
             check_column_name(role)
             stored[role] = _sampled_type(detected.records, column)
-    return TokensSchema(detected.columns, Contents((Track(MAIN, stored),)), id_limit)
+    columns = detected.columns
+    borders = {*map(column_key, _BORDER_COLUMNS)} - columns.dismissed - {*map(column_key, columns.roles.values())}
+    return TokensSchema(replace(columns, settled=columns.settled | borders), Contents((Track(MAIN, stored),)), id_limit)
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class TokensSchema(Schema):
 
     name = "tokens"
     tokenises = False
+    harmless = ("text", "answer", "chat")  # The ids were made from those.
 
     id_limit: int
 
@@ -53,22 +66,47 @@ class TokensSchema(Schema):
     def _stored(self) -> dict[str, str]:
         return self.contents.tracks[0].columns
 
-    def encode(self, records: Records, context: Context) -> Encoded:
+    @property
+    def reads_otherwise(self) -> bool:
+        return not self.columns.watched.isdisjoint(self.columns.settled & {*map(column_key, _BORDER_COLUMNS)})
+
+    def convert(self, records: Records, context: Context) -> Encoded:
         documents, numbers = [], []
         for record, number in zip(records.values, records.numbers, strict=True):
             try:
                 document, padding = self._document(record)
+                parts = _unpacked(document, self._borders(record, len(document["input_ids"])))
             except ValueError as error:
                 context.ledger.reject(number, str(error))
                 continue
             context.ledger.count(Notice.PADDING_TOKENS_REMOVED, padding)
             if len(document["input_ids"]):
-                documents.append(document)
-                numbers.append(number)
+                documents += parts
+                numbers += [number] * len(parts)
+                context.ledger.count(Notice.UNPACKED_RECORDS, len(parts) > 1)
             else:
                 context.ledger.count(Notice.EMPTY_RECORDS)
         columns = {name: Ragged.from_arrays([d[name] for d in documents], kind) for name, kind in self._stored.items()}
         return Encoded(Chunk({MAIN: columns}), numbers)
+
+    def _borders(self, record: dict[Any, Any], tokens: int) -> Array:
+        """Where the documents of a record that was packed elsewhere begin, but for the first."""
+        for name in _BORDER_COLUMNS:
+            if column_key(name) not in self.columns.settled or not is_filled(cell := optional_field(record, name)):
+                continue
+            try:
+                values = _numbers(cell)
+                if name == "seq_lengths" and (
+                    values.dtype.kind == "f" or (values <= 0).any() or values.sum() != tokens
+                ):
+                    raise ValueError(f"holds {brief(values.tolist())}, which are not the lengths of {tokens} tokens")
+                if name == "position_ids":
+                    values = _without_padding(values, record, self.columns.of(record))
+                    check_aligned(values, tokens, "int32")
+            except ValueError as error:
+                raise ValueError(f"column {name!r} {error}. To leave it out, give columns={{{name!r}: None}}") from None
+            return values.cumsum()[:-1] if name == "seq_lengths" else np.flatnonzero(values[1:] == values[:1]) + 1
+        return np.zeros(0, np.int64)
 
     def _document(self, record: Any) -> tuple[dict[str, Array], int]:
         """The stored columns, and how many padding tokens were removed."""
@@ -105,6 +143,18 @@ class TokensSchema(Schema):
         if masks := [document.pop(role) for role in MASK_ROLES if role in document]:
             document["loss_mask"] = np.all(masks, axis=0)
         return document, 0 if real is None else len(real) - len(document["input_ids"])
+
+
+def _without_padding(values: Array, record: dict[Any, Any], columns: dict[str, str]) -> Array:
+    real = _numbers(get_field(record, columns["attention_mask"])) if "attention_mask" in columns else None
+    return values if real is None or len(real) != len(values) else values[real != 0]
+
+
+def _unpacked(document: dict[str, Array], borders: Array) -> list[dict[str, Array]]:
+    if len(borders) == 0:
+        return [document]
+    parts = zip(*(np.split(values, borders) for values in document.values()), strict=True)
+    return [dict(zip(document, part, strict=True)) for part in parts]
 
 
 def _numbers(value: Any) -> Array:

@@ -1,0 +1,45 @@
+"""How plain texts begin and end: with a tokenizer that has no EOS, and where a template has rendered them already."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchwright._engine.core.contents import IDS
+from batchwright._engine.core.errors import warn
+from batchwright._engine.core.ragged import Array, Ragged, offsets_of
+from batchwright._engine.text.encoder import Encoder
+from batchwright._engine.text.spec import TokenizerSpec
+
+
+def warn_without_eos(spec: TokenizerSpec) -> None:
+    if spec.eos_id is None and not spec.suffix:
+        warn(f"The tokenizer {spec.name} names no EOS, so documents end without one. Give eos_token to add it.")
+
+
+def without_doubled_tokens(columns: dict[str, Ragged], texts: Sequence[str], encoder: Encoder) -> dict[str, Ragged]:
+    """Take the added BOS and EOS off the texts that spell their own. `columns` are aligned with the texts' ids."""
+    spec, ids = encoder.spec, columns[IDS]
+    eos = None if spec.eos_id is None else spec.control_tokens.get(spec.eos_id)
+    if encoder.special_tokens == "parse" and eos and spec.suffix in ((), (spec.eos_id,)):
+        ending = np.flatnonzero([text.rstrip().endswith(eos) for text in texts])
+        # An EOS was added, as after a template's last newline, where a document has more than its text spells.
+        seen = offsets_of(ids.values == spec.eos_id)
+        held = seen[ids.offsets[ending + 1]] - seen[ids.offsets[ending] + len(spec.prefix)]
+        spelled = [texts[index].count(eos) for index in ending.tolist()]
+        columns = _without(columns, ids.offsets[ending + 1][held > spelled] - 1)
+    return without_doubled_bos(columns, encoder)
+
+
+def without_doubled_bos(columns: dict[str, Ragged], encoder: Encoder) -> dict[str, Ragged]:
+    spec, ids = encoder.spec, columns[IDS]
+    if encoder.special_tokens != "parse" or spec.prefix != (spec.bos_id,):
+        return columns
+    starts = ids.offsets[:-1][ids.lengths > 2]
+    return _without(columns, starts[ids.values[starts + 1] == spec.bos_id])
+
+
+def _without(columns: dict[str, Ragged], places: Array) -> dict[str, Ragged]:
+    if len(places) == 0:
+        return columns
+    offsets = columns[IDS].offsets - places.searchsorted(columns[IDS].offsets)
+    return {name: Ragged(np.delete(column.values, places), offsets) for name, column in columns.items()}

@@ -1,0 +1,202 @@
+"""The schemas whose texts are tokenised as the tokenizer itself would: `classification`, `seq2seq` and `texts`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.core.contents import (
+    FIRST_LENGTH,
+    IDS,
+    LABEL,
+    MAIN,
+    SOURCE,
+    TARGET,
+    TOKEN_TYPES,
+    Chunk,
+    Contents,
+    Field,
+    Track,
+)
+from batchwright._engine.core.errors import brief, warn
+from batchwright._engine.core.fields import encode_values
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.readers.model import Records
+from batchwright._engine.schemas.base import Context, Detected, Encoded, Schema, as_text, get_field, optional_field
+from batchwright._engine.schemas.labels import Labels
+from batchwright._engine.schemas.masks import Spans, spans_of, token_masks
+from batchwright._engine.text.encoder import Encoder, repair_surrogates
+from batchwright._engine.text.framing import Framing, Use
+from batchwright._engine.text.probing import for_targets, framing_for
+
+_EXAMPLES, _EXAMPLE_CHARACTERS = 8, 1 << 10
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one track is made of: the texts of one or two `roles`, within a `framing`."""
+
+    track: str
+    roles: tuple[str, ...]
+    framing: Framing
+    is_target: bool = False
+
+
+@dataclass(frozen=True)
+class FramedSchema(Schema):
+    """`masks` count within the first text of the first side."""
+
+    sides: tuple[Side, ...]
+    labels: Labels | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"framings": [side.framing for side in self.sides]}
+
+    def convert(self, records: Records, context: Context) -> Encoded:
+        ledger = context.ledger
+        columns = [self.columns.roles[role] for side in self.sides for role in side.roles]
+        rows, labels, spans, numbers = [], [], [], []
+        for record, number in zip(records.values, records.numbers, strict=True):
+            try:
+                if (texts := self._texts(record, columns, ledger)) is None:
+                    ledger.count(Notice.EMPTY_RECORDS)
+                    continue
+                own_spans, label = spans_of(record, self.masks, texts[0]), self._label(record, ledger)
+            except ValueError as error:
+                ledger.reject(number, str(error))
+                continue
+            rows.append(texts)
+            labels.append(label)
+            spans.append(own_spans)
+            numbers.append(number)
+        if not rows:
+            return Encoded(Chunk({}), [])
+        chunk = _Tracks(context, dict(zip(self._roles, zip(*rows, strict=True), strict=True)))
+        for side in self.sides:
+            chunk.add(side, spans if side is self.sides[0] else [])
+        values = ({LABEL: encode_values(labels)} if self.labels else {}) | chunk.values
+        return Encoded(Chunk(chunk.tracks, values), numbers)
+
+    @property
+    def _roles(self) -> list[str]:
+        return [role for side in self.sides for role in side.roles]
+
+    def _texts(self, record: Any, columns: list[str], ledger: Ledger) -> list[str] | None:
+        """None if all are empty. Raises a ValueError to reject the record."""
+        cells = [get_field(record, column) for column in columns]
+        texts = [as_text(cell, column, numbers=True) for cell, column in zip(cells, columns, strict=True)]
+        if not all(texts):
+            if not any(texts):
+                return None
+            # One track of two texts still has tokens if one is empty, and GLUE has such pairs.
+            if len(self.sides) > 1 or None in cells:
+                missing = cells.index(None) if None in cells else texts.index("")
+                role = self._roles[missing]
+                raise ValueError(f"column {columns[missing]!r} holds {brief(cells[missing])}, so the {role} is missing")
+            ledger.count(Notice.HALF_EMPTY_PAIRS)
+        return [repair_surrogates(text, ledger) for text in texts]
+
+    def _label(self, record: dict[Any, Any], ledger: Ledger) -> Any:
+        if self.labels is None:
+            return None
+        column = self.columns.roles.get(LABEL) or self.columns.of(record).get(LABEL)
+        return self.labels.read(optional_field(record, column), column, ledger)
+
+
+class ClassificationSchema(FramedSchema):
+    name = "classification"
+
+
+class Seq2SeqSchema(FramedSchema):
+    name = "seq2seq"
+
+
+class TextsSchema(FramedSchema):
+    name = "texts"
+
+
+@dataclass
+class _Tracks:
+    """The tracks of some documents, and the values that go with them. `texts` are by role."""
+
+    context: Context
+    texts: dict[str, tuple[str, ...]]
+    tracks: dict[str, dict[str, Ragged]] = field(default_factory=dict)
+    values: dict[str, Ragged] = field(default_factory=dict)
+
+    def add(self, side: Side, spans: list[Spans]) -> None:
+        encoder, framing = self._target_encoder() if side.is_target else self.context.encoder, side.framing
+        bodies = [encoder.bodies(self.texts[role], self.context.ledger) for role in side.roles]
+        columns = {IDS: framing.ids(bodies)}
+        if framing.text_types is not None:
+            columns[TOKEN_TYPES] = framing.token_types(bodies)
+        masks = token_masks(encoder, self.texts[side.roles[0]], spans, columns[IDS], framing.frame.opening)
+        self.tracks[side.track] = columns | masks
+        if len(bodies) > 1:
+            self.values[FIRST_LENGTH] = encode_values(np.asarray(bodies[0].lengths).tolist())
+
+    def _target_encoder(self) -> Encoder:
+        own, kept = self.context.encoder, self.context.kept
+        if "targets" not in kept:
+            spec = for_targets(own.spec)
+            kept["targets"] = own if spec is own.spec else Encoder(spec, own.special_tokens)
+        targets: Encoder = kept["targets"]
+        return targets
+
+
+def build(detected: Detected) -> Schema:
+    detected.options.refuse_chat_options(detected.name, ("assistant",))
+    return {"classification": _classification, "seq2seq": _seq2seq, "texts": _texts}[detected.name](detected)
+
+
+def _classification(detected: Detected) -> Schema:
+    roles = detected.columns.roles
+    side = _side(detected, MAIN, [role for role in ("text", "text_pair") if role in roles], typed=True)
+    if LABEL not in roles and LABEL not in detected.options.absent:
+        warn(
+            "No column is known to hold the labels, so the rows have none. Name it, as in columns={'label': ...}, or "
+            "say that there is none with columns={'label': None}."
+        )
+    return _assemble(ClassificationSchema, detected, [side], Labels.of(detected))
+
+
+def _seq2seq(detected: Detected) -> Schema:
+    source, target = _side(detected, SOURCE, [SOURCE]), _side(detected, TARGET, [TARGET], is_target=True)
+    if not target.framing.frame.closing:
+        warn(
+            f"The tokenizer {detected.required_tokenizer().name} ends a target with no token of its own, so a model "
+            "will not learn to stop. Use the tokenizer of an encoder-decoder, or else schema='completion'."
+        )
+    return _assemble(Seq2SeqSchema, detected, [source, target], None)
+
+
+def _texts(detected: Detected) -> Schema:
+    roles = detected.columns.roles
+    sides = [_side(detected, role, [role]) for role in roles if role != LABEL]
+    return _assemble(TextsSchema, detected, sides, Labels.of(detected) if LABEL in roles else None)
+
+
+def _side(detected: Detected, track: str, roles: list[str], *, typed: bool = False, is_target: bool = False) -> Side:
+    columns = [detected.columns.roles[role] for role in roles]
+    rows = ([optional_field(record, column) for column in columns] for record in detected.records[:_EXAMPLES])
+    examples = [
+        [repair_surrogates(text[:_EXAMPLE_CHARACTERS], Ledger()) for text in row]
+        for row in rows
+        if all(isinstance(text, str) and text for text in row)
+    ]
+    use: Use = "target" if is_target else "pair" if len(roles) > 1 else "text"
+    framing = framing_for(detected.required_tokenizer(), use, examples)
+    return Side(track, tuple(roles), framing if typed else framing.without_types(), is_target)
+
+
+def _assemble(kind: type[FramedSchema], detected: Detected, sides: list[Side], labels: Labels | None) -> Schema:
+    masks, tracks = detected.options.masks, []
+    values = [labels.field] if labels else []
+    for side in sides:
+        columns = {IDS: detected.id_type()} | ({} if side.framing.text_types is None else {TOKEN_TYPES: "uint16"})
+        columns |= dict.fromkeys(masks if side is sides[0] else (), "bool")
+        tracks.append(Track(side.track, columns, side.framing.frame))
+        values += [Field(FIRST_LENGTH)] * (len(side.roles) > 1)
+    return kind(detected.columns, Contents(tuple(tracks), tuple(values)), tuple(sides), labels)

@@ -1,0 +1,84 @@
+"""The `prompt` schema: inputs for generation, with no EOS and no labels."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from batchwright._engine.core.contents import IDS, PROMPT, Chunk, Contents, Track
+from batchwright._engine.core.errors import brief, warn
+from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.core.notices import Notice
+from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.readers.model import Records
+from batchwright._engine.schemas.base import Context, Detected, Encoded, Schema
+from batchwright._engine.schemas.completion import Prompt, idle_without_template, read_prompt
+from batchwright._engine.schemas.endings import without_doubled_bos
+from batchwright._engine.schemas.masks import token_masks
+from batchwright._engine.text.framing import Framing
+
+Draft = TypeVar("Draft")
+
+
+class PromptSchema(Schema, Generic[Draft]):
+    name = "prompt"
+    harmless = ("answer", "rejected", "label")
+
+    @abstractmethod
+    def draft(self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger) -> Draft | None:
+        """None for an empty record. `counts` hold if the record is kept. Raises a ValueError to reject it."""
+
+    @abstractmethod
+    def track(self, drafts: list[Draft], context: Context) -> dict[str, Ragged]:
+        """The ids, and the user's masks."""
+
+    def convert(self, records: Records, context: Context) -> Encoded:
+        ledger, drafts, numbers = context.ledger, [], []
+        for record, number in zip(records.values, records.numbers, strict=True):
+            counts = Ledger()
+            try:
+                if not isinstance(record, dict):
+                    raise ValueError(f"the record is {brief(record)}, not an object with a prompt")
+                draft = self.draft(record, self.columns.of(record), context, counts)
+            except (ValueError, RecursionError) as error:
+                ledger.reject(number, str(error) if isinstance(error, ValueError) else "it is nested too deeply")
+                continue
+            if draft is None:
+                ledger.count(Notice.EMPTY_RECORDS)
+                continue
+            ledger.add(counts.counts, counts.ignored)
+            drafts.append(draft)
+            numbers.append(number)
+        return Encoded(Chunk({PROMPT: self.track(drafts, context)} if drafts else {}), numbers)
+
+
+@dataclass(frozen=True)
+class PlainPromptSchema(PromptSchema[Prompt]):
+    """Its ids are those that a completion with this prompt begins with."""
+
+    framing: Framing
+
+    def idle_roles(self) -> frozenset[str]:
+        return idle_without_template(self.columns.roles)
+
+    def draft(self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger) -> Prompt | None:
+        prompt = read_prompt(record, columns, self.masks, counts)
+        return prompt if prompt.text else None
+
+    def track(self, drafts: list[Prompt], context: Context) -> dict[str, Ragged]:
+        encoder, (texts, spans) = context.encoder, zip(*drafts, strict=True)
+        ids = self.framing.ids([encoder.bodies(texts, context.ledger)])
+        masks = token_masks(encoder, texts, spans, ids, self.framing.frame.opening)
+        return without_doubled_bos({IDS: ids} | masks, encoder)
+
+
+def build(detected: Detected) -> Schema:
+    spec = detected.required_tokenizer()
+    if spec.eos_id in spec.suffix:
+        warn(
+            f"The tokenizer {spec.name} ends a text with its EOS, which a prompt is stored without. The encoder of an "
+            "encoder-decoder model needs it, so use schema='seq2seq' or schema='texts' for such a model."
+        )
+    framing = Framing((spec.prefix, tuple(token for token in spec.suffix if token != spec.eos_id)))
+    [track] = detected.tracks([PROMPT])
+    contents = Contents((Track(PROMPT, track.columns, framing.frame),))
+    return PlainPromptSchema(detected.columns, contents, framing)
