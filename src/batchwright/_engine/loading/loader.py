@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self, SupportsIndex
 
+from batchwright._engine.batch.noise import Noise
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief
 from batchwright._engine.core.permutation import make_key
@@ -58,8 +59,8 @@ class Loader:
         with_ids: Add `source_ids`, which number each row's source as in `source_names`, and `document_ids`, one for
             each token. Both are -1 on filler and padding.
         objective: A `MaskedLM` or a `SpanCorruption`. By default the data decides the task.
-        max_segments: Give the borders of packed segments a fixed size, for compiled models.
-        local_attention: The model's `config.local_attention`, for a packed `MaskedLM` with `format="transformers"`.
+        max_segments: The most documents in a packed row. It fixes the size of `cu_seq_lens`, for compiled models.
+        local_attention: ModernBERT's `config.local_attention`, for a packed `MaskedLM` with `format="transformers"`.
 
     Example:
         >>> for batch in Loader(pack(store, 2048), 64, steps=10_000, format="transformers"):
@@ -86,7 +87,7 @@ class Loader:
         global_count: bool = True,
         shuffle_within_batch: bool = False,
         with_ids: bool = False,
-        objective: Any = None,
+        objective: Noise | None = None,
         max_segments: int | None = None,
         local_attention: int | None = None,
     ) -> None:
@@ -108,7 +109,6 @@ class Loader:
             stream.sources,
             stream.tracks,
             stream.pad_id,
-            seed=self.seed,
             format=format,
             device=device,
             shift=shift,
@@ -322,6 +322,10 @@ class Loader:
 def cursor_of(loader: Loader) -> Cursor:
     """What the engine works with."""
     return loader._cursor
+
+
+def recipe_of(loader: Loader) -> Recipe:
+    return loader._delivery.recipe
 
 
 def row_sources(loader: Loader, step: int) -> list[int]:
