@@ -1,6 +1,6 @@
 """One rank's batches, as a pure function of their positions in the stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Literal, TypeVar
@@ -13,6 +13,7 @@ from batchwright._engine.batch.layout import NO_ID, SOURCE_IDS, Layout
 from batchwright._engine.batch.objective import Objective
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.rows import RowPieces
+from batchwright._engine.loading.ahead import Work, read_ahead, traffic_of
 from batchwright._engine.loading.counting import TargetCounter, pass_keys
 from batchwright._engine.loading.passes import Steps
 from batchwright._engine.order.stream import RowStream
@@ -66,10 +67,10 @@ class BatchBuilder:
         objective, is_alone = self.objective, len(self.slots) == steps.size
         widths = {lane: layout.shape.constant_width for lane, layout in self.layouts.items()}
         has_own_widths = is_alone or None not in widths.values()
-        longest_rows = repeat(None) if has_own_widths else _in_blocks(steps, steps.size, self._longest_rows)
+        longest_rows = repeat(None) if has_own_widths else self._each_step(steps, steps.size, self._longest_rows)
         counts_others = counting == "global" and not is_alone
-        global_counts = _in_blocks(steps, steps.size, self._global_counts) if counts_others else repeat(None)
-        gathered, count_keys = _in_blocks(steps, len(self.slots), self._gather), objective.count_keys
+        global_counts = self._each_step(steps, steps.size, self._global_counts) if counts_others else repeat(None)
+        gathered, count_keys = self._each_step(steps, len(self.slots), self._gather), objective.count_keys
         for tracks, longest, targets in zip(gathered, longest_rows, global_counts, strict=False):
             if counting != "none" and targets is None:
                 targets = self._own_counts(tracks, count_keys)
@@ -86,7 +87,11 @@ class BatchBuilder:
 
     def count_targets(self, steps: Steps) -> Iterator[Counts]:
         """Those of each global batch, and no count of pairs."""
-        return _in_blocks(steps, steps.size, replace(self, counts_pairs=False)._global_counts)
+        return self._each_step(steps, steps.size, replace(self, counts_pairs=False)._global_counts)
+
+    def _each_step(self, steps: Steps, rows: int, work: Work[T]) -> Iterator[T]:
+        is_streamed = bool(traffic_of(self.stream))
+        return read_ahead(self.stream, steps, rows, work) if is_streamed else _in_blocks(steps, rows, work)
 
     def _gather(self, steps: Steps) -> tuple[Iterator[list[Segments]], int]:
         stream, positions, size = self.stream, steps.positions(self.slots, self.slot_key), len(self.slots)
@@ -129,7 +134,7 @@ class BatchBuilder:
         return _step_by_step(counts), len(positions) * _PIECES_IN_A_COUNTED_ROW
 
 
-def _in_blocks(steps: Steps, rows: int, work: Callable[[Steps], tuple[Iterator[T], int]]) -> Iterator[T]:
+def _in_blocks(steps: Steps, rows: int, work: Work[T]) -> Iterator[T]:
     """An item for each step. `work` gives those of a block of steps, at `rows` rows each, and its number of pieces."""
     done, count = 0, 1
     while done < steps.count:

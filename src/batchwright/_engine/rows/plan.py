@@ -14,9 +14,10 @@ from batchwright._engine.core.permutation import make_key, permute
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
 from batchwright._engine.io.saved_arrays import SavedArrays
 from batchwright._engine.rows.best_fit import best_fit
-from batchwright._engine.rows.overflow import GROUP_DOCUMENTS, Account, Overflow, groups
+from batchwright._engine.rows.overflow import Account, Overflow, groups
 
-SAVE_ABOVE_DOCUMENTS = GROUP_DOCUMENTS
+# Planning is quick, but a streamed store would first have to fetch all its lengths.
+SAVE_ABOVE_DOCUMENTS = 2**16
 _MAX_GROUP_ROWS = 2**31
 _ARRAYS = ("long_documents", "long_offsets", "shared_documents", "shared_offsets", "group_rows", "accounts")
 
