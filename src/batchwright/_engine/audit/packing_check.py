@@ -14,7 +14,7 @@ from batchwright._engine.core.checks import check_integer, require
 from batchwright._engine.core.contents import IDS
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loading.loader import Loader, cursor_of
+from batchwright._engine.loading.loader import Loader, cursor_of, recipe_of
 from batchwright._engine.loading.recipe import Recipe
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.packed import pack
@@ -63,7 +63,7 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
         raise ArgumentError(f"loader is {brief(loader)}; give a Loader.")
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"model is {brief(model)}; give a torch module.")
-    recipe = loader._delivery.recipe
+    recipe = recipe_of(loader)
     if recipe.task not in ("causal", "preference", "masked"):
         raise ArgumentError(f"check_packing checks causal and masked language models, not {recipe.task} batches.")
     check_model_fits(model, recipe.task)
@@ -91,7 +91,7 @@ def _window_advice(model: Any, recipe: Recipe) -> str | None:
 
 def _probe(loader: Loader, max_tokens: int, device: Any) -> tuple[Array, dict[str, Any]]:
     """A small batch of the loader's own documents, cut so that rows are shared and padded."""
-    stream, recipe = cursor_of(loader).stream, loader._delivery.recipe
+    stream, recipe = cursor_of(loader).stream, recipe_of(loader)
     shape = stream.shape
     width = min(shape.length or max_tokens, max_tokens)
     longest_first = islice(cycle(sorted(_some_documents(stream), key=len, reverse=True)), _SEGMENTS)

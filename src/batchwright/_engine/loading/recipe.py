@@ -47,7 +47,6 @@ class Recipe:
         tracks: Sequence[Track],
         pad_id: int,
         *,
-        seed: int = 0,
         format: FormatName,
         device: Any,
         shift: bool,

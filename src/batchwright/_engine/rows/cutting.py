@@ -40,11 +40,12 @@ def framed_parts(documents: Documents, pieces: Pieces, track: str, length: int, 
     long = np.flatnonzero(totals > length)
     if not len(long):
         return None
-    totals, first = totals[long], _first_lengths(documents, pieces.documents[long])
-    is_pair = first >= 0
-    middle = frame.middle * is_pair
+    totals = totals[long]
+    if any(field.name == FIRST_LENGTH for field in documents.contents.values):
+        middle, first = frame.middle, np.array(decode_values(documents.values(pieces.documents[long], FIRST_LENGTH)))
+    else:
+        middle, first = 0, totals - frame.opening - frame.closing
     added = frame.opening + middle + frame.closing
-    first = np.where(is_pair, first, totals - added)
     second = totals - added - first
     first_kept, second_kept = longest_first(first, second, length - added)
     first_lost, second_lost = first - first_kept, second - second_kept
@@ -54,11 +55,3 @@ def framed_parts(documents: Documents, pieces: Pieces, track: str, length: int, 
     starts = np.stack([np.zeros_like(totals), first_gap + first_lost, second_gap + second_lost], axis=1)
     stops = np.stack([first_gap, second_gap, totals], axis=1)
     return Parts(long, starts, stops - starts)
-
-
-def _first_lengths(documents: Documents, numbers: Array) -> Array:
-    """-1 for a single text."""
-    if all(field.name != FIRST_LENGTH for field in documents.contents.values):
-        return np.full_like(numbers, -1)
-    lengths = np.array(decode_values(documents.values(numbers, FIRST_LENGTH)), np.float64)
-    return np.nan_to_num(lengths, nan=-1).astype(np.int64)
