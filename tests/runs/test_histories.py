@@ -19,6 +19,9 @@ PLANS = [
     lambda own: bw.pack(own[::-1][::-1], 8, seed=1),
     lambda own: bw.pad(own, 8, overflow="split"),
     lambda own: bw.pad(own, 8, overflow="drop"),
+    lambda own: bw.pack(own, 8, method="concat", overflow="drop"),
+    lambda own: bw.pad(own, group_by_length=5),
+    lambda own: bw.windows(own, 6, stride=2),
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped")
 
@@ -109,7 +112,7 @@ class Run:
         assert unseen.stats["partly_delivered_documents"] == len(begun & to_come)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(16))
 def test_nothing_is_repeated_or_lost_whatever_happens(seed):
     run = Run(seed)
     run.start(allow_changes=False)
@@ -154,3 +157,14 @@ def test_steps_of_and_unseen_follow_the_epochs_of_one_dataset(shuffle, drop_last
         assert loader.steps_of(document) == [step for step, own in enumerate(held) if document in own]
     loader.seek(3)
     assert {int(own["input_ids"][0]) % 1000 for own in loader.unseen()} == set(range(61)) - set().union(*held[:3])
+
+
+@pytest.mark.parametrize("plan", range(len(PLANS)))
+def test_rows_holding_undoes_locate_across_the_groups_of_a_plan(plan, monkeypatch):
+    for module in ("overflow", "plan"):
+        monkeypatch.setattr(f"batchwright._engine.rows.{module}.GROUP_DOCUMENTS", 4)
+    lengths = [0, 16, 8, 8, 1, 2, 0, 3, 0, 0, 0, 0, 30, 9, 1, 7, 17, 0]
+    loader = bw.Loader(PLANS[plan](bw.from_tokens([[n] * length for n, length in enumerate(lengths)])), 1)
+    held = rows(loader[step] for step in range(len(loader)))
+    for document in range(len(lengths)):
+        assert loader.steps_of(document) == [step for step, row in enumerate(held) if document in row]

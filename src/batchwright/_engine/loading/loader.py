@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Self, SupportsIndex
 
 from batchwright._engine.batch.noise import Noise
+from batchwright._engine.batch.tasks import Task
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief
 from batchwright._engine.core.permutation import make_key
@@ -333,6 +334,14 @@ def row_sources(loader: Loader, step: int) -> list[int]:
     positions = loader._delivery.positions(loader._cursor.current, step)
     sources: list[int] = loader._cursor.stream.sources_at(positions)[0].tolist()
     return sources
+
+
+def for_inspection(loader: Loader) -> tuple[Loader, Task]:
+    """A copy whose batches are NumPy arrays with ids, and its task."""
+    copied = copy.copy(loader)
+    recipe = replace(copied._delivery.recipe, format="numpy", device=None, with_ids=True, max_segments=None)
+    copied._counting, copied._delivery = "none", replace(copied._delivery, recipe=recipe)
+    return copied, recipe.task
 
 
 def without_counts(loader: Loader) -> Loader:
