@@ -76,6 +76,9 @@ class Rows(Protocol):
 
     def locate(self, rows: Array, track: str) -> RowPieces: ...
 
+    def rows_holding(self, document: int) -> Array:
+        """The inverse of `locate`: every row with a piece of this document."""
+
     def parts(self, pieces: Pieces, track: str) -> Parts | None:
         """Those of the located `pieces` that are not one stretch of their document."""
 

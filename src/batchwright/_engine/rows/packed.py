@@ -121,6 +121,9 @@ class BestFitRows(PlannedRows):
         lengths[fills_row], skipped[fills_row] = length, rows_before * length
         return RowPieces(counts, Pieces(numbers, kept.starts + skipped, lengths), skipped + lengths < kept.lengths)
 
+    def rows_holding(self, document: int) -> Array:
+        return self._plan.rows_holding(document)
+
     @property
     def account(self) -> Account:
         return self._plan.account

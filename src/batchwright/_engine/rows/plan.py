@@ -79,6 +79,35 @@ class Plan:
         documents[fills_row] = self._arrays.take("long_documents", long)
         return Placed(counts, documents, fills_row, whole_numbers - self._arrays.take("long_offsets", long))
 
+    def rows_holding(self, document: int) -> Array:
+        """The inverse of `find`. It searches the lists of documents, and locates no row."""
+        rows = []
+        [shared_count] = self._arrays.take("shared_offsets", self._first_shared[-1:])
+        [long_count] = self._arrays.last_at_most("long_offsets", self._first_whole[-1:])
+        if (place := self._place_of(document, "shared_documents", shared_count)) is not None:
+            shared = self._arrays.last_at_most("shared_offsets", np.array([place]))
+            group = int(self._first_shared.searchsorted(shared[0], side="right")) - 1
+            rows.append(self._rows_at(group, shared - self._first_shared[group] + self._whole[group]))
+        if (place := self._place_of(document, "long_documents", long_count)) is not None:
+            first, stop = self._arrays.take("long_offsets", np.array([place, place + 1]))
+            group = int(self._first_whole.searchsorted(first, side="right")) - 1
+            rows.append(self._rows_at(group, np.arange(first, stop) - self._first_whole[group]))
+        return np.concatenate([np.zeros(0, np.int64), *rows])
+
+    def _place_of(self, document: int, name: str, count: int) -> int | None:
+        """Where a list of `count` documents has this one."""
+        for first in range(0, count, GROUP_DOCUMENTS):
+            places = np.arange(first, min(first + GROUP_DOCUMENTS, count))
+            if len(found := places[self._arrays.take(name, places) == document]):
+                return int(found[0])
+        return None
+
+    def _rows_at(self, group: int, local: Array) -> Array:
+        """Undo the stride of `find`."""
+        size = int(self._sizes[group])
+        rows: Array = self._first_rows[group] + (local * pow(int(self._strides[group]), -1, size) - 1) % size
+        return rows
+
 
 def _plan_groups(documents: Documents, overflow: Overflow, seed: int | None) -> Iterator[dict[str, Array]]:
     overflow.refuse_if_asked(documents)

@@ -1,8 +1,11 @@
 """What packed and padded rows have in common."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from functools import cached_property
 from typing import Any, ClassVar
+
+import numpy as np
 
 from batchwright._engine.core.documents import Documents, Pieces
 from batchwright._engine.core.hashing import hash_json
@@ -24,6 +27,18 @@ class PlannedRows(ABC):
 
     @abstractmethod
     def locate(self, rows: Array, track: str) -> RowPieces: ...
+
+    def rows_holding(self, document: int) -> Array:
+        """For rows that keep the documents in order."""
+
+        def documents_in(row: int) -> list[int]:
+            located = (self.locate(np.array([row]), track.name) for track in self.documents.contents.tracks)
+            return [number for own in located for number in own.pieces.documents.tolist()]
+
+        first = bisect_left(range(len(self)), document, key=lambda row: max(documents_in(row)))
+        stop = bisect_right(range(len(self)), document, first, key=lambda row: min(documents_in(row)))
+        # An empty or dropped document may lie between two others of one row.
+        return np.arange(first, stop if first < stop and document in documents_in(first) else first)
 
     def parts(self, pieces: Pieces, track: str) -> Parts | None:
         return None
