@@ -10,12 +10,11 @@ import msgspec
 import numpy as np
 
 from batchwright._engine.batch.causal import target_mask
-from batchwright._engine.core.contents import IDS, IGNORE, LOSS_MASK, Track
+from batchwright._engine.batch.tasks import label_field, task_of
+from batchwright._engine.core.contents import IDS, LABEL, LOSS_MASK, TARGET, Contents
 from batchwright._engine.core.documents import Origin
-from batchwright._engine.core.errors import BatchIndexError
+from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loading.loader import Loader
-from batchwright._engine.rows.dataset import Dataset, rows_of
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.text.pipeline import unknown_id
@@ -46,6 +45,11 @@ class RowView:
     segments: list[SegmentView]
     padding_before: int = 0
     padding_after: int = 0
+    source: str = ""
+
+
+def predicts_next_token(contents: Contents) -> bool:
+    return task_of(contents) in ("causal", "preference")
 
 
 class Decoder:
@@ -54,7 +58,7 @@ class Decoder:
     def __init__(self, store: Store, max_tokens: int | None = None) -> None:
         self._store, self._max_tokens = store, max_tokens
         documents = documents_of(store)
-        self._tracks = documents.contents.tracks
+        self._contents = documents.contents
         self._is_bytes = bool(store.tokenizer and store.tokenizer.vocabulary_hash == BYTES.vocabulary_hash)
         self._backend: Any = None
         self.unknown_id: int | None = None
@@ -69,25 +73,14 @@ class Decoder:
 
     def document(self, index: int) -> RowView:
         document, segments = self._store[index], []
-        for track in self._tracks:
+        for track in self._contents.tracks:
             ids = document[track.key(IDS)]
-            targets = target_mask(np.array([0, len(ids)]), document.get(track.key(LOSS_MASK)))
-            segments.append(self._segment(index % len(self._store), track, ids, targets))
+            if predicts_next_token(self._contents):
+                targets = target_mask(np.array([0, len(ids)]), document.get(track.key(LOSS_MASK)))
+            else:
+                targets = np.full(len(ids), (task_of(self._contents), track.name) == ("seq2seq", TARGET))
+            segments.append(self.segment(index % len(self._store), track.name, ids, targets))
         return RowView(segments)
-
-    def row(self, data: Dataset, index: int) -> RowView:
-        """Decode the very arrays that a loader gives."""
-        if not -len(data) <= index < len(data):
-            raise BatchIndexError(f"There is no row {index}: the data has {len(data):,}, numbered from 0.")
-        loader = Loader(data, 1, shuffle=False, rank=0, world_size=1)
-        batch, places, segments = loader[index], loader.explain(index), []
-        for track in self._tracks:
-            ids, labels, numbers = (batch[track.key(name)][0] for name in (IDS, "labels", "segment_ids"))
-            for number, place in enumerate(places, 1):
-                own = numbers == number
-                segments.append(self._segment(place["document"], track, ids[own], labels[own] != IGNORE))
-        padding = int(np.count_nonzero(numbers == 0))
-        return RowView(segments, padding, 0) if rows_of(data).shape.side == "left" else RowView(segments, 0, padding)
 
     def excerpt(self, document: int, track: str, start: int, length: int, margin: int) -> list[Phrase]:
         """Some tokens, marked as targets are, with up to `margin` others on each side."""
@@ -95,7 +88,8 @@ class Decoder:
         places = np.arange(max(start - margin, 0), min(start + length + margin, len(ids)))
         return self._phrases(ids[places], (start <= places) & (places < start + length))
 
-    def _segment(self, document: int, track: Track, ids: Array, targets: Array) -> SegmentView:
+    def segment(self, document: int, part: str, ids: Array, targets: Array) -> SegmentView:
+        """`part` names the track, or what else of the document these ids are."""
         limit = self._max_tokens
         if limit is None or len(ids) <= limit:
             phrases = self._phrases(ids, targets)
@@ -104,8 +98,19 @@ class Decoder:
             head, tail = limit // 2, len(ids) - (limit - limit // 2)
             gap = Phrase("", omitted=tail - head)
             phrases = [*self._phrases(ids[:head], targets[:head]), gap, *self._phrases(ids[tail:], targets[tail:])]
-        title = f"document {document} {track.name}".rstrip()
+        title = f"document {document} {part}".rstrip()
+        if label_field(self._contents) is not None:
+            label = self._store[document][LABEL]
+            title += ", no label" if label is None else f", label {brief(label)}"
         return SegmentView(title, self._store.origin(document), len(ids), int(targets.sum()), phrases)
+
+    def hidden_tokens(self, document: int, ids: Array) -> SegmentView:
+        """The labels of a masked segment, which make no text together."""
+        tokens = [self._phrases(ids[place : place + 1], np.ones(1, bool)) for place in range(len(ids))]
+        phrases = [phrase for token in tokens[: self._max_tokens] for phrase in (*token, Phrase(" "))][:-1]
+        if omitted := len(tokens) - len(tokens[: self._max_tokens]):
+            phrases.append(Phrase("", omitted=omitted))
+        return SegmentView(f"document {document} labels", self._store.origin(document), len(ids), len(ids), phrases)
 
     def _phrases(self, ids: Array, targets: Array) -> list[Phrase]:
         numbers: list[int] = ids.tolist()

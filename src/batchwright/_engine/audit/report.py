@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from batchwright._engine.audit.batch_views import BatchViewer, row_views
 from batchwright._engine.audit.decoding import Decoder, RowView
 from batchwright._engine.audit.page import render_page
 from batchwright._engine.audit.run_report import bands_of, run_numbers
-from batchwright._engine.audit.statistics import count_faults, length_statistics, row_statistics
+from batchwright._engine.audit.statistics import count_faults, length_statistics, row_statistics, splits_by_default
+from batchwright._engine.batch.tasks import task_of
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, brief
 from batchwright._engine.core.notices import explain_counts
@@ -55,7 +57,9 @@ def report(
         if length is not None or by:
             raise ArgumentError("A loader's report takes neither length nor by; call report(loader, out='run.html').")
         numbers = run_numbers(store)
-        page = page_path and render_page("run.html", numbers | {"bands": bands_of(numbers), "rows": {}})
+        views = BatchViewer(store, _SAMPLE_TOKENS).rows(len(store) - 1)[:samples] if page_path and samples else []
+        rows = {f"Last batch, row {index} {view.source}": view for index, view in enumerate(views) if view.segments}
+        page = page_path and render_page("run.html", numbers | {"bands": bands_of(numbers), "rows": rows})
     elif isinstance(store, Store):
         length, batch_size = check_integer("length", length, maximum=2**28), check_integer("batch_size", batch_size)
         decoder = Decoder(store, _SAMPLE_TOKENS)
@@ -91,7 +95,7 @@ def _store_numbers(store: Store, decoder: Decoder, length: int, batch_size: int,
         "supervised_share": supervised / max(summary.tokens, 1),
         "length": length,
         "batch_size": batch_size,
-        "overflow": "drop" if documents.contents.has_loss_mask else "split",
+        "overflow": "split" if splits_by_default(documents) else "drop",
         "lengths": length_statistics(documents),
         "row_lengths": [row_statistics(documents, each, batch_size) for each in lengths],
         "warnings": {own.value: {"count": counts[own], "text": text} for own, text in explained.items()},
@@ -103,7 +107,8 @@ def _store_numbers(store: Store, decoder: Decoder, length: int, batch_size: int,
 def _sample_rows(store: Store, decoder: Decoder, length: int, overflow: Any, count: int) -> dict[str, RowView]:
     # The page gives the losses in its table.
     with warnings.catch_warnings(action="ignore", category=BatchwrightWarning):
-        data = (pack if documents_of(store).contents.is_single else pad)(store, length, overflow=overflow)
+        data = (pack if task_of(documents_of(store).contents) == "causal" else pad)(store, length, overflow=overflow)
     if len(data) == 0:
         return {f"Document {index}": decoder.document(index) for index in range(min(count, len(store)))}
-    return {f"Row {index}": decoder.row(data, index) for index in range(min(count, len(data)))}
+    views = row_views(data, list(range(min(count, len(data)))), _SAMPLE_TOKENS)
+    return {f"Row {index}": view for index, view in enumerate(views)}

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from batchwright._engine.audit.decoding import predicts_next_token
 from batchwright._engine.batch.causal import target_mask
+from batchwright._engine.batch.tasks import task_of
 from batchwright._engine.core.contents import IDS, LOSS_MASK
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.permutation import make_key, permute
@@ -20,7 +22,7 @@ _BINS_PER_DOUBLING = 4
 
 
 def length_statistics(store: StoredDocuments) -> dict[str, Any]:
-    """For preference data, a pair is as long as its longer side."""
+    """A document is as long as its longest track."""
     tally: Counter[int] = Counter()
     for _, group in groups(store):
         values, counts = np.unique(group, return_counts=True)
@@ -44,6 +46,10 @@ def length_statistics(store: StoredDocuments) -> dict[str, Any]:
     }
 
 
+def splits_by_default(store: StoredDocuments) -> bool:
+    return task_of(store.contents) == "causal" and not store.contents.has_loss_mask
+
+
 def row_statistics(store: StoredDocuments, length: int, batch_size: int) -> dict[str, Any]:
     """What a row length costs. Long documents are split where `pack` does so by default, and else dropped."""
     sums: Counter[str] = Counter()
@@ -56,18 +62,18 @@ def row_statistics(store: StoredDocuments, length: int, batch_size: int) -> dict
             sums["tokens"] += int(side.sum())
             sums["lost_by_truncating"] += int(np.maximum(side - length, 0).sum())
             sums["lost_by_dropping"] += int(side[long].sum())
-            whole_rows, tails = np.divmod(side[~long] if store.contents.has_loss_mask else side, length)
+            whole_rows, tails = np.divmod(side if splits_by_default(store) else side[~long], length)
             whole, tails = int(whole_rows.sum()), tails[tails > 0]
             sums["kept"] += whole * length + int(tails.sum())
             sums["padded_rows"] += whole + len(tails)
             sums["packed_rows"] += whole + len(best_fit(tails, length)[1]) - 1
             sums["batch_slots"] += _slots_in_shuffled_batches(tails, whole, length, batch_size)
-    pairs, kept = len(tracks) > 1, sums["kept"]
+    only_pads, kept = task_of(store.contents) != "causal", sums["kept"]
     return {
         "length": length,
         **{name: sums[name] for name in ("longer_documents", "lost_by_truncating", "lost_by_dropping")},
-        "packed_rows": None if pairs else sums["packed_rows"],
-        "packed_fill": None if pairs else kept / max(sums["packed_rows"] * length, 1),
+        "packed_rows": None if only_pads else sums["packed_rows"],
+        "packed_fill": None if only_pads else kept / max(sums["packed_rows"] * length, 1),
         "padded_rows": sums["padded_rows"] // len(tracks),
         "padded_fill": kept / max(sums["padded_rows"] * length, 1),
         "batch_padded_fill": kept / max(sums["batch_slots"], 1),
@@ -93,8 +99,9 @@ def count_faults(
     counts: Counter[Notice] = Counter()
     for chunk in store.chunks():
         tracks = chunk.tracks.values()
-        faults = [_faults(store, own[IDS], own.get(LOSS_MASK), length, control_ids) for own in tracks]
-        counts.update({name: int(np.any([own[name] for own in faults], axis=0).sum()) for name in faults[0]})
+        if predicts_next_token(store.contents):
+            faults = [_faults(store, own[IDS], own.get(LOSS_MASK), length, control_ids) for own in tracks]
+            counts.update({name: int(np.any([own[name] for own in faults], axis=0).sum()) for name in faults[0]})
         if unknown_id is not None:
             counts[Notice.UNKNOWN_TOKENS] += sum(int(np.count_nonzero(own[IDS].values == unknown_id)) for own in tracks)
     return dict(counts)

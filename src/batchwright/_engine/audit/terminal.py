@@ -5,12 +5,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from batchwright._engine.audit.batch_views import BatchViewer, row_views
 from batchwright._engine.audit.decoding import Decoder, Phrase, RowView
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, brief, counted, printable
+from batchwright._engine.loading.loader import Loader
+from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.store import Store
 
+_SHOWN = 3
 _LEGEND = "⟦targets⟧  ⟪control tokens⟫  ↵ ends a line of the text"
 # Text that holds one of our marks must not pass for one.
 _ESCAPED_MARKS = {ord(mark): mark.encode("unicode_escape").decode() for mark in "⟦⟧⟪⟫↵"}
@@ -18,35 +22,58 @@ _GREEN, _BOLD, _DIM, _PLAIN = "\x1b[32m", "\x1b[1m", "\x1b[2m", "\x1b[0m"
 
 
 def show(
-    data: Store | Dataset,
+    data: Store | Dataset | Mixture | Loader,
     indices: int | Iterable[int] | None = None,
     *,
     max_tokens: int | None = 400,
     color: bool | None = None,
     file: TextIO | None = None,
 ) -> None:
-    """Print a store's documents, or the rows of `pack` or `pad`, with targets, borders and padding marked.
+    """Print documents, rows or batches as text, with targets, labels, borders and padding marked.
 
-    The default is the first three. A document longer than `max_tokens` is shown by its two ends. The marks need no
-    colour, which is on by default in a terminal.
+    Args:
+        data: A store, for its documents. A dataset or a mixture, for its rows, unshuffled. A `Loader`, for this rank's
+            rows of its batches, as its objective makes them. The loader does not move.
+        indices: Which of them. The default is the first three documents or rows, or a loader's next batch.
+        max_tokens: A longer document is shown by its two ends.
+        color: The marks need none. It is on by default in a terminal.
+        file: Where to print, in place of standard output.
+
+    Example:
+        >>> show(pack(store, 512), [0, -1])
     """
-    if not isinstance(data, Store | Dataset):
-        raise ArgumentError(f"data is {brief(data)}; give a store, or what pack or pad returned.")
+    if not isinstance(data, Store | Dataset | Mixture | Loader):
+        raise ArgumentError(f"data is {brief(data)}; give a store, a Loader, or what pack, pad or mix returned.")
     file = file or sys.stdout
     if color is None:
         color = file.isatty() and not os.environ.get("NO_COLOR")
     limit = None if max_tokens is None else check_integer("max_tokens", max_tokens)
-    decoder = Decoder(data if isinstance(data, Store) else data.store, limit)
-    chosen = range(min(3, len(data))) if indices is None else indices if isinstance(indices, Iterable) else [indices]
+    given = _first(data) if indices is None else indices if isinstance(indices, Iterable) else [indices]
     lines = [_styled(_LEGEND, _DIM, color)]
-    for given in chosen:
-        index = check_integer("index", given, minimum=None)
-        if isinstance(data, Store):
-            lines += ["", *_lines(decoder.document(index), color)]
-        else:
-            lines += ["", _styled(f"═══ row {index} ═══", _BOLD, color), *_lines(decoder.row(data, index), color)]
+    for title, view in _views(data, [check_integer("index", index, minimum=None) for index in given], limit):
+        note = f" from {brief(view.source)}" if view.source else "" if view.segments else ": filler"
+        heading = [_styled(f"═══ {title}{note} ═══", _BOLD, color)] if title else []
+        lines += ["", *heading, *_lines(view, color)]
     encoding = file.encoding or "utf-8"
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=file)
+
+
+def _first(data: Store | Dataset | Mixture | Loader) -> Iterable[int]:
+    if isinstance(data, Loader):
+        return [min(data.step, len(data) - 1)]
+    return range(_SHOWN if isinstance(data, Mixture) else min(_SHOWN, len(data)))
+
+
+def _views(
+    data: Store | Dataset | Mixture | Loader, indices: list[int], limit: int | None
+) -> list[tuple[str, RowView]]:
+    if isinstance(data, Store):
+        decoder = Decoder(data, limit)
+        return [("", decoder.document(index)) for index in indices]
+    if isinstance(data, Loader):
+        viewer = BatchViewer(data, limit)
+        return [(f"batch {step}, row {row}", view) for step in indices for row, view in enumerate(viewer.rows(step))]
+    return [(f"row {index}", view) for index, view in zip(indices, row_views(data, indices, limit), strict=True)]
 
 
 def in_one_line(phrases: Iterable[Phrase]) -> str:
