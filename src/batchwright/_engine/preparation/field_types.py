@@ -11,6 +11,7 @@ from batchwright._engine.core.contents import Contents, Field
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.fields import decode_values, field_of, widened
 from batchwright._engine.core.ledger import Ledger
+from batchwright._engine.readers.series import span_and_number
 from batchwright._engine.schemas.base import Encoded
 
 # A column with more different texts holds no classes, and its names would swell the manifest.
@@ -39,7 +40,7 @@ class FieldWatch:
         self._contents = contents
         self.notes = [FieldNotes() for _ in (*contents.values, *contents.metadata)]
 
-    def admit(self, encoded: Encoded, span: int, ledger: Ledger) -> Encoded:
+    def admit(self, encoded: Encoded, ledger: Ledger) -> Encoded:
         """Note the documents' values. Those that no field can hold are rejected, and left out of the result."""
         contents, chunk = self._contents, encoded.chunk
         columns = [(field, decode_values(chunk.values[field.name])) for field in contents.values]
@@ -57,7 +58,7 @@ class FieldWatch:
             known = {field_of(field.name, first.value) for first in notes.firsts}
             for index in _first_of_each_type(values):
                 if field_of(field.name, values[index]) not in known:
-                    notes.firsts.append(Sighting(span, encoded.numbers[index], values[index]))
+                    notes.firsts.append(Sighting(*span_and_number(encoded.numbers[index]), values[index]))
             if position < len(contents.values) and field.names is None:
                 notes.texts.update(item for value in values for item in _items(value) if type(item) is str)
         return encoded

@@ -1,10 +1,11 @@
 """The one function that every executor runs: a part in, a shard and its receipt out."""
 
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import repeat
 from typing import Literal
 
 import numpy as np
@@ -19,10 +20,9 @@ from batchwright._engine.preparation.grouping import Part
 from batchwright._engine.preparation.metadata import Metadata
 from batchwright._engine.preparation.sampling import MEMORY, TABLES
 from batchwright._engine.preparation.transform import Transform
-from batchwright._engine.readers.model import ReadOptions, Records, Span, column_key
+from batchwright._engine.readers.model import InputFormat, ReadOptions, Records, column_key
 from batchwright._engine.readers.nested import NestedFields
-from batchwright._engine.readers.sources import current_stamp
-from batchwright._engine.readers.spans import read_span
+from batchwright._engine.readers.series import SpanSeries, span_and_number
 from batchwright._engine.schemas.base import Context, Encoded, Schema
 from batchwright._engine.store.writer import ShardWriter
 from batchwright._engine.text.checking import fast_engines_in
@@ -95,22 +95,26 @@ class _Attempt:
 
     def __init__(self, recipe: Recipe, worker: Context, writer: ShardWriter, advance: Callable[[int], None]) -> None:
         self._recipe, self._worker, self._writer, self._advance = recipe, worker, writer, advance
-        self._ledger = Ledger(writer.note_skipped if recipe.on_error == "skip" else None)
+        self._ledger = Ledger(self._skip if recipe.on_error == "skip" else None)
         self._watch, self._wanted = FieldWatch(recipe.contents), recipe.wanted()
-        self._done = 0
 
     def run(self, part: Part) -> Receipt:
         writer, encoder = self._writer, self._worker.encoder
+        series = SpanSeries(part.spans, self._recipe.read_options, self._wanted, self._ledger)
+        for path in [span.source.path for span in part.spans] or [MEMORY]:
+            writer.begin_run(path)
         try:
-            reached = [self._write_span(span) for span in part.spans] or [self._write(part.records, None)]
+            for records, kind in series if part.spans else zip(part.records, repeat(None)):
+                self._write(records, kind)
         except RecordError as error:
+            span, number = span_and_number(error.number)
             if part.spans:
-                self._check_unchanged(part.spans[writer.run])
-            place = part.place(writer.run, error.number, self._recipe.read_options)
+                series.check_unchanged(span)
+            place = part.place(span, number, self._recipe.read_options)
             raise InputError(f"{place if part.spans else place.capitalize()}: {error.reason}. {_FIX}") from None
         return Receipt(
             shard=writer.finish(),
-            reached=reached,
+            reached=series.reached,
             counts=dict(self._ledger.counts),
             tokens=writer.tokens,
             supervised_tokens=writer.supervised_tokens,
@@ -120,39 +124,28 @@ class _Attempt:
             ignored=self._ledger.ignored,
         )
 
-    def _write_span(self, span: Span) -> int:
-        reached = self._write(read_span(span, self._recipe.read_options, self._wanted, self._ledger), span)
-        self._check_unchanged(span)
-        self._done += span.size
-        return reached
+    def _skip(self, record: int, reason: str) -> None:
+        span, number = span_and_number(record)
+        self._writer.note_skipped(number, reason, span)
 
-    def _check_unchanged(self, span: Span) -> None:
-        if current_stamp(span.source, self._recipe.read_options) != (span.source.size, span.source.stamp):
-            raise InputError(f"{span.source.path} changed while it was being read. Run the same command again.")
+    def _write(self, records: Records, kind: InputFormat | None) -> None:
+        """Records from memory have no format."""
+        encoded = self._documents(records, kind)
+        if encoded.numbers:
+            spans, numbers = span_and_number(np.array(encoded.numbers, np.int64))
+            self._writer.append(encoded.chunk, numbers, spans)
+            for columns in encoded.chunk.tracks.values():
+                self._worker.encoder.count_unknown(columns[IDS], self._ledger)
+        if kind:
+            self._advance(records.consumed)
 
-    def _write(self, batches: Iterable[Records], span: Span | None) -> int:
-        """Return the last line or row that was passed. Records from memory have no span."""
-        self._writer.begin_run(span.source.path if span else MEMORY)
-        reached = 0
-        for records in batches:
-            encoded = self._documents(records, span)
-            if encoded.numbers:
-                self._writer.append(encoded.chunk, np.array(encoded.numbers, np.int64))
-                for columns in encoded.chunk.tracks.values():
-                    self._worker.encoder.count_unknown(columns[IDS], self._ledger)
-            reached = records.reached
-            if span:
-                self._advance(self._done + records.consumed)
-        return reached
-
-    def _documents(self, records: Records, span: Span | None) -> Encoded:
+    def _documents(self, records: Records, kind: InputFormat | None) -> Encoded:
         recipe, ledger = self._recipe, self._ledger
         if recipe.transform:
-            records = recipe.transform.apply(records, ledger, shared=span is None)
+            records = recipe.transform.apply(records, ledger, shared=kind is None)
         records = recipe.nested.apply(records, ledger)
-        from_table = span is not None and span.source.format in TABLES and not recipe.transform
-        encoded = recipe.metadata.encode_with(self._encode, records, ledger, from_table)
-        return self._watch.admit(encoded, self._writer.run, ledger) if encoded.numbers else encoded
+        encoded = recipe.metadata.encode_with(self._encode, records, ledger, kind in TABLES and not recipe.transform)
+        return self._watch.admit(encoded, ledger) if encoded.numbers else encoded
 
     def _encode(self, records: Records, ledger: Ledger) -> Encoded:
         return self._recipe.schema.encode(records, replace(self._worker, ledger=ledger))

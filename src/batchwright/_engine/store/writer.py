@@ -1,6 +1,7 @@
 """Writing one shard, with its checksums and its share of the fingerprint."""
 
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -75,8 +76,8 @@ class ShardWriter:
         """Start on the documents of another input file."""
         self._runs.append(FileRun(_encodable(file), 0))
 
-    def append(self, chunk: Chunk, records: Array) -> None:
-        """`records` holds each document's line or row in its file."""
+    def append(self, chunk: Chunk, records: Array, runs: Array | None = None) -> None:
+        """`records` holds each document's line or row in its file, and `runs` its run, where that is not the last."""
         for key, series in self._series.items():
             columns = columns_in(chunk, *key)
             for column, (suffix, kind) in series.columns.items():
@@ -91,10 +92,12 @@ class ShardWriter:
         self._digest += Digest.of(hashes)
         self.tokens += chunk.tokens
         self.supervised_tokens += chunk.supervised_tokens
-        self._runs[-1] = FileRun(self._runs[-1].file, self._runs[-1].documents + len(records))
+        for run, documents in ({self.run: len(records)} if runs is None else Counter(runs.tolist())).items():
+            self._runs[run] = FileRun(self._runs[run].file, self._runs[run].documents + documents)
 
-    def note_skipped(self, record: int, reason: str) -> None:
-        self._file(SKIPPED).write(msgspec.json.encode([self.run, record, _encodable(reason)]) + b"\n")
+    def note_skipped(self, record: int, reason: str, run: int | None = None) -> None:
+        entry = [self.run if run is None else run, record, _encodable(reason)]
+        self._file(SKIPPED).write(msgspec.json.encode(entry) + b"\n")
 
     def finish(self) -> ShardEntry:
         """Sync the files and describe them."""
