@@ -65,6 +65,10 @@ def _with_current_tokenizer(job: dict[str, Any], request: Request) -> dict[str, 
     return job | {"settings": {**job.get("settings", {}), "tokenizer": request.settings["tokenizer"]}}
 
 
+def _used_a_chat_template(manifest: Manifest, request: Request) -> bool:
+    return "chat_template" in manifest.job.get("settings", {}).get("schema", {})
+
+
 # A store records how many of these its release had. So add to the end, and never remove one.
 FIXES = (
     Fix("a Unigram tokenizer's ids could differ from the loaded tokenizer's, where scores tie", _used_unigram),
@@ -77,6 +81,11 @@ FIXES = (
         "a tokenizer that was loaded through mistral-common kept its control tokens as text",
         _used_mistral_common,
         _with_current_tokenizer,
+    ),
+    Fix(
+        "in chats, marks such as 'loss': false were not obeyed, parallel tool calls could become separate turns, and "
+        "other makers' calls and tools, transcripts and answers in JSON could be misread",
+        _used_a_chat_template,
     ),
 )
 
