@@ -44,12 +44,11 @@ def steps_holding(cursor: Cursor, document: int, name: str | None) -> list[int]:
         raise BatchIndexError(
             f"There is no document {document}: the store has {len(rows.documents):,}, numbered from 0."
         )
-    holding = [owners[documents == document % len(rows.documents)] for owners, documents in _pieces(rows)]
     first = current.sizes.stretches[0].step
     if first:
         warn(f"The state that was loaded does not tell the batch sizes before step {first:,}, so those are left out.")
     start, end = current.start_of(first), current.start_of(len(current))
-    positions = stream.positions_of(source, np.unique(np.concatenate(holding)), start, end)
+    positions = stream.positions_of(source, rows.rows_holding(document % len(rows.documents)), start, end)
     steps: list[int] = np.unique(current.steps_at(positions)).tolist()
     return steps
 
