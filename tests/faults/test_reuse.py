@@ -11,7 +11,7 @@ from support.faults import finished_shards, litter, manifest, prepare, shards, w
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import batchwright as bw
-from batchwright._engine.preparation import task
+from batchwright._engine.readers import series
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_a_job_that_gave_no_document_does_not_block_the_corrected_one(tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_read(tmp_path, monkeypatch):
-    source, read_span = tmp_path / "in.jsonl", task.read_span
+    source, read_span = tmp_path / "in.jsonl", series.read_span
     write_corpus(source, 30)
 
     def read_while_another_program_writes(*arguments):
@@ -85,7 +85,7 @@ def test_a_file_that_changes_while_it_is_read(tmp_path, monkeypatch):
         write_corpus(source, 31)
 
     with monkeypatch.context() as patch, pytest.raises(bw.BatchwrightError, match="changed while"):
-        patch.setattr(task, "read_span", read_while_another_program_writes)
+        patch.setattr(series, "read_span", read_while_another_program_writes)
         prepare(source, tmp_path / "out")
     assert len(prepare(source, tmp_path / "out")) == 31
 

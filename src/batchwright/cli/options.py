@@ -57,10 +57,10 @@ def parse_names(given: list[str] | None) -> list[str] | None:
 
 
 def size_option(meaning: str) -> Any:
-    return Option(metavar="SIZE", parser=_parse_size, help=meaning)
+    return Option(metavar="SIZE", parser=parse_size, help=meaning)
 
 
-def _parse_size(given: str | int) -> int:
+def parse_size(given: str | int) -> int:
     """Bytes, from `4096`, `64MB` (powers of 1,000) or `64MiB` (powers of 1,024)."""
     if (size := _SIZE.fullmatch(str(given).strip())) is None:
         raise BadParameter(f"{brief(given)} is no size; give one such as 4096, 64MB or 2GiB.")

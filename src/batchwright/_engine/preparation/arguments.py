@@ -1,10 +1,16 @@
-"""Checks of the arguments of `prepare` that are lists and dicts."""
+"""Types and checks for the arguments of `prepare`."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from batchwright._engine.core.errors import ArgumentError, brief
+
+
+class LoadedTokenizer(Protocol):
+    """A tokenizer of transformers, or of tokenizers."""
+
+    def get_vocab(self) -> Any: ...
 
 
 def as_names(name: str, given: object) -> tuple[str, ...]:

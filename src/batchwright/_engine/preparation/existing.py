@@ -78,7 +78,7 @@ class Policy:
         identities = {job.get("inputs"), request.inputs.identity}
         has_new_inputs = len(identities - {None}) > 1
         if has_new_inputs and not self.update:
-            raise self._in_the_way("the inputs have changed since", "update to bring it up to date, ")
+            raise self._in_the_way("the inputs have changed since", "update to bring it up to date, use ")
         has_skipped = manifest.summary.counts.get(Notice.SKIPPED_RECORDS)
         # Changed files may have been repaired, and a bad record that is left will raise.
         if has_skipped and request.recipe.on_error == "raise" and not has_new_inputs:

@@ -11,6 +11,7 @@ from typing import Any
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.urls import is_url, is_web
 from batchwright._engine.preparation.reuse import Request
+from batchwright._engine.schemas.upgrades import reads_more_columns
 from batchwright._engine.store.manifest import Manifest
 from batchwright._engine.text.checking import fast_engines_in
 
@@ -69,6 +70,19 @@ def _used_a_chat_template(manifest: Manifest, request: Request) -> bool:
     return "chat_template" in manifest.job.get("settings", {}).get("schema", {})
 
 
+def _missed_columns(manifest: Manifest, request: Request) -> bool:
+    then = manifest.job.get("settings", {}).get("schema")
+    return isinstance(then, dict) and reads_more_columns(then, request.settings["schema"], request.options.columns)
+
+
+def _with_current_schema(job: dict[str, Any], request: Request) -> dict[str, Any]:
+    return job | {"settings": {**job["settings"], "schema": request.settings["schema"]}}
+
+
+def _parsed_plain_text(manifest: Manifest, request: Request) -> bool:
+    return request.recipe.special_tokens == "parse" and request.recipe.schema.appends_eos
+
+
 # A store records how many of these its release had. So add to the end, and never remove one.
 FIXES = (
     Fix("a Unigram tokenizer's ids could differ from the loaded tokenizer's, where scores tie", _used_unigram),
@@ -87,6 +101,12 @@ FIXES = (
         "other makers' calls and tools, transcripts and answers in JSON could be misread",
         _used_a_chat_template,
     ),
+    Fix("a column with part of the prompt, or a rejected answer, was not read", _missed_columns, _with_current_schema),
+    Fix(
+        "records that are marked as not for training were kept, and ids that were packed already stayed one document",
+        lambda manifest, request: request.recipe.schema.reads_otherwise,
+    ),
+    Fix("a text that spells its own BOS or EOS could get a second one", _parsed_plain_text),
 )
 
 

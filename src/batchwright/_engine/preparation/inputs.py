@@ -50,10 +50,10 @@ class FileInputs:
         is_known = all(source.stamp for source in sources)
         self.identity = hash_json([source.describe() for source in sources]) if is_known else None
         total = sum(source.size for source in sources)
-        self.total_bytes: int | None = total
+        self.total_bytes = total
         # A power of two, so that a small change to one input leaves the other inputs' parts as they were.
         scaled = 1 << (total // _PARTS).bit_length()
-        self._part_bytes = part_bytes or min(max(scaled, _SMALLEST_PART), _LARGEST_PART)
+        self.part_bytes = part_bytes or min(max(scaled, _SMALLEST_PART), _LARGEST_PART)
 
     def changes(self) -> str:
         """A stricter identity, which even a changed permission alters."""
@@ -66,7 +66,7 @@ class FileInputs:
         """By path. A file keeps its cut through updates, however much the input grows."""
         new = [source for source in self.sources if source.path not in earlier.cuts]
         total = sum(source.size for source in new)
-        return earlier.cuts | {source.path: Cut(self._part_bytes, is_large_share(source, total)) for source in new}
+        return earlier.cuts | {source.path: Cut(self.part_bytes, is_large_share(source, total)) for source in new}
 
     def parts(self, wanted: Collection[str] | None, earlier: Grouping) -> Iterator[Part]:
         cuts = self.cuts(earlier)
@@ -76,7 +76,7 @@ class FileInputs:
             return split_source(source, span_bytes, self._options, deal=is_dealt)
 
         spans = chain.from_iterable(map(spans_of, self.sources))
-        return earlier.parts(spans, self._part_bytes)
+        return earlier.parts(spans, self.part_bytes)
 
 
 class RecordInputs:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from batchwright._engine.core.errors import BatchwrightError, StoreError, brief, counted, warn
 from batchwright._engine.io.store_names import MANIFEST
@@ -21,8 +22,10 @@ from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.manifest import Manifest
 from batchwright._engine.text.checking import EngineMismatchError
 
-_REUSED = "reused as it was"
-_REUSED_LATE = "reused, as another job has just made it"
+
+class _Outcome(NamedTuple):
+    manifest: Manifest
+    words: str
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,12 @@ class Preparation:
             raise StoreError(
                 f"Cannot {failed}: {error.strerror or error}. Put that right and run the same command again{kept}."
             ) from error
-        self.reporter.summarise(str(output), store, outcome)
+        if store.fingerprint != outcome.manifest.fingerprint:
+            raise StoreError(f"Another job has just replaced the store at {output}. Give each job a place of its own.")
+        self.reporter.summarise(str(output), store, outcome.words)
         return store
 
-    def _bring_about(self) -> str:
-        """Return what was done, in words."""
+    def _bring_about(self) -> _Outcome:
         policy, output = self.policy, self.policy.output
         manifest = (existing := policy.examine()).manifest
         if not (manifest and existing.is_current) or output.needs_tidying(manifest):
@@ -64,9 +68,9 @@ class Preparation:
                     output.tidy(manifest)
         for doubt in doubts(manifest, policy.request):
             warn(f"The store at {output} is reused, though {doubt}. Use overwrite to make it again.")
-        return _REUSED
+        return _Outcome(manifest, "reused as it was")
 
-    def _make(self, existing: Existing, found: bytes | None) -> str:
+    def _make(self, existing: Existing, found: bytes | None) -> _Outcome:
         """`found` is the manifest that `existing` was told from. Where there is no lock, a job may replace it."""
         policy, request, output = self.policy, self.policy.request, self.policy.output
         began, inheritance = time.monotonic(), policy.inheritance(existing)
@@ -75,30 +79,27 @@ class Preparation:
             manifest, execution = self._fill(build, job.started, inheritance)
             if output.root.read(MANIFEST) != found:
                 existing = policy.examine()
-            is_kept = existing.is_current or policy.keeps(existing, manifest)
+            if existing.manifest and (existing.is_current or policy.keeps(existing, manifest)):
+                output.discard(build)
+                return _Outcome(existing.manifest, "kept, as this job gave the same")
+            output.publish(manifest)
         except BaseException as error:
-            # No later run could trust these parts, or would have these settings.
-            if not request.is_repeatable or isinstance(error, UnknownFieldError):
+            twins = self._made_by_a_twin(found) if isinstance(error, StoreError) else None
+            # No later run would need these parts, could trust them, or would have these settings.
+            if twins or not request.is_repeatable or isinstance(error, UnknownFieldError):
                 with suppress(OSError, StoreError):
                     output.discard(build)
-            if not self._was_overtaken(error, found):
+            if twins is None:
                 raise
-            existing, is_kept = Existing(is_current=True), True
-        if not is_kept:
-            try:
-                output.publish(manifest)
-                return _in_words(execution, time.monotonic() - began)
-            except StoreError as error:
-                if not self._was_overtaken(error, found):
-                    raise
-        output.discard(build)
-        return "kept, as the job gave the same again" if is_kept and not existing.is_current else _REUSED_LATE
+            return _Outcome(twins, "reused, as another job has just made it")
+        return _Outcome(manifest, _in_words(execution, time.monotonic() - began))
 
-    def _was_overtaken(self, error: BaseException, found: bytes | None) -> bool:
-        """Whether a job that ran beside this one took its files away, having published the store that it wants."""
-        if not isinstance(error, StoreError) or self.policy.output.root.read(MANIFEST) == found:
-            return False
-        return self.policy.examine().is_current
+    def _made_by_a_twin(self, found: bytes | None) -> Manifest | None:
+        """The store that this job wants, if one that ran beside it has published that, and taken its files away."""
+        with suppress(OSError, StoreError):
+            if self.policy.output.root.read(MANIFEST) != found and (existing := self.policy.examine()).is_current:
+                return existing.manifest
+        return None
 
     def _fill(self, build: Build, started: datetime, inheritance: Inheritance | None) -> tuple[Manifest, Execution]:
         request = self.policy.request

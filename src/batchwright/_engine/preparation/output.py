@@ -44,7 +44,7 @@ class Output(ABC):
 
     @abstractmethod
     def discard(self, build: Build) -> None:
-        """Remove a build that is not the store's."""
+        """Remove a build, unless it has become the store's."""
 
     @abstractmethod
     def _resume(self, build: Build) -> None: ...
@@ -176,6 +176,8 @@ class FolderOutput(Output):
         self.tidy(manifest)
 
     def discard(self, build: Build) -> None:
+        if (published := self._published()) and published.folder == build.name:
+            return
         # The job file goes last, so that the remains never pass for a finished build.
         build.remove_all_but({JOB})
         self.root.remove(build.name)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from multiprocessing.connection import Connection, wait
 
 from batchwright._engine.core.errors import BatchwrightError
@@ -26,17 +26,53 @@ Advance = Callable[[Part, int], None]
 Results = Generator[tuple[Part, Receipt], None, None]
 
 _ATTEMPTS = 2
+# Less text than this is done before new workers have built their tokenizers.
+_WORTH_WORKERS = 6 << 20
+_USUAL_RATIO = 4
 
 
-def run_locally(task: Task, parts: Iterator[Part], advance: Advance, workers: int | None) -> Results:
-    """Yield each part with its receipt, in any order. Parts are drawn only as workers become free."""
-    cores = workers or available_cores()
-    first = list(islice(parts, cores))
-    if len(first) > 1:
-        yield from _run_in_pool(task, deque(first), parts, advance, threads=cores // len(first))
-    else:
-        for part in chain(first, parts):
-            yield part, task(part, partial(advance, part))
+class Pool:
+    """Without a number of `workers`, little work runs in this process, and any other on all cores."""
+
+    def __init__(self, workers: int | None) -> None:
+        self._cores = workers or available_cores()
+        self._least_work = 0 if workers else _WORTH_WORKERS
+        self._early: list[_Worker] = []
+
+    def start_early(self, total_bytes: int, part_bytes: int) -> None:
+        """Workers then import their libraries while this process loads the tokenizer."""
+        count = min(self._cores, total_bytes // part_bytes)
+        # The ranks of a training run all call at once, and only one of them will do the work.
+        is_a_rank = any(name in os.environ for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
+        if count > 1 and total_bytes >= _WORTH_WORKERS and not is_a_rank:
+            self._early.extend(_Worker(self._cores // count) for _ in range(count))
+
+    def close(self) -> None:
+        while self._early:
+            self._early.pop().stop()
+
+    def run(self, task: Task, parts: Iterator[Part], advance: Advance) -> Results:
+        """Yield each part with its receipt, in any order. Parts are drawn only as workers become free."""
+        first: deque[Part] = deque()
+        work = 0
+        while (len(first) < self._cores or work < self._least_work) and (part := next(parts, None)):
+            first.append(part)
+            work += _text_bytes(part)
+        count = min(len(first), self._cores)
+        if count > 1 and work >= self._least_work:
+            yield from _run_in_pool(task, first, parts, advance, count, partial(self._worker, self._cores // count))
+        else:
+            self.close()
+            for part in chain(first, parts):
+                yield part, task(part, partial(advance, part))
+
+    def _worker(self, threads: int) -> "_Worker":
+        return self._early.pop() if self._early else _Worker(threads)
+
+
+def _text_bytes(part: Part) -> int:
+    is_packed = any(span.source.compression for span in part.spans)
+    return part.size * (_USUAL_RATIO if is_packed else 1)
 
 
 class _Worker:
@@ -70,14 +106,16 @@ class _Worker:
         return self.process.returncode
 
 
-def _run_in_pool(task: Task, waiting: deque[Part], later: Iterator[Part], advance: Advance, threads: int) -> Results:
+def _run_in_pool(
+    task: Task, waiting: deque[Part], later: Iterator[Part], advance: Advance, count: int, start: Callable[[], _Worker]
+) -> Results:
     idle: list[_Worker] = []
     busy: dict[object, tuple[_Worker, Part]] = {}
     deaths: dict[str, int] = {}
     positions: dict[str, int] = {}
     failure: tuple[int, Exception] | None = None
     try:
-        idle.extend(_Worker(threads) for _ in waiting)
+        idle.extend(start() for _ in range(count))
         while True:
             while idle and not failure and (part := waiting.popleft() if waiting else next(later, None)):
                 positions.setdefault(part.key, len(positions))
@@ -99,8 +137,8 @@ def _run_in_pool(task: Task, waiting: deque[Part], later: Iterator[Part], advanc
                     deaths[part.key] = deaths.get(part.key, 0) + 1
                     if deaths[part.key] == _ATTEMPTS:
                         raise _died(part, status) from None
-                    waiting.append(part)
-                    idle.append(_Worker(threads))
+                    waiting.appendleft(part)
+                    idle.append(start())
                     continue
                 if isinstance(message, int):
                     advance(part, message)

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
 from batchwright._engine.core.checks import check_choice, check_integer, require
 from batchwright._engine.core.errors import ArgumentError, as_url, brief
 from batchwright._engine.io.files import local_path
-from batchwright._engine.preparation.arguments import as_dict, as_names
+from batchwright._engine.io.store_names import MANIFEST
+from batchwright._engine.preparation.arguments import LoadedTokenizer, as_dict, as_names
 from batchwright._engine.preparation.execution import Executor
 from batchwright._engine.preparation.existing import Policy
-from batchwright._engine.preparation.inputs import Inputs, open_inputs
+from batchwright._engine.preparation.inputs import FileInputs, Inputs, open_inputs
 from batchwright._engine.preparation.job import Preparation
 from batchwright._engine.preparation.metadata import Metadata
 from batchwright._engine.preparation.output import FolderOutput, Output
-from batchwright._engine.preparation.pool import run_locally
+from batchwright._engine.preparation.pool import Pool
 from batchwright._engine.preparation.reporting import Reporter
 from batchwright._engine.preparation.reuse import Request
 from batchwright._engine.preparation.task import OnError, Recipe
@@ -42,7 +44,7 @@ def prepare(
     inputs: Any,
     out: str | os.PathLike[str],
     *,
-    tokenizer: Any,
+    tokenizer: str | os.PathLike[str] | LoadedTokenizer | None,
     schema: SchemaName = "auto",
     columns: Mapping[str, str | None] | None = None,
     special_tokens: SpecialTokens = "text",
@@ -166,27 +168,30 @@ def prepare(
     output = _output(out, read_options.storage_options)
     output.check_is_ours()
     opened = open_inputs(inputs, read_options, output.path if isinstance(output, FolderOutput) else None, part_bytes)
-    sample = opened.sample(function)
-    nested = NestedFields(schema_options.columns.values(), kept)
-    first_records = nested.apply_to_sample(sample.records)
-    spec = None if tokenizer is None else load_tokenizer(tokenizer, eos_token, revision)
-    if spec is not None and special_tokens == "parse":
-        spec.check_parses_control_tokens("special_tokens='parse'")
-    recipe = Recipe(
-        read_options=read_options,
-        transform=function,
-        nested=nested,
-        schema=build_schema(detect(schema_options, spec, first_records, sample.place)),
-        metadata=Metadata.of(kept, first_records, sample.is_table),
-        tokenizer=spec,
-        special_tokens=special_tokens,
-        on_error=on_error,
-    )
-    request = Request(opened, recipe, schema_options, reference_only=engine == "tokenizers")
     if any("memory://" in place for place in (str(output), *(source.path for source in opened.sources))):
         executor, workers = "local", 1  # No other process sees these files.
-    policy = Policy(request, output, overwrite, update)
-    return Store(Preparation(policy, _executor(executor, workers, address, opened), Reporter(quiet)).run())
+    with closing(Pool(workers)) as pool:
+        if executor == "local" and isinstance(opened, FileInputs) and MANIFEST not in output.root.sizes():
+            pool.start_early(opened.total_bytes, opened.part_bytes)
+        sample = opened.sample(function)
+        nested = NestedFields(schema_options.columns.values(), kept)
+        first_records = nested.apply_to_sample(sample.records)
+        spec = None if tokenizer is None else load_tokenizer(tokenizer, eos_token, revision)
+        if spec is not None and special_tokens == "parse":
+            spec.check_parses_control_tokens("special_tokens='parse'")
+        recipe = Recipe(
+            read_options=read_options,
+            transform=function,
+            nested=nested,
+            schema=build_schema(detect(schema_options, spec, first_records, sample.place)),
+            metadata=Metadata.of(kept, first_records, sample.is_table),
+            tokenizer=spec,
+            special_tokens=special_tokens,
+            on_error=on_error,
+        )
+        request = Request(opened, recipe, schema_options, reference_only=engine == "tokenizers")
+        run = pool.run if executor == "local" else _on_ray(workers, address, opened)
+        return Store(Preparation(Policy(request, output, overwrite, update), run, Reporter(quiet)).run())
 
 
 def _output(out: str | os.PathLike[str], storage_options: Mapping[str, Any]) -> Output:
@@ -198,9 +203,7 @@ def _output(out: str | os.PathLike[str], storage_options: Mapping[str, Any]) -> 
     return UrlOutput(url, storage_options)
 
 
-def _executor(name: str, workers: int | None, address: str | None, inputs: Inputs) -> Executor:
-    if name == "local":
-        return partial(run_locally, workers=workers)
+def _on_ray(workers: int | None, address: str | None, inputs: Inputs) -> Executor:
     from batchwright._engine.preparation.cluster import run_on_ray
 
     return partial(run_on_ray, workers=workers, address=address, sources=inputs.sources)

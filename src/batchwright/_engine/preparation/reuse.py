@@ -80,7 +80,7 @@ def why_unknown(job: dict[str, Any], request: Request) -> str | None:
 def changed_settings(old: dict[str, Any], new: dict[str, Any], *, only_known: bool = False) -> str | None:
     """With `only_known`, a transform's version is no difference where one side has none."""
     old, new = _DEFAULTS | old, _DEFAULTS | new
-    if isinstance(old.get("schema"), dict) and "absent" in new["schema"]:
+    if isinstance(old.get("schema"), dict):
         old["schema"] = as_described_now(old["schema"], new["schema"])
     unknown = only_known and (_has_unknown_code(old) or _has_unknown_code(new))
     left_aside = {_GIVEN, _VERSION} if unknown or old.get("transform") != new.get("transform") else {_GIVEN}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from copy import copy
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -63,7 +64,7 @@ class _Sampler:
     """Bad records are the job's business, unless there is nothing else."""
 
     def __init__(self, transform: Transform | None) -> None:
-        self._transform = transform
+        self._transform = copy(transform)  # The job's own function must not remember these records.
         self.records: list[Any] = []
         self.bad: list[RecordError] = []
         self.ledger = Ledger(self._note)

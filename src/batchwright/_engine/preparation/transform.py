@@ -140,5 +140,5 @@ def _private(record: Any) -> Any:
 def _in_words(error: Exception) -> str:
     """With the line of the user's function, since the traceback stays in the worker."""
     frames = traceback.extract_tb(error.__traceback__)[1:2]
-    lines = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    lines = "".join(f" in line {frame.lineno}, in {frame.name}" for frame in frames)
     return f"{type(error).__name__}({brief(str(error), 200)}){lines}"

@@ -25,8 +25,7 @@ from batchwright._engine.preparation.directories import RemoteDirectory
 from batchwright._engine.preparation.output import Output, own_names
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.manifest import Manifest, damaged, decode_manifest
-from batchwright._engine.store.opening import open_store
-from batchwright._engine.store.store import documents_of
+from batchwright._engine.store.streamed import stream_url
 
 _CLAIM_SUFFIX = ".claim"
 _PAUSES = (0.5, 1.0, 2.0, 4.0)  # The longest waits for another job's claim to go, in seconds.
@@ -47,7 +46,7 @@ class UrlOutput(Output):
         return None
 
     def open(self) -> StoredDocuments:
-        return documents_of(open_store(self._url, storage_options=self._storage_options))
+        return stream_url(self._url, self._storage_options)
 
     def locked(self, on_wait: Callable[[], None]) -> AbstractContextManager[None]:
         return nullcontext()

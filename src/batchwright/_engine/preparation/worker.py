@@ -1,5 +1,6 @@
 """The main program of a worker process: receive the task, then run it on each part that arrives."""
 
+import gc
 import os
 import pickle
 import sys
@@ -31,6 +32,7 @@ def serve(connection: Connection) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         task = connection.recv()
+        gc.freeze()  # Or every full collection would pass over all that was imported.
         while True:
             connection.send(task(connection.recv(), connection.send))
     except (EOFError, ConnectionError):
