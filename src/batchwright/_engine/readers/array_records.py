@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.checks import require
+from batchwright._engine.core.account import UNREAD
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array
@@ -135,7 +136,7 @@ def _decode(record: bytes, kind: RecordType, wanted: Collection[str] | None, lim
         features = parse_features(record)
         # Sorted, because a protobuf map has another order in every process.
         return {
-            name: _column(features[name]) if wanted is None or column_key(name) in wanted else None
+            name: _column(features[name]) if wanted is None or column_key(name) in wanted else UNREAD
             for name in sorted(features)
         }
     try:

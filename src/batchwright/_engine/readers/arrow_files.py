@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice, pairwise
 from typing import Any
 
+from batchwright._engine.core.account import note_unread_column
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.readers.arrow_values import checked_rows
@@ -50,6 +51,8 @@ def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledge
             for whole in _batches(reader, span.start, span.stop):
                 whole.validate(full=True)  # Arrow trusts a file's offsets, and would read beyond its buffers.
                 batch = whole.select(chosen or [0])
+                for index in sorted(set(range(len(present))) - set(chosen)):
+                    note_unread_column(ledger, present[index], _filled_cells(whole.column(index)))
                 size = batch.nbytes // max(batch.num_rows, 1)
                 step = max(1, min(_MOST_ROWS, BATCH_BYTES // max(size, 1)))
                 for start in range(0, batch.num_rows, step):
@@ -58,6 +61,12 @@ def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledge
                         yield number, blank | row if isinstance(row, dict) else row, size
 
         yield from batched(records(), ledger, lambda: min(passed, span.size))
+
+
+def _filled_cells(column: Any) -> int:
+    if hasattr(column, "value_lengths"):
+        return sum(map(bool, column.value_lengths().to_pylist()))
+    return int(len(column) - column.null_count)
 
 
 @contextmanager

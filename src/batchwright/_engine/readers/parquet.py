@@ -1,9 +1,11 @@
 """Parquet, by row groups and only the columns that are needed."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
+from batchwright._engine.core.account import note_unread_column
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.urls import is_web
@@ -47,7 +49,9 @@ def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, ledge
         present = parquet.schema_arrow.names
         names = [name for name in present if wanted is None or column_key(name) in wanted]
         # If a column is missing, the message lists the others.
-        blank = dict.fromkeys(present if wanted is not None and len(names) < len(wanted) else ())
+        blank = dict.fromkeys(present if len(names) < len(present) else ())
+        for name, filled in _filled_cells(parquet.metadata, groups, set(present) - set(names)).items():
+            note_unread_column(ledger, name, filled)
         number = 0
 
         def records() -> Iterator[Item]:
@@ -81,6 +85,21 @@ def _opened(source: InputFile, options: ReadOptions) -> Iterator[Any]:
                 raise
             reason = brief(str(error).strip(), 200)
             raise FileError(f"it is damaged, or is not Parquet ({reason}). Fetch or write it again") from None
+
+
+def _filled_cells(metadata: Any, groups: range, names: set[str]) -> Counter[str]:
+    """For each of these columns, going by the footer. A nested one is as filled as its fullest part."""
+    filled: Counter[str] = Counter()
+    for group in map(metadata.row_group, groups) if names else ():
+        in_group: Counter[str] = Counter()
+        for index, column in enumerate(map(group.column, range(group.num_columns))):
+            name = column.path_in_schema if column.path_in_schema in names else column.path_in_schema.partition(".")[0]
+            if name in names and str(metadata.schema.column(index).logical_type) != "Null":
+                # An empty list counts as a null, and so does a null within a list.
+                nulls = (column.statistics and column.statistics.null_count) or 0
+                in_group[name] = max(in_group[name], group.num_rows - nulls, int(column.num_values > nulls))
+        filled += in_group
+    return filled
 
 
 def _needs_copy(file: IO[bytes], source: InputFile, options: ReadOptions) -> bool:
