@@ -9,6 +9,7 @@ import typer
 import batchwright
 from batchwright._engine.core.errors import printable
 from batchwright.cli import checking, choosing, exporting, preparing, viewing
+from batchwright.cli.flags import with_flags
 
 __all__ = ["main"]
 
@@ -47,7 +48,7 @@ def _options(
 
 
 def _print_warning(message: object, *details: object, **more: object) -> None:
-    print(f"Warning: {printable(str(message))}", file=sys.stderr)
+    print(f"Warning: {printable(with_flags(str(message)))}", file=sys.stderr)
 
 
 def main() -> None:
@@ -56,5 +57,5 @@ def main() -> None:
         try:
             _app(prog_name="batchwright")
         except (batchwright.BatchwrightError, OSError) as error:
-            print(f"Error: {printable(str(error))}", file=sys.stderr)
+            print(f"Error: {printable(with_flags(str(error)))}", file=sys.stderr)
             sys.exit(1)
