@@ -1,30 +1,52 @@
 """Building the schemas of prompts and answers: through a chat template, or joined as they are."""
 
-from batchwright._engine.core.contents import ANSWERS, MAIN, Contents
+from batchwright._engine.core.contents import ANSWERS, MAIN, PROMPT, Contents
+from batchwright._engine.core.errors import ArgumentError, warn
+from batchwright._engine.schemas import prompt
 from batchwright._engine.schemas.base import Detected, Schema, is_filled, optional_field
-from batchwright._engine.schemas.chat import ChatPairSchema, ChatSchema
+from batchwright._engine.schemas.chat import ChatPairSchema, ChatPromptSchema, ChatSchema
 from batchwright._engine.schemas.completion import CHAT_ROLES, CompletionSchema, TextPairSchema
-from batchwright._engine.schemas.templating import resolve_templating
+from batchwright._engine.schemas.templating import Templating, resolve_templating
 from batchwright._engine.text.chat.spellings.cells import as_messages, as_reply
 
 
 def build(detected: Detected) -> Schema:
     options, is_pair = detected.options, detected.name == "preference"
+    templating = resolve_templating(options, detected.required_tokenizer()) if _wants_template(detected) else None
+    if templating:
+        _warn_of_absent_masks(detected)
+    if detected.name == "prompt":
+        return _build_prompts(detected, templating)
     contents = Contents(detected.tracks(ANSWERS if is_pair else [MAIN], loss_mask="bool"))
-    if (
-        detected.name == "chat"
-        or "messages" in detected.columns.roles
-        or (options.schema != "completion" and _wants_template(detected))
-    ):
-        templating = resolve_templating(options, detected.required_tokenizer())
+    if templating:
         return (ChatPairSchema if is_pair else ChatSchema)(detected.columns, contents, options.supervise, templating)
     options.refuse_chat_options(detected.name, ("assistant", "all"))
     return (TextPairSchema if is_pair else CompletionSchema)(detected.columns, contents, options.supervise)
 
 
+def _build_prompts(detected: Detected, templating: Templating | None) -> Schema:
+    if templating is None:
+        detected.options.refuse_chat_options(detected.name, ("assistant",))
+        return prompt.build(detected)
+    if detected.options.supervise != "assistant":
+        raise ArgumentError(f"supervise is {detected.options.supervise!r}, but prompts have no targets. Leave it out.")
+    return ChatPromptSchema(detected.columns, Contents(detected.tracks([PROMPT])), templating)
+
+
+def _warn_of_absent_masks(detected: Detected) -> None:
+    """A key may be anywhere in a cell, also in JSON text, so the records are searched as text."""
+    for name, key in detected.options.masks.items():
+        if not any(key.casefold() in str(record).casefold() for record in detected.records):
+            warn(f"No message of the first records has the key {key!r}, so the mask {name!r} is empty there.")
+
+
 def _wants_template(detected: Detected) -> bool:
     """Plain strings are joined as they are, unless the options or the other columns speak of a chat."""
     columns, options, records = detected.columns.roles, detected.options, detected.records
+    if detected.name == "chat" or "messages" in columns:
+        return True
+    if options.schema == "completion":
+        return False
     has_template = bool(detected.required_tokenizer().chat_template)
     if options.chat_template is not None or (has_template and "instruction" in columns):
         return True

@@ -1,19 +1,24 @@
-"""The `chat` schema, and preference pairs of conversations: what the chat template renders."""
+"""What the chat template renders: the `chat` schema, and preference pairs and prompts that are conversations."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from batchwright._engine.core.contents import IDS
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.schemas import supervised
-from batchwright._engine.schemas.base import Context
+from batchwright._engine.schemas.base import Context, is_filled, optional_field
 from batchwright._engine.schemas.conversations import read_chat
+from batchwright._engine.schemas.masks import read_spans
 from batchwright._engine.schemas.pairs import read_pair
+from batchwright._engine.schemas.prompt import PromptSchema
 from batchwright._engine.schemas.templating import Templating
 from batchwright._engine.text.chat.encoder import ChatEncoder, ChatText
-from batchwright._engine.text.chat.messages import Conversation, text_of
+from batchwright._engine.text.chat.messages import Conversation, Excerpt, text_of
 from batchwright._engine.text.chat.renderer import ToolCallError
+from batchwright._engine.text.chat.spellings.cells import as_messages
 from batchwright._engine.text.chat.template import Message
 
 
@@ -35,8 +40,9 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
         for conversation in conversations:
             if self.supervise == "last_turn":
                 conversation.trained = _last_turn(conversation)
+            masks = [_take_mask(conversation, key, record, columns) for key in self.masks.values()]
             try:
-                drafts.append(self._encoder(context).render(conversation, counts))
+                drafts.append(self._encoder(context).render(conversation, counts, masks=masks))
             except ToolCallError as error:
                 context.ledger.count(Notice.UNRENDERED_TOOL_CALLS, error.calls)
                 raise
@@ -47,6 +53,9 @@ class ChatSchema(supervised.SupervisedSchema[ChatText]):
 
     def tokenise(self, drafts: list[ChatText], context: Context) -> tuple[Ragged, Ragged]:
         return self._encoder(context).encode(drafts, context.ledger)
+
+    def extra_masks(self, drafts: list[ChatText], ids: Ragged, context: Context) -> dict[str, Ragged]:
+        return {name: self._encoder(context).mask(drafts, number) for number, name in enumerate(self.masks)}
 
     def _read(self, record: dict[Any, Any], columns: dict[str, str], counts: Ledger) -> list[Conversation]:
         conversation = read_chat(record, columns)
@@ -63,29 +72,38 @@ class ChatPairSchema(ChatSchema):
         return read_pair(record, columns, counts)
 
 
-def render_prompt(
-    record: dict[Any, Any], columns: dict[str, str], templating: Templating, context: Context, counts: Ledger
-) -> ChatText | None:
-    """The conversation up to the header of a new reply; None for an empty record. Raises a ValueError to reject it."""
-    conversation = read_chat(record, columns)
-    if not conversation.messages:
-        return None
-    length = len(conversation.messages)
-    while length and conversation.messages[length - 1]["role"] == "assistant":
-        length -= 1
-    if not length:
-        raise ValueError("the conversation has only replies, so it is no prompt")
-    counts.count(Notice.REMOVED_REPLIES, length < len(conversation.messages))
-    _count_empty_prompts(conversation, counts)
-    try:
-        return _kept_encoder(templating, context).render(conversation.prompt(length), counts, prompt=True)
-    except ToolCallError as error:
-        context.ledger.count(Notice.UNRENDERED_TOOL_CALLS, error.calls)
-        raise
+@dataclass(frozen=True)
+class ChatPromptSchema(PromptSchema[ChatText]):
+    """A conversation without its final reply, up to the header of a new one."""
 
+    templating: Templating
 
-def encode_prompts(drafts: list[ChatText], templating: Templating, context: Context) -> Ragged:
-    return _kept_encoder(templating, context).encode(drafts, context.ledger)[0]
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self.templating.describe()
+
+    def draft(
+        self, record: dict[Any, Any], columns: dict[str, str], context: Context, counts: Ledger
+    ) -> ChatText | None:
+        whole = read_chat(record, columns)
+        if not whole.messages:
+            return None
+        others = [index for index, message in enumerate(whole.messages) if message["role"] != "assistant"]
+        if not others:
+            raise ValueError("the conversation has only replies, so it is no prompt")
+        conversation = whole.prompt(others[-1] + 1)
+        counts.count(Notice.REMOVED_REPLIES, len(conversation.messages) < len(whole.messages))
+        _count_empty_prompts(conversation, counts)
+        masks = [_take_mask(conversation, key, record, columns) for key in self.masks.values()]
+        try:
+            return _kept_encoder(self.templating, context).render(conversation, counts, prompt=True, masks=masks)
+        except ToolCallError as error:
+            context.ledger.count(Notice.UNRENDERED_TOOL_CALLS, error.calls)
+            raise
+
+    def track(self, drafts: list[ChatText], context: Context) -> dict[str, Ragged]:
+        encoder = _kept_encoder(self.templating, context)
+        ids, _ = encoder.encode(drafts, context.ledger)
+        return {IDS: ids} | {name: encoder.mask(drafts, number) for number, name in enumerate(self.masks)}
 
 
 def _kept_encoder(templating: Templating, context: Context, *, everything: bool = False) -> ChatEncoder:
@@ -95,6 +113,26 @@ def _kept_encoder(templating: Templating, context: Context, *, everything: bool 
         context.kept["chats"] = ChatEncoder(context.encoder, templates, args, context.started, everything)
     chats: ChatEncoder = context.kept["chats"]
     return chats
+
+
+def _take_mask(
+    conversation: Conversation, key: str, record: dict[Any, Any], columns: Mapping[str, str]
+) -> list[Excerpt]:
+    """The spans under `key` in each message. Those in a column of that name count within a prompt of plain text."""
+    excerpts = []
+    for index, message in enumerate(conversation.messages):
+        spans = read_spans(message.get(key), text_of(message), f"the key {key!r} of message {index + 1}")
+        excerpts += [Excerpt(index, *span) for span in spans]
+    findings = conversation.findings
+    findings.leftovers = [each for each in findings.leftovers if (each.place, each.key) != ("message", key)]
+    if is_filled(cell := optional_field(record, key)):
+        prompt = optional_field(record, columns.get("instruction") or columns.get("prompt"))
+        is_text = isinstance(prompt, str) and as_messages(prompt) is None
+        turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "user"]
+        if not (is_text and turns and text_of(conversation.messages[turns[-1]]).startswith(prompt)):
+            raise ValueError(f"column {key!r} holds spans, but in a chat they must be a key of each message")
+        excerpts += [Excerpt(turns[-1], *span) for span in read_spans(cell, prompt, f"column {key!r}")]
+    return [excerpt for excerpt in excerpts if excerpt.start < excerpt.end]
 
 
 def _count_empty_prompts(conversation: Conversation, counts: Ledger) -> None:

@@ -9,8 +9,6 @@ from batchwright._engine.text.chat.messages import Conversation, text_of
 from batchwright._engine.text.chat.spellings.cells import as_messages, as_reply, as_transcript, is_damaged
 from batchwright._engine.text.chat.spellings.values import parse_structure, plain, to_json
 
-__all__ = ["as_messages"]
-
 RESERVED_VARIABLES = frozenset({"messages", "add_generation_prompt"})
 
 

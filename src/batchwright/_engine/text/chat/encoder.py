@@ -97,6 +97,10 @@ class ChatEncoder:
         tokens = self.encoder.with_spans(texts, spans, ledger, literal=literal)
         return tokens.ids, tokens.mask
 
+    def mask(self, chats: Sequence[ChatText], number: int) -> Ragged:
+        """One of the other masks. What there is to count was counted along with the ids."""
+        return self.encode([chat._replace(spans=chat.masks[number]) for chat in chats], Ledger())[1]
+
     def _render_plain(self, conversation: Conversation, ledger: Ledger) -> ChatText | None:
         """The usual conversation has only texts, in which there is nothing to repair, disguise or report."""
         if not conversation.is_plain or conversation.variables or conversation.partly:

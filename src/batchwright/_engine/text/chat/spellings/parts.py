@@ -80,7 +80,7 @@ def _payload(fields: dict[str, Any], kind: Part) -> Any:
     """Remove and return the call or answer. It is under a key of the part, or is the part itself."""
     payload = take(fields, ["value", *(key for key, own in table.PART_KEYS.items() if own is kind)])
     if payload is None:
-        payload = dict(fields)
+        payload = {key: value for key, value in fields.items() if key != "type"}
         fields.clear()
     return payload
 
