@@ -7,8 +7,8 @@ from batchwright._engine.core.contents import LABEL, SOURCE, TARGET
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.schemas.base import Detected, Schema
 from batchwright._engine.schemas.endings import warn_without_eos
+from batchwright._engine.schemas.masks import check_masks
 from batchwright._engine.schemas.tokens import MASK_ROLES
-from batchwright._engine.store.columns import check_column_name
 
 Roles = dict[str, tuple[str, ...]]
 
@@ -124,13 +124,7 @@ _MODULES = {
 
 def build_schema(detected: Detected) -> Schema:
     options = detected.options
-    for name in options.masks:
-        check_column_name(name)
-    if options.masks and detected.name in ("tokens", "texts"):
-        raise ArgumentError(
-            f"masks is {brief(options.masks)}, but the {detected.name} schema has no one text for spans to count in. "
-            "Leave it out, or use another schema."
-        )
+    check_masks(detected)
     schema: Schema = importlib.import_module(f"{__package__}.{_MODULES[detected.name]}").build(detected)
     if options.label_names is not None and not schema.contents.values:
         raise ArgumentError(

@@ -7,16 +7,45 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.account import is_filled
-from batchwright._engine.core.errors import brief
+from batchwright._engine.core.contents import FIRST_LENGTH, LABEL, TOKEN_TYPES
+from batchwright._engine.core.errors import ArgumentError, InputError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged, ranges
-from batchwright._engine.schemas.base import optional_field
+from batchwright._engine.readers.model import column_key
+from batchwright._engine.schemas.base import Detected, optional_field
 from batchwright._engine.schemas.cells import parse_cell
+from batchwright._engine.store.columns import check_column_name
 from batchwright._engine.text.encoder import Encoder
 from batchwright._engine.text.offsets import CharacterSpan
 
 # The spans of one text, by the name of their mask.
 Spans = dict[str, list[CharacterSpan]]
+
+
+def check_masks(detected: Detected) -> None:
+    masks = detected.options.masks
+    if masks and detected.name in ("tokens", "texts"):
+        raise ArgumentError(
+            f"masks is {brief(masks)}, but the {detected.name} schema has no one text for spans to count in. "
+            "Leave it out, or use another schema."
+        )
+    for name, column in masks.items():
+        check_column_name(name)
+        if name in (LABEL, TOKEN_TYPES, FIRST_LENGTH):
+            raise ArgumentError(f"A mask is named {name!r}, which batches use already; give it another name.")
+        if not any(_has_key(record, column_key(column)) for record in detected.records):
+            raise InputError(
+                f"The first records have no column {column!r} for the mask {name!r}, and no message with that key. "
+                f"The columns are {brief(list(detected.records[0]), 400)}; name one of them in masks."
+            )
+
+
+def _has_key(value: Any, key: str, depth: int = 4) -> bool:
+    value = parse_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    if isinstance(value, Mapping) and key in map(column_key, value):
+        return True
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return depth > 0 and any(_has_key(item, key, depth - 1) for item in inner)
 
 
 def spans_of(record: dict[Any, Any], masks: Mapping[str, str], text: str) -> Spans:
