@@ -116,8 +116,7 @@ REQUESTING_ROLES = frozenset({LABEL, "text_pair", SOURCE, TARGET})
 _MODULES = {
     "text": "text",
     "tokens": "tokens",
-    **dict.fromkeys(("completion", "chat", "preference"), "answers"),
-    "prompt": "prompt",
+    **dict.fromkeys(("completion", "chat", "preference", "prompt"), "answers"),
     **dict.fromkeys(("classification", "seq2seq", "texts"), "framed"),
 }
 
