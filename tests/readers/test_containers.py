@@ -127,7 +127,7 @@ def test_a_sheet_is_a_table_of_text_numbered_as_excel_shows_it(read):
     assert reading.ignored == {"Notes": Notice.UNREAD_SHEETS, "hidden": Notice.UNREAD_SHEETS}
     assert read("a.xlsx", content, header_line=4).values == reading.values
     chosen = read("a.xlsx", content, sheet="notes")
-    assert (chosen.texts, chosen.ignored) == (["note"], {})
+    assert (chosen.texts, chosen.ignored) == (["note"], {"Sheet": None, "Data": None, "hidden": None})
     assert read("a.xlsx", content, sheet="Notes", header_line=0).values == [{"1": "text"}, {"1": "note"}]
     with pytest.raises(InputError, match=r"no sheet 'Other'.*'Data', 'Notes'"):
         read("a.xlsx", content, sheet="Other")
@@ -178,6 +178,11 @@ def test_bad_samples_and_bad_tars(read):
             read("a.tar", broken)
     with pytest.raises(InputError, match=r"tar://\*\*/\*\.jsonl::"):
         read("a.tar", tar({"data/a.jsonl": b"{}"}))
+    assert read("a.tar", tar({"1.csv": b"a,b", "1.txt": b"c"})).ignored == {"*.csv": Notice.UNREAD_MEMBERS}
+    huge = tarfile.TarInfo("1.jpg")
+    huge.size = 1 << 60
+    with pytest.raises(InputError, match="cut short"):
+        read("a.tar", huge.tobuf(tarfile.GNU_FORMAT))
 
 
 def test_damage_to_a_container_gives_records_or_a_clear_error(read):

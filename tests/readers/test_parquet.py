@@ -23,7 +23,7 @@ def test_row_groups_are_spans_and_only_needed_columns_are_read(read):
     content = parquet({"image": [b"x" * 50] * 1000, "Text": words}, row_group_size=64)
     whole, cut = (read("a.parquet", content, wanted={"text"}, part_bytes=size) for size in (1 << 30, 2000))
     assert whole == cut
-    assert (cut.values, cut.numbers) == ([{"Text": word} for word in words], list(range(1, 1001)))
+    assert (cut.values, cut.numbers) == ([{"image": None, "Text": word} for word in words], list(range(1, 1001)))
     assert cut.spans > 3
     assert read("a.parquet.gz", gzip.compress(content), wanted={"text"}, part_bytes=2000) == whole
     assert read("a.parquet.gzip", content, wanted={"text"}) == whole

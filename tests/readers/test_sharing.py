@@ -116,8 +116,8 @@ def test_paths_wrappers_and_tables_in_a_whole_job(tmp_path, prepare):
     tasks = [{"ask": "Q", "by": {"lang": "en"}, "tries": [{"said": "a"}, {"said": "b"}]}] * 2
     (path := tmp_path / "a.json").write_text(json.dumps({"train": tasks, "test": tasks[:1]}))
     settings = {"columns": {"prompt": "ask", "completion": "tries[].said"}, "metadata": ["by.lang"]}
-    with pytest.warns(BatchwrightWarning, match="not read: 'test'"):
-        store = prepare(path, field="train", **settings)
+    store = prepare(path, field="train", **settings)
+    assert "'test'" in str(store.stats)
     assert texts(store) == ["Qa", "Qb"] * 2
     assert ([record for _, record in origins(store)], list(store.metadata("by.lang"))) == ([1, 1, 2, 2], ["en"] * 4)
     columns = {name: [task[name] for task in tasks] for name in tasks[0]}

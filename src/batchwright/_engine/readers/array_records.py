@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwright._engine.core.checks import require
 from batchwright._engine.core.account import UNREAD
+from batchwright._engine.core.checks import require
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array

@@ -75,7 +75,7 @@ def _well_formed_pieces(stream: TextStream) -> Iterator[tuple[int, bytes | Bad]]
     if not content or not content.endswith(b",") or len(content) > stream.options.max_record_bytes:
         return None
     try:
-        items = _split_array(b"[%b]" % memoryview(content)[:-1])
+        items = _split_array(b"".join([b"[", memoryview(content)[:-1], b"]"]))
     except STRICT_ERRORS:
         return None
 

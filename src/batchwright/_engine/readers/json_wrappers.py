@@ -52,15 +52,18 @@ def find_wrapper(chunks: Iterator[bytes], named_columns: Collection[str]) -> tup
     found = list(_lists_of_records(window, _RECORD_KEYS.union(named_columns), _DEEPEST))
     if len(found) > 1:
         names = [".".join(path) for path in found]
-        raise FileError(f"it has lists of records under {brief(names, 200)}. Give one of them as field")
+        raise FileError(
+            f"it has lists of records under {brief(names, 200)}. Give one of them as field, or field='' if the whole "
+            "object is one record"
+        )
     return found[0] if found else ()
 
 
-def unwrap(chunks: Iterable[bytes], path: tuple[str, ...], ledger: Ledger) -> Iterator[bytes]:
+def unwrap(chunks: Iterable[bytes], path: tuple[str, ...], ledger: Ledger, is_guess: bool) -> Iterator[bytes]:
     """The stream without all but the values that `path` leads to. The other keys are entered once it has ended."""
     own = Ledger()
     for key in path:
-        chunks = _values_of(chunks, key, own)
+        chunks = _values_of(chunks, key, own, is_guess)
     yield from chunks
     ledger.add(own.counts, own.ignored)
 
@@ -82,13 +85,13 @@ def _lists_of_records(window: bytes, record_keys: set[str], depth: int) -> Itera
             yield from ((key, *rest) for rest in _lists_of_records(value, record_keys, depth - 1))
 
 
-def _values_of(chunks: Iterable[bytes], key: str, ledger: Ledger) -> Iterator[bytes]:
+def _values_of(chunks: Iterable[bytes], key: str, ledger: Ledger, is_guess: bool) -> Iterator[bytes]:
     others: list[str] = []
     last: _Member | None = None
     owner = found_in = 0
     for member, data in _members(chunks):
         if last is not None and member is not last:
-            _note_unread(last, ledger)
+            _note_unread(last, ledger, is_guess)
             last = None
         if member is not None:
             if (owner := member.owner) > found_in + 1:
@@ -107,9 +110,9 @@ def _values_of(chunks: Iterable[bytes], key: str, ledger: Ledger) -> Iterator[by
         raise FileError(f"an object has no key {key!r}; the keys are {present}. Give the one with the records as field")
 
 
-def _note_unread(member: _Member, ledger: Ledger) -> None:
-    """A version or a count is only named. Anything longer may be data."""
-    matters = member.size > _SHORT_VALUE or _LIST_OF_RECORDS.match(member.start) is not None
+def _note_unread(member: _Member, ledger: Ledger, is_guess: bool) -> None:
+    """A version or a count is only named. Anything longer may be data, unless the user chose the key."""
+    matters = is_guess and (member.size > _SHORT_VALUE or _LIST_OF_RECORDS.match(member.start) is not None)
     ledger.ignore("wrapper", member.key, Notice.UNREAD_KEYS if matters else None)
     ledger.count(Notice.UNREAD_KEYS, matters)
 

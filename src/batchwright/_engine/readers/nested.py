@@ -80,7 +80,8 @@ class NestedFields:
     def apply(self, records: Records, ledger: Ledger) -> Records:
         if not self._walks:
             return records
-        values, numbers = [], []
+        values: list[Any] = []
+        numbers: list[int] = []
         for record, number in zip(records.values, records.numbers, strict=True):
             try:
                 flat = self._flatten(record) if isinstance(record, dict) else [record]

@@ -73,7 +73,7 @@ def _data_files(found: Found, options: ReadOptions) -> set[str]:
     any_known = any(map(formats.named_format, found.matched))
     # A glob that also matches data files, as "data/*" does, was not after their README.
     any_data = bool(named - {None, "text", *(formats.SECONDARY if "text" in named else ())})
-    secondary = set()
+    secondary: set[str] = set()
     for location in (found.matched | found.inside) - files:
         in_folder = any_data or location not in found.matched
         if in_folder and options.input_format != "text" and formats.describes_data(location):

@@ -46,7 +46,7 @@ def _explained() -> Iterator[None]:
 
 
 def _choose(book: Any, options: ReadOptions, ledger: Ledger) -> Any:
-    """The sheet that was asked for, or else the first visible one with cells. Then the others are named."""
+    """The sheet that was asked for, or else the first visible one with cells. The others are named."""
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
     listed = [own for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
@@ -55,6 +55,9 @@ def _choose(book: Any, options: ReadOptions, ledger: Ledger) -> Any:
         alike = (name for name in names if column_key(name) == column_key(options.sheet))
         if (name := options.sheet if options.sheet in names else next(alike, None)) is None:
             raise FileError(f"it has no sheet {brief(options.sheet)}. Give one of {brief(names, 300)} as sheet")
+        for unread in names:
+            if unread != name:
+                ledger.ignore("sheet", unread, None)
         return book.get_sheet_by_name(name)
     filled = (sheet for sheet in map(book.get_sheet_by_name, names) if sheet.start is not None)
     chosen = next(filled, None)

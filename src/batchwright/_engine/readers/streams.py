@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.ledger import Ledger
@@ -57,7 +57,8 @@ class TextStream:
         self.encoding: str | None = None
         # Whether `chunks` are the file's own bytes, so that it can be cut into ranges.
         self.is_verbatim = True
-        self.lines_before, self.state = (span.block.lines, span.block.state) if span.block else (0, None)
+        self.lines_before = span.block.lines if span.block else 0
+        self.state: Any = span.block.state if span.block else None
         if span.block is not None:
             chunks = self._block(span.block)
         else:
@@ -150,7 +151,7 @@ class TextStream:
             chunks = (chunk.replace(b"\r", b"\n") for chunk in crlf_to_lf(chunks))
         if wrapper := self.span.source.wrapper:
             self.is_verbatim = False
-            chunks = unwrap(chunks, wrapper, self.ledger)
+            chunks = unwrap(chunks, wrapper, self.ledger, is_guess=self.options.field is None)
         return chunks
 
     def _range(self, start: int, stop: int) -> Iterator[bytes]:

@@ -23,6 +23,7 @@ KEY = "__key__"
 
 # The column that a member fills, unless its name has more to say, as "0001.prompt.txt" has.
 _COLUMNS = {"txt": "text", "text": "text", "md": "text", "cls": "cls", "json": "json", "npy": "npy"}
+_PATIENCE = 100
 _FIX = "Fetch or write it again"
 
 
@@ -41,12 +42,17 @@ def read(span: Span, options: ReadOptions, ledger: Ledger) -> Iterator[Records]:
 class _Chunks(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+        self._reads_past_the_end = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         rest = self._rest or memoryview(next(self._chunks, b""))
+        # `tarfile` passes over a member by reading for as long as its header says, whether anything comes or not.
+        self._reads_past_the_end += not rest
+        if self._reads_past_the_end > _PATIENCE:
+            raise tarfile.ReadError("it is cut short")
         size = min(len(buffer), len(rest))
         buffer[:size], self._rest = rest[:size], rest[size:]
         return size
@@ -65,6 +71,8 @@ class _Header(tarfile.TarInfo):
             if kind == "EOFHeaderError" or (kind == "EmptyHeaderError" and archive.has_ended):
                 raise
             raise tarfile.ReadError("it is cut short" if kind == "EmptyHeaderError" else str(error)) from None
+        if header.size < 0:
+            raise tarfile.ReadError("a member's size is negative")
         archive.has_ended = False
         return header
 
@@ -97,7 +105,17 @@ def _samples(archive: tarfile.TarFile, options: ReadOptions, ledger: Ledger) -> 
         except _BadMemberError as error:
             yield number, Bad(f"in {brief(member.name)}, {error}"), 0
         else:
+            if len(record) == 1:
+                _refuse_data_file(member.name)
             yield number, _with_json_fields(record, options), size
+
+
+def _refuse_data_file(name: str) -> None:
+    if formats.named_format(name, in_folder=True):
+        raise FileError(
+            f"it holds data files such as {brief(name)}, and not a member for each field. Unpack it, or give "
+            f"'tar://**/*.{_key_and_suffix(name)[1]}::' followed by its path"
+        )
 
 
 class _BadMemberError(Exception):
@@ -112,11 +130,6 @@ def _add(
     extension, compression = formats.extensions(f"name.{suffix}")
     kind = extension.removeprefix(".")
     if kind not in _COLUMNS:
-        if formats.named_format(member.name, in_folder=True):
-            raise FileError(
-                f"it holds data files such as {brief(member.name)}, and not a member for each field. Unpack it, or "
-                f"give 'tar://**/*{extension}::' followed by its path"
-            )
         _note_unread(f"*.{suffix}" if suffix else member.name, ledger)
         return 0
     stem = ".".join(suffix.split(".")[: -2 if compression else -1])
