@@ -14,7 +14,7 @@ from batchwright._engine.core.permutation import make_key, permute
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
 from batchwright._engine.io.saved_arrays import SavedArrays
 from batchwright._engine.rows.best_fit import best_fit
-from batchwright._engine.rows.overflow import Account, Overflow, groups
+from batchwright._engine.rows.overflow import GROUP_DOCUMENTS, Account, Overflow, groups
 
 # Planning is quick, but a streamed store would first have to fetch all its lengths.
 SAVE_ABOVE_DOCUMENTS = 2**16
