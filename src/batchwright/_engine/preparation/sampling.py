@@ -17,7 +17,7 @@ from batchwright._engine.readers.spans import read_span
 
 MEMORY = "<records>"
 SAMPLE_RECORDS = 100
-TABLES = ("csv", "tsv")
+TABLES = ("csv", "tsv", "excel")
 _HOPELESS_RECORDS = 10_000
 
 
