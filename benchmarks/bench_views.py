@@ -92,12 +92,12 @@ def loading():
 
 
 def scaling():
-    """One document in twenty is a copy, and the benchmark is 1,000 of the documents."""
+    """One document in twenty is a copy, and the benchmark is a few of the documents."""
     arrays = synthetic.documents(TOKENS // 200, 200)
     arrays[1::20] = arrays[::20][: len(arrays[1::20])]
     sizes = {"small": len(arrays) // 10, "large": len(arrays)}
     small, large = (synthetic.stored(arrays[:size], FOLDER / "work" / name) for name, size in sizes.items())
-    benchmark = small.select(small.lengths() >= 13)[:1000]
+    benchmark = small.select(small.lengths() >= 13)[: len(small) // 250]
     for name, call in {
         "deduplicate": bw.Store.deduplicate,
         "decontaminate": lambda own: own.decontaminate(benchmark),

@@ -10,7 +10,7 @@ from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.text.encoder import repair_surrogates
 from batchwright._engine.text.engines import BytesEngine, Engine
 from batchwright._engine.text.literal import make_aliases, rename_tokens
-from batchwright._engine.text.load import unknown_id
+from batchwright._engine.text.pipeline import unknown_id
 from batchwright._engine.text.reference import ReferenceEngine
 
 # Some tokenizers put a space before every text. Only after one of these do they spell a word without it.
