@@ -15,6 +15,7 @@ from batchwright._engine.core.errors import (
     MissingExtraError,
     StoreError,
 )
+from batchwright._engine.exporting.export import export
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.order.mixture import Mixture, mix
 from batchwright._engine.order.shuffle import BlockShuffle, WindowedShuffle
@@ -26,7 +27,6 @@ from batchwright._engine.rows.padded import pad
 from batchwright._engine.rows.windows import windows
 from batchwright._engine.store.concatenating import concat
 from batchwright._engine.store.copying import copy
-from batchwright._engine.store.exporting import export
 from batchwright._engine.store.memory import from_tokens
 from batchwright._engine.store.opening import open_store as open
 from batchwright._engine.store.store import Store

@@ -20,7 +20,8 @@ from support.faults import prepare, write_corpus
 from support.sparse import write_sparse_store
 
 import batchwright as bw
-from batchwright._engine.store import exporting, megatron, megatron_index
+from batchwright._engine.exporting import export as exporting
+from batchwright._engine.store import mapped, megatron_index
 
 CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "float64": 6, "float32": 7, "uint16": 8}
 SEQUENCES, BOUNDARIES = [[1, 2, 3], [4], [], [5, 6, 7, 8, 9], [127, 10]], [0, 2, 2, 4, 5]
@@ -210,7 +211,7 @@ def test_one_rank_reads_a_large_pair_for_its_fingerprint_and_an_edit_is_noticed(
 
 @pytest.mark.parametrize("cache", ["damaged", "unusable"])
 def test_a_pair_outlives_its_cache(tmp_path, monkeypatch, cache):
-    monkeypatch.setattr(megatron, "_CACHE_ABOVE_BYTES", 0)
+    monkeypatch.setattr(mapped, "_CACHE_ABOVE_BYTES", 0)
     expected = bw.open(write_pair(tmp_path / "pair")).fingerprint
     saved = list(Path(os.environ["BATCHWRIGHT_CACHE"]).glob("megatron/*/[of]*[!m]?"))
     assert len(saved) == 2

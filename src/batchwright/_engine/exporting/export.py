@@ -1,9 +1,10 @@
 """`export`: a store's documents in another tool's format."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -12,34 +13,48 @@ from batchwright._engine.core.contents import IDS, MAIN
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, warn
 from batchwright._engine.core.fields import decode_values
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.io.files import atomic_file, atomic_path, local_path, remove_leftovers, sync_path
+from batchwright._engine.io.files import atomic_file, atomic_path, local_path, remove_leftovers, remove_path, sync_path
 from batchwright._engine.io.locks import passing_lock
+from batchwright._engine.rows.dataset import Dataset
+from batchwright._engine.rows.padded import pad
 from batchwright._engine.store.base import StoredDocuments
 from batchwright._engine.store.manifest import stored_dtype
 from batchwright._engine.store.megatron_index import GROUP, MAX_SEQUENCE_TOKENS, pair_paths, write_index
 from batchwright._engine.store.store import Store, documents_of
 
-ExportFormat = Literal["megatron", "parquet"]
+ExportFormat = Literal["megatron", "parquet", "datasets"]
+# Unlike the end of "web.v2" or "web.train", these name a format.
+_OTHER_FORMATS = re.compile(r"\.(?!(bin|idx|train|valid|val|test|dev|eval)\Z)[a-z]{2,8}\Z", re.IGNORECASE)
+_DATASETS_FILE = re.compile(r"state\.json|dataset_info\.json|(data|cache)-[\w-]+\.arrow")
 
 
 def export(
-    store: Store, path: str | os.PathLike[str], *, format: ExportFormat = "megatron", overwrite: bool = False
+    store: Store | Dataset, path: str | os.PathLike[str], *, format: ExportFormat = "megatron", overwrite: bool = False
 ) -> list[Path]:
-    """Write a store's documents for another tool, and return the files.
+    """Write documents or rows for another tool, and return what was written.
 
-    `"megatron"` writes `<path>.bin` and `<path>.idx`. They hold token ids alone, and a warning names any column that
-    is left out. `"parquet"` writes the file `path`, with every column as lists.
+    Args:
+        store: A store. For `"datasets"`, also what `pack` or `pad` returned.
+        path: The name of the file or folder. For `"megatron"`, the part before `.bin` and `.idx`.
+        format: `"megatron"` holds token ids alone, and a warning names any column that is left out. `"parquet"` has
+            every stored column. `"datasets"` is a folder for `load_from_disk`, with the `input_ids`,
+            `attention_mask` and `labels` that trainers take.
+        overwrite: Replace what an earlier export wrote there.
+
+    Example:
+        >>> export(pack(store, 2048), "export/chat", format="datasets")
     """
-    documents = documents_of(store)
-    check_choice("format", format, ("megatron", "parquet"))
+    check_choice("format", format, get_args(ExportFormat))
     check_choice("overwrite", overwrite, (False, True))
+    if isinstance(store, Dataset) and format != "datasets":
+        raise ArgumentError(f"format={format!r} holds documents, not rows; give the store, or use format='datasets'.")
+    documents = store.store if isinstance(store, Dataset) else store
+    if len(documents_of(documents)) == 0:
+        raise ArgumentError(f"The store has no documents to export: {documents.stats}.")
     files = _files(path, format)
     for file in files:
-        if file.is_dir():
-            raise StoreError(f"{file} is a folder. Give the name of a file to write.")
-        if file.exists() and not overwrite:
-            raise StoreError(f"{file} exists already. Use overwrite to replace it, or give another path.")
-    if any(lengths.max() > MAX_SEQUENCE_TOKENS for lengths in _lengths(store)):
+        _check_replaceable(file, format, overwrite)
+    if any(lengths.max() > MAX_SEQUENCE_TOKENS for lengths in _lengths(documents)):
         raise ArgumentError(f"A document has more than {MAX_SEQUENCE_TOKENS:,} tokens; split it before exporting.")
     try:
         # Every rank of a job may export. They take turns, or one would remove another's work as a leftover.
@@ -47,14 +62,28 @@ def export(
             for file in files:
                 remove_leftovers(file)
             if format == "megatron":
-                _write_megatron(store, *files)
+                _write_megatron(documents, *files)
+            elif format == "parquet":
+                _write_parquet(documents_of(documents), *files)
             else:
-                _write_parquet(documents, *files)
+                _write_datasets(store if isinstance(store, Dataset) else pad(store), *files)
     except OSError as error:
         raise StoreError(
             f"Cannot write {files[0]}: {error.strerror or error}. Put that right and try again."
         ) from error
     return files
+
+
+def _check_replaceable(path: Path, format: ExportFormat, overwrite: bool) -> None:
+    if format == "datasets" and path.is_dir():
+        if not (names := [file.name for file in path.iterdir()]):
+            return
+        if not all(_DATASETS_FILE.fullmatch(name) for name in names):
+            raise StoreError(f"{path} holds other files than a data set's. Give a new or empty folder.")
+    elif path.is_dir():
+        raise StoreError(f"{path} is a folder. Give the name of a file to write.")
+    if path.exists() and not overwrite:
+        raise StoreError(f"{path} exists already. Use overwrite to replace it, or give another path.")
 
 
 def _files(path: object, format: ExportFormat) -> list[Path]:
@@ -63,6 +92,12 @@ def _files(path: object, format: ExportFormat) -> list[Path]:
         raise ArgumentError(f"path is {brief(path)}; give a name on a local or mounted file system, as in 'out/web'.")
     if format == "megatron" and given.lower().endswith(".parquet"):
         raise ArgumentError(f"path is {brief(given)}, and format is 'megatron'; give format='parquet'.")
+    if format == "megatron" and (extension := _OTHER_FORMATS.search(given)):
+        warn(
+            f"No format is known by {extension[0]!r}, so this writes a Megatron pair whose names end in "
+            f"{extension[0]}.bin and {extension[0]}.idx. "
+            f"The formats are {', '.join(map(repr, get_args(ExportFormat)))}."
+        )
     return list(pair_paths(place)) if format == "megatron" else [place]
 
 
@@ -89,6 +124,14 @@ def _write_megatron(store: Store, bin_path: Path, idx_path: Path) -> None:
         os.fsync(tokens.fileno())
         sync_path(new_index)
         idx_path.unlink(missing_ok=True)
+
+
+def _write_datasets(data: Dataset, path: Path) -> None:
+    from batchwright._engine.exporting.datasets_folder import write_folder
+
+    with atomic_path(path) as folder:
+        write_folder(data, folder)
+        remove_path(path)
 
 
 def _write_parquet(documents: StoredDocuments, path: Path) -> None:

@@ -1,0 +1,1 @@
+"""Stores and rows in other tools' formats."""

@@ -1,0 +1,170 @@
+"""The flat token files of llm.c, modded-nanogpt, nanoGPT, OLMo and datatrove, as a store."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwright._engine.core.checks import check_choice, check_integer
+from batchwright._engine.core.contents import IDS, LOSS_MASK
+from batchwright._engine.core.errors import ArgumentError, StoreError, brief, warn
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.store.columns import ID_LIMIT
+from batchwright._engine.store.mapped import MappedColumn, MappedDocuments, map_bytes
+
+_AT_ONCE = 1 << 22
+_TYPES = ("uint16", "uint32", "int32")
+_LLMC_HEADER_BYTES = 1024
+# By magic number and version: the type of the ids, and the token that begins each document (GPT-2's, Llama 3's).
+_LLMC_FORMATS = {(20240520, 1): ("uint16", 50256), (20240801, 7): ("uint32", 128000)}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user says of a file. None is for the file itself to tell."""
+
+    dtype: str | None = None
+    separator: int | None = None
+    separator_begins: bool | None = None
+
+    @classmethod
+    def of(cls, dtype: Any, separator: int | None, separator_begins: bool | None) -> "Reading":
+        check_choice("separator_begins", separator_begins, (None, False, True))
+        separator = None if separator is None else check_integer("separator", separator, 0, ID_LIMIT - 1)
+        return cls(None if dtype is None else _checked_type(dtype), separator, separator_begins)
+
+
+def describes_itself(path: Path) -> bool:
+    return os.path.isfile(path) and (path.suffix in (".ds", ".npy") or _llmc_format(path) is not None)  # noqa: PTH113
+
+
+def _checked_type(dtype: Any) -> str:
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = ""
+    if name not in _TYPES:
+        raise ArgumentError(f"dtype is {brief(dtype)}; use one of {', '.join(map(repr, _TYPES))}.")
+    return str(name)
+
+
+class TokenFileDocuments(MappedDocuments):
+    """Documents end where an index or a separator says. What lies before the first or after the last is one too."""
+
+    def __init__(self, path: Path, given: Reading, pad_id: int) -> None:
+        self.path, self.pad_id = path.absolute(), pad_id
+        if not self.path.is_file():
+            raise StoreError(f"There is no file {self.path}. With dtype or separator, give one token file.")
+        self._index = _index_beside(self.path) if given.separator is None else None
+        mask = Path(f"{self.path}.loss")
+        files = [file for file in (self.path, self._index, mask) if file and file.is_file()]
+        super().__init__(files, (self.path, given), repr(given))
+        columns = {IDS: self._find_ids(given)}
+        self._ids = columns[IDS].map()
+        if mask in files:
+            columns[LOSS_MASK] = self._checked_mask(mask)
+        borders = self._derived("offsets", self._ids.nbytes, self._find_borders)
+        self._mount(columns, borders, {})
+        if mask in files:
+            counted = self._derived("targets", len(self._ids), lambda: [np.array([np.count_nonzero(map_bytes(mask))])])
+            self.summary = replace(self.summary, supervised_tokens=int(counted[0]))
+        if self._index is None and len(self) == 1 and self._separator not in (self._ids[0], self._ids[-1]):
+            warn(f"{self.path} never holds the separator {self._separator}, so it is one document. Is dtype right?")
+
+    def _find_ids(self, given: Reading) -> MappedColumn:
+        """Also settles the separator."""
+        dtype, separator, start, tokens = None, None, 0, None
+        if (llmc := _llmc_format(self.path)) is not None:
+            (dtype, separator), start, tokens = llmc, _LLMC_HEADER_BYTES, int(np.fromfile(self.path, "<i4", 3)[2])
+        elif (header := self._numpy_header()) is not None:
+            dtype, start, tokens = header
+        elif self._index is not None:
+            tokens = self._last_end()
+            dtype = {2 * tokens: "uint16", 4 * tokens: "uint32"}.get(self.path.stat().st_size, given.dtype or "uint16")
+        if dtype and given.dtype not in (None, dtype):
+            raise ArgumentError(f"dtype is {given.dtype!r}, but {self.path} holds {dtype}; leave dtype out.")
+        self._separator = separator if given.separator is None else given.separator
+        self._begins = llmc is not None if given.separator_begins is None else given.separator_begins
+        if not (dtype := dtype or given.dtype) or (self._separator is None and self._index is None):
+            raise ArgumentError(
+                f"{self.path} does not say how wide its ids are or where its documents end. Give dtype and separator: "
+                "for nanoGPT's GPT-2 files, dtype='uint16' and separator=50256."
+            )
+        kind, size = np.dtype(dtype).newbyteorder("<"), self.path.stat().st_size - start
+        if size <= 0 or size % kind.itemsize or tokens not in (None, size // kind.itemsize):
+            expected = f"{tokens:,} ids of {dtype}" if tokens else f"one or more ids of {dtype}"
+            raise self._broken(f"it has {max(size, 0):,} bytes for {expected}")
+        return MappedColumn(self.path, kind, start)
+
+    def _numpy_header(self) -> tuple[str, int, int] | None:
+        """The type, start and number of the ids. OLMo's `.npy` files have no header."""
+        with self.path.open("rb") as file:
+            if file.read(6) != np.lib.format.MAGIC_PREFIX:
+                return None
+        try:
+            array: Any = np.load(self.path, mmap_mode="r")
+        except ValueError as error:
+            raise self._broken(str(error)) from None
+        if array.dtype not in [np.dtype(name).newbyteorder("<") for name in _TYPES] or not array.flags.c_contiguous:
+            raise self._broken(f"it holds {array.dtype.str}, where ids are {' or '.join(_TYPES)}, in C order")
+        return array.dtype.name, array.offset, array.size
+
+    def _checked_mask(self, path: Path) -> MappedColumn:
+        if (size := path.stat().st_size) != len(self._ids):
+            raise self._broken(f"it has {len(self._ids):,} ids, and {path.name} has {size:,} entries")
+        return MappedColumn(path, np.dtype(bool))
+
+    def _find_borders(self) -> Iterator[Array]:
+        last = 0
+        yield np.zeros(1, np.int64)
+        for ends in self._indexed_ends() if self._index else self._separated_ends():
+            if len(ends) and ((np.diff(ends, prepend=last) < 0).any() or ends[-1] > len(self._ids)):
+                raise self._broken("its index is not in order, or leads outside it")
+            last = int(ends[-1]) if len(ends) else last
+            yield ends
+        if last < len(self._ids):
+            yield np.array([len(self._ids)])
+
+    def _separated_ends(self) -> Iterator[Array]:
+        for first in range(0, len(self._ids), _AT_ONCE):
+            ends = np.flatnonzero(self._ids[first : first + _AT_ONCE] == self._separator) + first + (not self._begins)
+            yield ends[ends > 0]
+
+    def _indexed_ends(self) -> Iterator[Array]:
+        assert self._index is not None
+        try:
+            if self._index.suffix == ".index":
+                ends = map_bytes(self._index).view("<i8")
+                yield from (np.array(ends[first : first + _AT_ONCE]) for first in range(0, len(ends), _AT_ONCE))
+                return
+            with gzip.open(self._index, "rb") as lines:
+                while some := [int(line.split(b",", 2)[1]) for line in islice(lines, _AT_ONCE)]:
+                    yield np.array(some, np.int64)
+        except (ValueError, IndexError, OverflowError, OSError, EOFError, zlib.error) as error:
+            raise self._broken(f"its index {self._index.name} cannot be read ({error})") from None
+
+    def _last_end(self) -> int:
+        def last() -> list[Array]:
+            return [np.array([max((int(ends[-1]) for ends in self._indexed_ends()), default=0)])]
+
+        return int(self._derived("tokens", self.path.stat().st_size, last)[0])
+
+    def _broken(self, problem: str) -> StoreError:
+        return StoreError(f"The token file {self.path} cannot be used: {problem}. Restore it, or check dtype.")
+
+
+def _llmc_format(path: Path) -> tuple[str, int] | None:
+    header = map_bytes(path)[:12]
+    return _LLMC_FORMATS.get(tuple(header.view("<i4")[:2].tolist())) if len(header) == 12 else None
+
+
+def _index_beside(path: Path) -> Path | None:
+    """datatrove's, or OLMo's."""
+    index = {".ds": Path(f"{path}.index"), ".npy": path.with_suffix(".csv.gz")}.get(path.suffix)
+    return index if index and index.is_file() else None
