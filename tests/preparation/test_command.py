@@ -19,6 +19,7 @@ from batchwright.cli.advice import flags_of, spelt_as_flags
         ("Fix it, or use on_error='skip' to count.", "Fix it, or use --on-error skip to count."),
         ("Use overwrite to replace it, or overwrite=True.", "Use --overwrite to replace it, or --overwrite."),
         ("If that is wrong, give encoding.", "If that is wrong, give --encoding."),
+        ("Use schema='chat', columns={'messages': ...}.", "Use --schema chat --columns messages=...."),
         ("workers is 0; use 1 or more.", "--workers is 0; use 1 or more."),
         ("Give columns={'text': 'a b', 'label': None}.", "Give --columns 'text=a b' --columns label=."),
         ("name one in columns, as in {'text': 'body'}.", "name one in --columns, as in --columns text=body."),

@@ -16,7 +16,7 @@ _LITERAL = rf"{_QUOTED}|{_COLLECTION}|True|False|None|\d+(?:\.\d+)?"
 # What is in quotation marks is the user's text, and a name within a path is none of ours.
 _PIECE = re.compile(
     rf"{_QUOTED}|(?<=as in )(?P<example>{_COLLECTION})"
-    rf"|(?<![\w/.\-])(?P<name>[a-z][a-z_]*)(?:=(?P<value>{_LITERAL})|(?![\w/\-=(]|\.\w))"
+    rf"|(?<![\w/.\-])(?P<name>[a-z][a-z_]*)(?:=(?P<value>{_LITERAL})(?:,(?= [a-z_]+=))?|(?![\w/\-=(]|\.\w))"
 )
 # Many options are also plain words, such as "split". Those are taken for options only where they read as advice.
 _BEFORE_ADVICE = re.compile(r"\b(?:use|give|set|leave out|with|without|in|even) \Z", re.I)
@@ -72,4 +72,6 @@ def _with_value(flag: str, literal: str) -> str | None:
 
 
 def _as_text(value: object) -> str:
+    if value is ...:
+        return "..."
     return value if isinstance(value, str) else json.dumps(value, default=str)
