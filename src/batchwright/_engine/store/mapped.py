@@ -77,7 +77,7 @@ class MappedDocuments(ShardedDocuments):
         )
         shard = ArrayShard(str(columns[IDS].path), len(borders) - 1, {series.offsets: borders, **in_order}, scattered)
         super().__init__([shard], contents)
-        self._offsets, self._size = borders, in_order[series.columns[IDS][0]].nbytes
+        self._token_borders, self._size = borders, in_order[series.columns[IDS][0]].nbytes
         self.summary = Summary(
             documents=len(shard), tokens=int(borders[-1]), counts={Notice.SKIPPED_RECORDS: 0, **counts}
         )
@@ -111,7 +111,7 @@ class MappedDocuments(ShardedDocuments):
         self._check_unchanged()
         first, sound = 0, True
         for borders in self._find_borders():
-            sound &= np.array_equal(borders, self._offsets[first : first + len(borders)])
+            sound &= np.array_equal(borders, self._token_borders[first : first + len(borders)])
             first += len(borders)
         if not sound or self.fingerprint != self.compute_fingerprint():
             raise self._broken(f"it differs from what is cached of it in {cache_folder() / _CACHE}")
