@@ -125,3 +125,8 @@ def test_short_help_and_shell_completion(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     assert run_cli().stdout.split() == ["verify"]
+
+
+def test_advice_is_spelt_as_flags(folder):
+    result = run_cli("prepare", "bad.jsonl", "--tokenizer", "bytes", "-o", "s", cwd=folder, check=False)
+    assert "use --on-error skip to" in result.stderr

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import typer
@@ -9,17 +10,11 @@ import typer
 import batchwright
 from batchwright._engine.core.errors import printable
 from batchwright.cli import checking, choosing, exporting, preparing, viewing
-from batchwright.cli.flags import with_flags
+from batchwright.cli.advice import flags_of, spelt_as_flags
 
 __all__ = ["main"]
 
-_app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     preparing.prepare,
     checking.stats,
     viewing.show,
@@ -30,8 +25,7 @@ for _command in (
     choosing.overlap,
     exporting.export,
     exporting.copy,
-):
-    _app.command()(_command)
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,22 +34,40 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@_app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Raw files in, model-ready batches out."""
 
 
-def _print_warning(message: object, *details: object, **more: object) -> None:
-    print(f"Warning: {printable(with_flags(str(message)))}", file=sys.stderr)
+def _app_of(commands: Iterable[Callable[..., None]]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in commands:
+        app.command()(command)
+    return app
+
+
+_app = _app_of(_COMMANDS)
 
 
 def main() -> None:
+    # Typer takes a while over each command that it is given.
+    chosen = [command for command in _COMMANDS if sys.argv[1:2] == [command.__name__]]
+    flags = flags_of(chosen[0]) if chosen else {}
+
+    def tell(kind: str, message: object) -> None:
+        print(f"{kind}: {printable(spelt_as_flags(str(message), flags))}", file=sys.stderr)
+
     with warnings.catch_warnings():
-        warnings.showwarning = _print_warning
+        warnings.showwarning = lambda message, *details, **more: tell("Warning", message)
         try:
-            _app(prog_name="batchwright")
+            (_app_of(chosen) if chosen else _app)(prog_name="batchwright")
         except (batchwright.BatchwrightError, OSError) as error:
-            print(f"Error: {printable(with_flags(str(error)))}", file=sys.stderr)
+            tell("Error", error)
             sys.exit(1)
