@@ -78,6 +78,12 @@ def test_without_evidence_no_column_is_advised(record, prepare):
     assert "columns={" not in failure(prepare, record)
 
 
+def test_a_row_that_was_taken_for_the_header_is_no_column_to_advise(prepare, tmp_path):
+    (tmp_path / "in.tsv").write_text("1\tThe first row is a sentence like all the others.\n0\tSo is the second.\n")
+    with pytest.raises(bw.BatchwrightError, match=r"give header_line=0\.$"):
+        prepare(tmp_path / "in.tsv")
+
+
 def test_a_seq2seq_file_is_never_led_into_completion(hub_tokenizer, prepare):
     for options in ({}, {"schema": "completion"}):
         assert advice_in(failure(prepare, {"src": WORDS, "tgt": WORDS}, **options))[0] == "seq2seq"

@@ -41,7 +41,7 @@ KINDS: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name 
 _BOOKKEEPING = frozenset(
     "id ids uid uuid guid idx index key hash sha md checksum url urls uri link path filename date datetime time "  # noqa: SIM905
     "timestamp at year created updated modified score scores rating ratings rank count length len size version "
-    "signature unnamed".split()
+    "signature parse unnamed".split()
 )
 
 

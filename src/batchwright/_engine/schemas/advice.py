@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from batchwright._engine.core.account import is_prose
 from batchwright._engine.core.column_names import stem
 from batchwright._engine.core.contents import LABEL, SOURCE, TARGET
 from batchwright._engine.core.errors import brief
@@ -16,10 +17,10 @@ from batchwright._engine.text.spec import TokenizerSpec
 
 _LOOKS = {
     "text": "plain text",
-    "chat": "conversations",
+    "chat": "turns of a chat",
     "completion": "prompts and answers",
     "preference": "preference pairs",
-    "classification": "texts with labels",
+    "classification": "texts to classify",
     "seq2seq": "sources and targets",
     "prompt": "prompts without answers",
     "texts": "texts that belong together",
@@ -51,6 +52,8 @@ def explain_failure(
     closest = min(role_sets, key=lambda own: len(_missing(own, options, sample)))
     missing = ["text"] if is_open else _missing(closest, options, sample) or list(closest.required)
     problem = f"cannot tell which column holds the {' and the '.join(missing)}. {listed}"
+    if any(is_prose(name) for name in sample.names):
+        return f"{problem}; that looks like a row of data. If the table has no header, give header_line=0."
     if (suggestion := suggest(sample, tokenizer, options)) is not None:
         return f"{problem}; {suggestion}."
     fields = _Fields(sample)
@@ -172,6 +175,7 @@ def _readings(fields: _Fields, tokenizer: TokenizerSpec | None) -> Iterator[Sugg
             schema if system else "completion", {"prompt": question, "completion": answer}, system=system
         )
     yield from reading("classification", {"text": text, LABEL: label})
+    yield from reading("classification", {"text": first, "text_pair": second})
     yield from reading("texts", {"first": first, "second": second})
     if len(prose) <= 1:
         yield from reading("prompt", {"prompt": question})

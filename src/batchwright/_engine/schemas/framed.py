@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from batchwright._engine.core.contents import (
     FIRST_LENGTH,
     IDS,
@@ -107,6 +105,7 @@ class FramedSchema(Schema):
 
 class ClassificationSchema(FramedSchema):
     name = "classification"
+    harmless = ("label",)  # Beside the label, others are votes or its name.
 
 
 class Seq2SeqSchema(FramedSchema):
@@ -135,7 +134,7 @@ class _Tracks:
         masks = token_masks(encoder, self.texts[side.roles[0]], spans, columns[IDS], framing.frame.opening)
         self.tracks[side.track] = columns | masks
         if len(bodies) > 1:
-            self.values[FIRST_LENGTH] = encode_values(np.asarray(bodies[0].lengths).tolist())
+            self.values[FIRST_LENGTH] = encode_values(bodies[0].lengths.tolist())
 
     def _target_encoder(self) -> Encoder:
         own, kept = self.context.encoder, self.context.kept

@@ -10,7 +10,7 @@ from batchwright._engine.core.account import is_filled, is_prose, kind_of_cells
 from batchwright._engine.core.column_names import Kind, kind_of
 from batchwright._engine.readers.model import column_key
 from batchwright._engine.schemas.base import optional_field
-from batchwright._engine.schemas.cells import repeats
+from batchwright._engine.schemas.cells import parse_cell, repeats
 
 _IDENTIFIER = re.compile(r"[\w.:/#-]*\d[\w.:/#-]*", re.ASCII)
 
@@ -54,6 +54,7 @@ class Sample:
     def holds_prose(self, name: Any) -> bool:
         """Whether its texts are sentences, and not the names of a few classes."""
         cells = [cell for cell in self.cells(name) if isinstance(cell, str)]
+        cells = [cell if not cell.startswith(("{", "[")) or parse_cell(cell) is cell else "" for cell in cells]
         sentences = {cell for cell in cells if is_prose(cell) or len(cell.split(maxsplit=3)) > 2}
         return 4 * len(sentences) > len(cells)
 

@@ -37,9 +37,9 @@ class SupervisedSchema(Schema, Generic[Draft]):
     def tokenise(self, drafts: list[Draft], context: Context) -> tuple[Ragged, Ragged]:
         """Ids and masks."""
 
+    @abstractmethod
     def extra_masks(self, drafts: list[Draft], ids: Ragged, context: Context) -> dict[str, Ragged]:
         """The user's `masks`."""
-        raise NotImplementedError
 
     def track(self, drafts: list[Draft], context: Context) -> dict[str, Ragged]:
         """All columns of one track."""
