@@ -102,5 +102,9 @@ def test_what_a_trainer_cannot_do_is_refused(tmp_path):
         trainer(tmp_path, mixture(FIRST), {0: 2, 3: 4}).train()
     with pytest.raises(bw.BatchwrightError, match="no loader of a mixture"):
         trainer(tmp_path, SOURCES["a"], log_source_losses=True).train()
+    pairs = [{"prompt": "a", "chosen": "b", "rejected": "c"}]
+    padded = bw.pad(bw.prepare(pairs, tmp_path / "pairs", tokenizer="bytes", quiet=True))
+    with pytest.raises(bw.BatchwrightError, match="the task is 'preference'"):
+        trainer(tmp_path, bw.mix({"a": padded}, temperature=1), log_source_losses=True).train()
     with pytest.raises(bw.BatchwrightError, match="No run on a loader is in progress"):
         trainer(tmp_path, mixture(FIRST)).set_weights(FIRST)

@@ -4,7 +4,7 @@ from typing import Any
 
 from batchwright._engine.audit.model_fit import check_model_fits
 from batchwright._engine.core.errors import ArgumentError, brief, warn
-from batchwright._engine.loading.loader import Loader, cursor_of
+from batchwright._engine.loading.loader import Loader, cursor_of, recipe_of
 from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.store import Store
@@ -69,6 +69,13 @@ def check_one_batch_size(loader: Loader) -> None:
             f"The loader's global_batch_size changes at step {sizes[1].step:,}, but a Trainer plans its updates and "
             "counts its samples with one size. Give one size, or write the loop yourself, with loader.accumulate."
         )
+
+
+def check_has_source_losses(loader: Loader | None) -> None:
+    if loader is None or not isinstance(loader.data, Mixture):
+        raise ArgumentError("log_source_losses is True, but train_dataset is no loader of a mixture; leave it out.")
+    if (task := recipe_of(loader).task) != "causal":
+        raise ArgumentError(f"log_source_losses gives next-token losses, but the task is {task!r}; leave it out.")
 
 
 def check_collator(collator: Any, *, has_other_use: bool) -> None:

@@ -12,11 +12,11 @@ from transformers.trainer_utils import get_last_checkpoint
 from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.loading.loader import Loader, cursor_of
-from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.order.stream import RowStream
 from batchwright.trainer._checkpoints import BatchwrightLoaderState, resumed_loader
 from batchwright.trainer._checks import (
     check_collator,
+    check_has_source_losses,
     check_job,
     check_one_batch_size,
     check_starts_afresh,
@@ -72,8 +72,8 @@ class LoaderMixin(_Base):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *args: Any, allow_changes: bool = False, **kwargs: Any) -> Any:
         """As the base class's. With `allow_changes`, this mixture takes over from a checkpoint that had another."""
         given = self._train_loader
-        if self._logs_source_losses and (given is None or not isinstance(given.data, Mixture)):
-            raise ArgumentError("log_source_losses is True, but train_dataset is no loader of a mixture; leave it out.")
+        if self._logs_source_losses:
+            check_has_source_losses(given)
         if given is not None:
             loader = self._starting_loader(given, resume_from_checkpoint, allow_changes)
             losses = SourceLosses(given.source_names, self.args.device) if self._logs_source_losses else None
