@@ -16,12 +16,13 @@ from batchwright._engine.core.errors import ArgumentError, brief
 
 StoreArgument = Annotated[str, Argument(metavar="STORE", help="The folder or URL of a store, or a Megatron pair.")]
 StorageOptions = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="For fsspec; repeatable.")]
+Stream = Annotated[bool, Option("--stream", help="Read a store at a URL in ranges, without downloading it.")]
 _STORAGE_FLAG = "--storage-options"
 _SIZE = re.compile(r"(?P<number>\d[\d_]*(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.I | re.A)
 
 
-def open_store(path: str, storage_options: list[str] | None) -> batchwright.Store:
-    return batchwright.open(path, storage_options=parse_storage_options(storage_options))
+def open_store(path: str, storage_options: list[str] | None, stream: bool = False) -> batchwright.Store:
+    return batchwright.open(path, storage_options=parse_storage_options(storage_options), stream=stream)
 
 
 def parse_storage_options(given: list[str] | None) -> dict[str, Any]:
