@@ -92,7 +92,7 @@ def _preparation(path):
         "TRL SFTTrainer",
         f"{CONVERSATIONS / peer_seconds:,.0f} a second",
         peer_seconds / our_seconds,
-        4,
+        10,
     )
 
 
