@@ -9,7 +9,6 @@ from support import T5, documents, texts, write_jsonl
 
 import batchwright as bw
 from batchwright.cli import main
-from batchwright.cli.flags import with_flags
 
 WORDS = "It was a fine day."
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
@@ -114,18 +113,6 @@ def test_a_pair_takes_up_the_columns_of_its_prompt_unless_they_repeat_it(prepare
     assert chosen(query="Colour? ") == "Colour? Sky? Blue"
     assert chosen(question="At noon? ", context="noon") == "At noon? Sky? Blue"
     assert "Input:\nOn Mars" in chosen(question="Colour?", context="On Mars")
-
-
-@pytest.mark.parametrize(
-    ("message", "expected"),
-    [
-        ("give schema='chat', columns={'a': 'b c', 'd': None}.", "give --schema chat --columns 'a=b c' --columns d=."),
-        ("Use on_error='skip', or overwrite=True.", "Use --on-error skip, or --overwrite."),
-        ("""It's "schema='x'" with size=3.""", """It's "schema='x'" with size=3."""),
-    ],
-)
-def test_arguments_become_flags_and_quoted_text_stays(message, expected):
-    assert with_flags(message) == expected
 
 
 def test_advice_on_the_command_line_can_be_pasted(tmp_path, monkeypatch, capsys):
