@@ -11,6 +11,7 @@ from support.faults import prepare
 from support.streaming import plain, random_store, run_of, served
 
 import batchwright as bw
+from batchwright._engine.io.ranged import arrays
 
 ROWS = {
     "best fit": lambda store: bw.pack(store, 256),
@@ -34,7 +35,8 @@ def test_batches_and_states(local, server, rows):
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 10_000])
-def test_a_whole_epoch_with_hardly_any_cache(local, server, cache_bytes):
+def test_a_whole_epoch_with_hardly_any_cache(local, server, cache_bytes, monkeypatch):
+    monkeypatch.setattr(arrays, "_RANGES_AT_ONCE", 300)
     streamed = bw.open(server.url, stream=True, cache_bytes=cache_bytes)
     ours, theirs = (run_of(bw.pack(store, 2048), 16, steps=None) for store in (streamed, local))
     assert ours == theirs
@@ -56,7 +58,9 @@ def test_a_mixture_of_streamed_and_local_stores_with_masks(local, tmp_path):
         runs = []
         for store in (masked, bw.open(server.url, stream=True)):
             sources = {"chat": bw.pack(store, 256, overflow="split"), "web": bw.pack(local, 256)}
-            runs.append(run_of(bw.mix(sources, weights={"chat": 1, "web": 2}), rank=1, world_size=2, with_num_targets=True))
+            runs.append(
+                run_of(bw.mix(sources, weights={"chat": 1, "web": 2}), rank=1, world_size=2, with_num_targets=True)
+            )
     assert runs[0] == runs[1]
 
 
@@ -97,6 +101,30 @@ def test_preference_pairs(tmp_path):
     local = prepare(tmp_path / "in.jsonl", tmp_path / "store", part_bytes=2000)
     with served(local.path) as server:
         assert run_of(bw.pad(bw.open(server.url, stream=True))) == run_of(bw.pad(local))
+
+
+@pytest.mark.parametrize("objective", [bw.MaskedLM(mask_id=255), None], ids=["masked", "causal"])
+def test_stages_and_objectives(local, server, objective):
+    runs = []
+    for store in (local, bw.open(server.url, stream=True)):
+        sources = {
+            "first": bw.pad(store[:600], 256, overflow="split"),
+            "last": bw.pad(store[600:], 256, overflow="split"),
+        }
+        run = bw.mix(sources, stages=[bw.Stage({"first": 1}, rows=16), bw.Stage({"first": 1, "last": 3})])
+        runs.append(run_of(run, {0: 4, 6: 8}, objective=objective, with_ids=True, rank=1, world_size=2))
+    assert runs[0] == runs[1]
+
+
+def test_labels_and_metadata(tmp_path):
+    records = [{"text": f"review {n}", "label": ["bad", "good"][n % 2], "score": n / 2} for n in range(60)]
+    write_jsonl(tmp_path / "in.jsonl", records)
+    options = {"schema": "classification", "metadata": ["score"], "part_bytes": 1000}
+    local = prepare(tmp_path / "in.jsonl", tmp_path / "store", **options)
+    with served(local.path) as server:
+        store = bw.open(server.url, stream=True)
+        assert store.metadata("score").tolist() == [n / 2 for n in range(60)]
+        assert run_of(bw.pad(store)) == run_of(bw.pad(local))
 
 
 def test_any_fsspec_url_and_a_pickle(local, tmp_path):

@@ -45,9 +45,12 @@ def retried(action: Callable[[], T]) -> T:
 
 def pauses() -> Iterator[float]:
     """The seconds to wait before each further try."""
-    for failures in range(math.ceil(_setting("BATCHWRIGHT_RETRIES", 6))):
-        # The jitter keeps many workers from coming back at once. It has a generator of its own, not the user's.
-        yield min(_FIRST_PAUSE * 2**failures, _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
+    return map(_pause, range(math.ceil(_setting("BATCHWRIGHT_RETRIES", 6))))
+
+
+def _pause(failures: int) -> float:
+    # The jitter keeps many workers from coming back at once. It has a generator of its own, not the user's.
+    return min(_FIRST_PAUSE * 2.0**failures, _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
 
 
 def may_pass(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from batchwright._engine.core.hashing import new_checksum
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.summary import SkippedRecord
 from batchwright._engine.io.block_sums import count_blocks
-from batchwright._engine.io.ranged.arrays import FarArrays
+from batchwright._engine.io.ranged.arrays import FarArrays, joined_pieces
 from batchwright._engine.io.ranged.client import RangeClient
 from batchwright._engine.io.ranged.reader import BlockReader, FarFile
 from batchwright._engine.io.store_names import FileEntry
@@ -47,8 +47,7 @@ class StreamedShard:
         return {f"{self._stem}.{suffix}": self.entry.files[suffix].size for suffix in suffixes}
 
     def stretch(self, suffix: str, kind: str, start: int, stop: int) -> Array:
-        array = FarArrays(self._reader, [self.files[suffix]], stored_dtype(kind))
-        return array.stretches(np.array([0]), np.array([start]), np.array([stop - start]))[0]
+        return joined_pieces([self._alone(suffix, kind)], np.array([0]), np.array([start]), np.array([stop - start]))[0]
 
     def array(self, suffix: str, kind: str, *, scattered: bool = False) -> Array:
         return self.stretch(suffix, kind, 0, self.count(suffix, kind) or 0)
@@ -58,7 +57,7 @@ class StreamedShard:
         return None if entry is None else entry.size // stored_dtype(kind).itemsize
 
     def origin(self, index: int) -> Origin:
-        return self.entry.origin(index, self.stretch(RECORDS, "int64", index, index + 1).item())
+        return self.entry.origin(index, self._alone(RECORDS, "int64").take(np.array([0]), np.array([index])).item())
 
     def skipped(self) -> Iterator[SkippedRecord]:
         if SKIPPED not in self.entry.files:
@@ -69,6 +68,9 @@ class StreamedShard:
             yield from decode_skipped(lines, self.entry)
         except ValueError:
             raise damaged(client, f"{name} cannot be read") from None
+
+    def _alone(self, suffix: str, kind: str) -> FarArrays:
+        return FarArrays(self._reader, [self.files[suffix]], stored_dtype(kind))
 
 
 def read_checked(client: RangeClient, name: str, entry: FileEntry) -> bytes:

@@ -11,6 +11,7 @@ from batchwright._engine.io.block_sums import BLOCK_BYTES
 from batchwright._engine.io.ranged.reader import BlockReader, FarFile
 
 _SHORT_BYTES = 1 << 14
+_RANGES_AT_ONCE = 1 << 16
 
 
 class FarArrays:
@@ -23,8 +24,12 @@ class FarArrays:
     def take(self, numbers: Array, indices: Array) -> Array:
         """Through the cache."""
         starts, sizes = self.in_bytes(numbers, indices, np.ones_like(indices))
-        buffer, places = self.reader.read(self.files, numbers, starts, sizes, cached=True)
-        taken: Array = np.frombuffer(buffer, self.dtype)[places // self.dtype.itemsize]
+        taken = np.empty(len(indices), self.dtype)
+        for portion in _portions(numbers, starts):
+            buffer, places = self.reader.read(
+                self.files, numbers[portion], starts[portion], sizes[portion], cached=True
+            )
+            taken[portion] = np.frombuffer(buffer, self.dtype)[places // self.dtype.itemsize]
         return taken
 
     def stretches(self, numbers: Array, firsts: Array, counts: Array) -> list[Array]:
@@ -78,11 +83,21 @@ def joined_pieces(columns: Sequence[FarArrays], numbers: Array, firsts: Array, c
     files = [file for column in columns for file in column.files]
     in_all = np.concatenate([numbers + place * len(column.files) for place, column in enumerate(columns)])
     starts, sizes = np.concatenate([column.in_bytes(numbers, firsts, counts) for column in columns], axis=1)
-    buffer, places = columns[0].reader.read(files, in_all, starts, sizes, cached=False)
-    view, joined = memoryview(buffer), []
-    for column, begins, ends in zip(
-        columns, np.split(places, len(columns)), np.split(places + sizes, len(columns)), strict=True
-    ):
-        pieces = [view[begin:end] for begin, end in zip(begins.tolist(), ends.tolist(), strict=True)]
-        joined.append(np.frombuffer(b"".join(pieces), column.dtype))
-    return joined
+    pieces = [b""] * len(starts)
+    for portion in _portions(in_all, starts):
+        buffer, places = columns[0].reader.read(files, in_all[portion], starts[portion], sizes[portion], cached=False)
+        for piece, begin, end in zip(
+            portion.tolist(), places.tolist(), (places + sizes[portion]).tolist(), strict=True
+        ):
+            pieces[piece] = buffer[begin:end]
+    count = len(numbers)
+    return [
+        np.frombuffer(b"".join(pieces[place * count : (place + 1) * count]), column.dtype)
+        for place, column in enumerate(columns)
+    ]
+
+
+def _portions(numbers: Array, starts: Array) -> list[Array]:
+    """Indices of ranges to read at once. A few bytes may cost a whole block of memory, and neighbours share theirs."""
+    order = np.lexsort((starts, numbers))
+    return [order[first : first + _RANGES_AT_ONCE] for first in range(0, len(order), _RANGES_AT_ONCE)]

@@ -49,7 +49,11 @@ def link_maker(remote: Remote, storage_options: Mapping[str, Any]) -> Callable[[
     if is_in_repository(remote.url):
         return partial(_hub_link, remote.url, storage_options)
     can_sign = type(remote.system).sign is not AbstractFileSystem.sign
-    return partial(_signed_link, remote) if can_sign and "::" not in remote.url else None
+    # Asked to sign without credentials, s3fs gives the plain address, but others go looking for some.
+    is_anonymous = storage_options.get("anon") or storage_options.get("token") == "anon"
+    if not can_sign or "::" in remote.url or (is_anonymous and not remote.url.startswith(_S3)):
+        return None
+    return partial(_signed_link, remote)
 
 
 def _web_link(remote: Remote, name: str) -> Link:

@@ -1,0 +1,175 @@
+"""S3 on a real server, the hub and a signing service on mocks, and credentials that stay where they are."""
+
+import json
+import multiprocessing
+import pickle
+import secrets
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from support import documents
+from support.s3 import s3_server
+from support.streaming import KeepingHandler, files_of, plain, run_of, served
+from support.web import web_server
+
+import batchwright as bw
+
+RELEASED = Path(__file__).parents[1] / "compatibility" / "release-0.1"
+
+
+@pytest.fixture(scope="module")
+def options():
+    with s3_server() as storage_options:
+        yield storage_options
+
+
+@pytest.fixture
+def s3(options):
+    return fsspec.filesystem("s3", **options, use_listings_cache=False)
+
+
+@pytest.fixture
+def url(s3):
+    s3.mkdir(bucket := f"streams-{secrets.token_hex(4)}")
+    return f"s3://{bucket}/my data/web"
+
+
+@pytest.mark.filterwarnings("error::batchwright.BatchwrightWarning")
+def test_s3_gives_the_local_batches_and_keeps_its_keys(local, url, options, caplog):
+    bw.copy(local, url, storage_options=options)
+    caplog.set_level("INFO", "werkzeug")
+    store = bw.open(url, storage_options=options, stream=True)
+    loader = bw.Loader(bw.pack(store, 256), 4, steps=4)
+    pickled = pickle.dumps(loader)
+    assert run_of(pickle.loads(pickled).data, steps=4) == run_of(bw.pack(local, 256), steps=4)
+    assert any(".bin?" in line and "AWS4-HMAC-SHA256" in line for line in caplog.messages)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert plain(pool.apply_async(store.__getitem__, [7]).get(60)) == plain(local[7])
+    shown = pickled + json.dumps(loader.state_dict()).encode() + repr(loader).encode()
+    assert options["endpoint_url"].encode() in pickled and b"dummy" not in shown
+    bw.copy(bw.from_tokens([[1]]), url, storage_options=options, overwrite=True)
+    with pytest.raises(bw.BatchwrightError, match="replaced or damaged while in use"):
+        store[0]
+    with pytest.raises(bw.BatchwrightError, match="No store at"):
+        bw.open(f"{url}-2", storage_options=options, stream=True)
+
+
+@pytest.mark.filterwarnings("error::batchwright.BatchwrightWarning")
+def test_a_public_bucket_needs_no_keys(url, options, s3, tmp_path):
+    bw.copy(bw.from_tokens([[1, 2], [3]]), tmp_path / "store")
+    s3.pipe(files_of(tmp_path / "store", url), ACL="public-read")
+    anonymous = {"anon": True, "endpoint_url": options["endpoint_url"]}
+    assert documents(bw.open(url, storage_options=anonymous, stream=True)) == [[1, 2], [3]]
+
+
+def test_a_released_store_on_s3_is_pinned_and_gains_checksums_in_place(url, options, s3, recwarn):
+    local, files = bw.open(RELEASED / "text"), files_of(RELEASED / "text", url)
+    s3.pipe(files)
+    store = bw.open(url, storage_options=options, stream=True)
+    assert "versions are pinned" in str(recwarn.pop(bw.BatchwrightWarning).message)
+    [name] = (name for name in files if name.endswith(".bin"))
+    s3.pipe_file(name, files[name][::-1])
+    with pytest.raises(bw.BatchwrightError, match="has changed"):
+        store[0]
+    with pytest.raises(bw.BatchwrightError, match="does not match its checksum"):
+        bw.copy(store, url, storage_options=options)
+    s3.pipe_file(name, files[name])
+    bw.copy(store, url, storage_options=options)
+    assert documents(bw.open(url, storage_options=options, stream=True)) == documents(local)
+    assert not [own for own in recwarn if own.category is bw.BatchwrightWarning]
+
+
+def test_web_credentials_reach_the_server_and_nothing_else(local, server):
+    def guard(handler, body):
+        if handler.headers["X-Key"] != "hunter2" or not handler.path.endswith("?sig=t0ken"):
+            handler.answer(403)
+            return True
+        return False
+
+    server.fault = guard
+    store = bw.open(f"{server.url}?sig=t0ken", stream=True, storage_options={"headers": {"X-Key": "hunter2"}})
+    pickled = pickle.dumps(store)
+    assert plain(pickle.loads(pickled)[5]) == plain(local[5])
+    server.fault = lambda handler, body: setattr(handler, "close_connection", True) or True
+    with pytest.raises(bw.BatchwrightError) as failed:
+        store[5]
+    server.fault = guard
+    # As in another process, where the original is not to be found.
+    name = store._documents._client.address._name.encode()
+    with pytest.raises(bw.BatchwrightError, match=r"403.*holds no credentials") as refused:
+        pickle.loads(pickled.replace(name, b"0" * len(name)))
+    shown = pickled.decode("latin-1") + str(failed.value) + str(refused.value)
+    assert "hunter2" not in shown and "t0ken" not in shown
+
+
+class SigningFiles(MemoryFileSystem):
+    """As gcsfs and adlfs do, it signs links, if its credentials allow that."""
+
+    protocol, cachable = "signing", False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return MemoryFileSystem._strip_protocol(path.removeprefix("signing://"))
+
+    def sign(self, path, expiration=100):
+        return self.storage_options["signer"](path.partition("/store")[2])
+
+
+@pytest.fixture
+def signing_url(local, tmp_path):
+    fsspec.register_implementation("signing", SigningFiles, clobber=True)
+    bw.copy(local, f"memory://{tmp_path}/store")
+    return f"signing://{tmp_path}/store"
+
+
+def test_links_are_signed_once_and_again_when_they_expire(local, server, signing_url):
+    signed, valid = [], "old"
+
+    def signer(name):
+        signed.append(name)
+        return f"{server.url}{name}?signature={valid}"
+
+    server.fault = lambda handler, body: not handler.path.endswith(valid) and (handler.answer(403) or True)
+    data = bw.pack(bw.open(signing_url, stream=True, storage_options={"signer": signer}), 256)
+    assert run_of(data) == run_of(bw.pack(local, 256))
+    assert len(signed) == len(set(signed)) < len(server.requests) / 2
+    valid = "new"
+    assert run_of(data, seed=1) == run_of(bw.pack(local, 256), seed=1)
+
+
+def test_credentials_that_cannot_sign_read_through_their_own_client(local, signing_url):
+    def signer(name):
+        raise AttributeError("you need a private key to sign credentials")
+
+    with pytest.warns(bw.BatchwrightWarning, match="Signed links do not work"):
+        store = bw.open(signing_url, stream=True, storage_options={"signer": signer})
+    assert run_of(bw.pack(store, 256)) == run_of(bw.pack(local, 256))
+
+
+def test_the_hub_is_asked_once_for_each_file_and_its_token_stays_there(local, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    commit, tokens = "c" * 40, {"hub": set(), "storage": set()}
+    prefix = f"/datasets/me/corpus/resolve/{commit}/web"
+    files = files_of(local.path, prefix) | {"/api/datasets/me/corpus": json.dumps({"id": "a", "sha": commit}).encode()}
+
+    def redirect(handler, body):
+        tokens["hub"].add(handler.headers["Authorization"])
+        if not handler.path.endswith(".bin"):
+            return False
+        # By another name, as the hub's storage has.
+        location = storage.url.replace("127.0.0.1", "localhost") + handler.path.removeprefix(prefix)
+        handler.answer(302, headers={"Location": location, "X-Linked-Etag": '"1"', "X-Repo-Commit": commit})
+        return True
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    with served(local.path) as storage, web_server(files, redirect, handler=KeepingHandler) as hub:
+        hub.socket.listen(512)
+        storage.fault = lambda handler, body: tokens["storage"].add(handler.headers["Authorization"])
+        options = {"endpoint": hub.url, "token": "hf_secret"}
+        store = bw.open("hf://datasets/me/corpus/web", stream=True, storage_options=options)
+        assert run_of(bw.pack(store, 256)) == run_of(bw.pack(local, 256))
+    assert sum(path.endswith(".bin") for _, path, _ in hub.requests) == 4 < len(storage.requests)
+    assert tokens == {"hub": {"Bearer hf_secret"}, "storage": {None}}
+    assert b"hf_secret" not in pickle.dumps(store)
