@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -14,6 +14,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site goes to site/. Any warning, such as a broken link, is an error.
+docs: .venv/installed
+	$(BIN)/mkdocs build --quiet
 
 # `make bench ONLY="pack loader"` runs some of them.
 bench: .venv/installed

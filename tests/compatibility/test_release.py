@@ -31,8 +31,8 @@ def test_prepare_reuses_a_released_store(name, tmp_path):
         released.move_input(tmp_path / name, tmp_path / "notes.csv")
     manifest = (tmp_path / name / "manifest.json").read_bytes()
     # A fix may have changed the documents of a Unigram model or a chat template, which is cause for a warning.
-    action = "ignore" if name in ("unigram", "chat") else "error"
-    with warnings.catch_warnings(action=action, category=bw.BatchwrightWarning):
+    names_the_fix = pytest.warns(bw.BatchwrightWarning, match="made before a fix")
+    with names_the_fix if name in ("unigram", "chat") else warnings.catch_warnings(action="error"):
         store = released.prepare(name, tmp_path)
     assert (tmp_path / name / "manifest.json").read_bytes() == manifest
     assert store.fingerprint == EXPECTED["stores"][name]

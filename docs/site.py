@@ -1,0 +1,38 @@
+"""Hooks for `make docs`. They add the pages that are made from other files: the README, and the API reference."""
+
+import re
+from pathlib import Path
+
+import typer
+from mkdocs.structure.files import File
+
+import batchwright.cli
+
+ROOT = Path(__file__).resolve().parents[1]
+MODULES = [
+    "batchwright",
+    *(f"batchwright.{path.parent.name}" for path in ROOT.glob("src/batchwright/[a-z]*/__init__.py")),
+]
+
+
+def on_files(files, config):
+    pages = {"index.md": (ROOT / "README.md").read_text(), "contributing.md": (ROOT / "CONTRIBUTING.md").read_text()}
+    pages = {name: _with_site_links(text) for name, text in pages.items()}
+    pages |= {f"api/{name}.md": f"# {name}\n\n::: {name}\n" for name in MODULES if name != "batchwright.cli"}
+    pages["api/commands.md"] = _commands()
+    for name, text in pages.items():
+        files.append(File.generated(config, name, content=text))
+    return files
+
+
+def _with_site_links(text):
+    text = text.replace("](docs/", "](").replace("](CONTRIBUTING.md", "](contributing.md")
+    return re.sub(r"\[([^]]+)\]\(LICENSE\)", r"\1", text)
+
+
+def _commands():
+    sections = ["# Commands"]
+    for name, command in typer.main.get_command(batchwright.cli._app).commands.items():
+        context = typer.Context(command, info_name=f"batchwright {name}", terminal_width=110)
+        sections.append(f"## {name}\n\n```text\n{command.get_help(context)}\n```")
+    return "\n\n".join(sections)
