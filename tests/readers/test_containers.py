@@ -135,6 +135,11 @@ def test_a_sheet_is_a_table_of_text_numbered_as_excel_shows_it(read):
         read("a.xlsx", content[:-300])
 
 
+def test_a_cover_sheet_is_passed_over(read):
+    reading = read("a.xlsx", workbook(Cover={"A1": "Exported today"}, Data={"A1": "text", "A2": "one"}))
+    assert (reading.texts, reading.ignored) == (["one"], {"Cover": Notice.UNREAD_SHEETS})
+
+
 def test_a_stray_cell_in_the_far_corner_of_a_sheet(read):
     content = workbook(Data={"A1": "text", "A2": "one", "XFD1048576": "x"})
     with pytest.raises(InputError, match="stray cells"):

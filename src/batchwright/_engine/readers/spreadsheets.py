@@ -11,7 +11,7 @@ from batchwright._engine.core.notices import Notice
 from batchwright._engine.readers.batching import Bad, Item, batched, too_large
 from batchwright._engine.readers.model import FileError, ReadOptions, Records, Span, column_key
 from batchwright._engine.readers.streams import named, unpacked_copy
-from batchwright._engine.readers.table_form import JUDGED_ROWS, Row, header_index
+from batchwright._engine.readers.table_form import JUDGED_ROWS, Row, has_usual_name, header_index
 from batchwright._engine.readers.table_rows import is_blank
 from batchwright._engine.readers.tables import column_names
 
@@ -46,7 +46,7 @@ def _explained() -> Iterator[None]:
 
 
 def _choose(book: Any, options: ReadOptions, ledger: Ledger) -> Any:
-    """The sheet that was asked for, or else the first visible one with cells. The others are named."""
+    """The sheet that was asked for, or else the first that looks like data, or has cells. The others are named."""
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
     listed = [own for own in book.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
@@ -59,12 +59,25 @@ def _choose(book: Any, options: ReadOptions, ledger: Ledger) -> Any:
             if unread != name:
                 ledger.ignore("sheet", unread, None)
         return book.get_sheet_by_name(name)
-    filled = (sheet for sheet in map(book.get_sheet_by_name, names) if sheet.start is not None)
-    chosen = next(filled, None)
-    for other in filled:
-        ledger.ignore("sheet", other.name, Notice.UNREAD_SHEETS)
-        ledger.count(Notice.UNREAD_SHEETS)
+    hidden = {own.name for own in listed if own.visible != SheetVisibleEnum.Visible}
+    chosen, is_settled, filled = None, False, []
+    for sheet in map(book.get_sheet_by_name, names):
+        if sheet.start is not None:
+            filled.append(sheet.name)
+            if not is_settled:
+                is_settled = sheet.name not in hidden and _looks_like_data(sheet)
+                chosen = sheet if is_settled or chosen is None else chosen
+    for unread in filled:
+        if chosen is not None and unread != chosen.name:
+            ledger.ignore("sheet", unread, Notice.UNREAD_SHEETS)
+            ledger.count(Notice.UNREAD_SHEETS)
     return chosen
+
+
+def _looks_like_data(sheet: Any) -> bool:
+    """Unlike a cover sheet, it has a header that names a usual column."""
+    top = list(islice(_rows(sheet, Ledger()), JUDGED_ROWS))
+    return bool(top) and has_usual_name(top[header_index(top)][1])
 
 
 def _rows(sheet: Any, ledger: Ledger) -> Iterator[Row]:

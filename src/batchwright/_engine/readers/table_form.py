@@ -119,7 +119,7 @@ def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tup
     if dialect.spaced and not all_spaced:
         return (-1,), TableForm(dialect, number)
     # A single column says nothing for a delimiter, so the usual one stays.
-    score = (_has_usual_name(header), is_table, -index, len(header) > 1, fit * is_table, dialect.spaced)
+    score = (has_usual_name(header), is_table, -index, len(header) > 1, fit * is_table, dialect.spaced)
     return score, TableForm(dialect, number, index)
 
 
@@ -132,7 +132,7 @@ def header_index(rows: list[Row]) -> int:
     top = rows[:_MOST_TITLE_ROWS]
     least = max(used, default=min(width - 1, 1)) + 1
     full = [len(cells) >= least and all(cells[column].strip() for column in used) for _, cells in top]
-    usual = [index for index, (_, cells) in enumerate(top) if _has_usual_name(cells)]
+    usual = [index for index, (_, cells) in enumerate(top) if has_usual_name(cells)]
     for index in usual:
         number, cells = top[index]
         apart = index and number > top[index - 1][0] + 1 and not any(full[own] for own in usual if own < index)
@@ -144,7 +144,7 @@ def header_index(rows: list[Row]) -> int:
     return first if _are_names(top[first][1]) else 0
 
 
-def _has_usual_name(cells: list[str]) -> bool:
+def has_usual_name(cells: list[str]) -> bool:
     return any(len(cell) <= _LONGEST_NAME and column_key(cell) in _USUAL_NAMES for cell in cells)
 
 
