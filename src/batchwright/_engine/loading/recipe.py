@@ -16,7 +16,7 @@ from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.rows import Rows
 from batchwright._engine.loading.batches import BatchBuilder
 from batchwright._engine.loading.counting import TargetCounter
-from batchwright._engine.loading.formats import Format, FormatName, check_format, index_type, make_format
+from batchwright._engine.loading.formats import Format, FormatName, Inputs, check_format, index_type, make_format
 from batchwright._engine.loading.model_inputs import ModelInputs, check_model_inputs
 from batchwright._engine.loading.objectives import choose_task, make_objective
 from batchwright._engine.loading.plain_inputs import PlainInputs
@@ -27,7 +27,8 @@ from batchwright._engine.order.stream import RowStream
 class Recipe:
     """The objective, the layout and the format of one loader.
 
-    `keeps_filler` is for a consumer that leaves out rows itself, as `ModelInputs` describes.
+    `keeps_filler` is for a consumer that leaves out rows itself, as `ModelInputs` describes. `own_inputs` is for
+    one that has keys of its own, in place of the format's.
     """
 
     task: Task
@@ -38,7 +39,9 @@ class Recipe:
     with_ids: bool
     max_segments: int | None
     local_attention: int | None
+    with_loss_mask: bool = False
     keeps_filler: bool = False
+    own_inputs: Inputs | None = None
 
     @classmethod
     def choose(
@@ -55,10 +58,12 @@ class Recipe:
         objective: Noise | None = None,
         max_segments: int | None = None,
         local_attention: int | None = None,
+        with_loss_mask: bool = False,
     ) -> "Recipe":
         """Check a loader's arguments of these names."""
         check_choice("shift", shift, (False, True))
         check_choice("with_ids", with_ids, (False, True))
+        check_choice("with_loss_mask", with_loss_mask, (False, True))
         check_format(format, device)
         first_position = check_integer("first_position", first_position, 0, 2**30)
         task, shape, is_for_model = choose_task(sources, objective, shift), sources[0].shape, format == "transformers"
@@ -75,13 +80,18 @@ class Recipe:
                 raise ArgumentError(
                     "local_attention is for packed rows with MaskedLM and format='transformers'; leave it out."
                 )
+        if with_loss_mask and (is_for_model or task not in ("causal", "preference")):
+            raise ArgumentError(
+                "with_loss_mask is for texts, completions, chats and preference pairs without an objective, in the "
+                "formats 'numpy', 'torch' and 'jax'. Leave it out: a label of -100 marks what has no loss."
+            )
         if with_ids:
             _check_keys_are_free(tracks, (DOCUMENT_IDS, SOURCE_IDS), "with_ids=True", "")
         if is_for_model:
             check_model_inputs(task, shape, tracks)
         basics = tracks, shape, pad_id, index_type(format)
         made = make_objective(task, sources, basics, objective, shift=shift, keeps_labels=is_for_model)
-        return cls(task, made, format, device, first_position, with_ids, max_segments, local_attention)
+        return cls(task, made, format, device, first_position, with_ids, max_segments, local_attention, with_loss_mask)
 
     @property
     def counts_by_default(self) -> bool:
@@ -107,11 +117,11 @@ class Recipe:
         return BatchBuilder(stream, objective, layouts, counter, slots, slot_key, self.with_ids, counts_pairs)
 
     def format_for(self, slots: range, global_rows: int) -> Format:
-        inputs: ModelInputs | PlainInputs = PlainInputs(self.task, self.objective.dtype, self.max_segments)
+        inputs: Inputs = PlainInputs(self.task, self.objective.dtype, self.max_segments, self.with_loss_mask)
         if self.format == "transformers":
             options = self.first_position, self.max_segments, self.local_attention, self.keeps_filler
             inputs = ModelInputs(self.task, self.objective.shape, self.objective.pad_id, *options)
-        return make_format(self.format, inputs, self.device, slots, global_rows)
+        return make_format(self.format, self.own_inputs or inputs, self.device, slots, global_rows)
 
 
 def _check_keys_are_free(tracks: Sequence[Track], keys: Sequence[str], taker: str, other_fix: str) -> None:

@@ -4,21 +4,14 @@ from typing import Literal
 
 import numpy as np
 
+from batchwright._engine.collate.truncation import kept_stretches
 from batchwright._engine.core.contents import FIRST_LENGTH, Contents
 from batchwright._engine.core.documents import Documents, Pieces
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.fields import decode_values
-from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.rows import Parts
 
 Keep = Literal["start", "end"]
-
-
-def longest_first(first: Array, second: Array, room: Array | int) -> tuple[Array, Array]:
-    """The lengths of two texts that share `room`. An odd token goes to the longer one, or to the second of equals."""
-    shorter = np.minimum(np.minimum(first, second), room // 2)
-    longer = np.minimum(np.maximum(first, second), room - shorter)
-    return np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)
 
 
 def check_frames_fit(contents: Contents, length: int) -> None:
@@ -40,18 +33,7 @@ def framed_parts(documents: Documents, pieces: Pieces, track: str, length: int, 
     long = np.flatnonzero(totals > length)
     if not len(long):
         return None
-    totals = totals[long]
+    first = None
     if any(field.name == FIRST_LENGTH for field in documents.contents.values):
-        middle, first = frame.middle, np.array(decode_values(documents.values(pieces.documents[long], FIRST_LENGTH)))
-    else:
-        middle, first = 0, totals - frame.opening - frame.closing
-    added = frame.opening + middle + frame.closing
-    second = totals - added - first
-    first_kept, second_kept = longest_first(first, second, length - added)
-    first_lost, second_lost = first - first_kept, second - second_kept
-    first_gap, second_gap = np.full_like(first, frame.opening), frame.opening + first + middle
-    if keep == "start":
-        first_gap, second_gap = first_gap + first_kept, second_gap + second_kept
-    starts = np.stack([np.zeros_like(totals), first_gap + first_lost, second_gap + second_lost], axis=1)
-    stops = np.stack([first_gap, second_gap, totals], axis=1)
-    return Parts(long, starts, stops - starts)
+        first = np.array(decode_values(documents.values(pieces.documents[long], FIRST_LENGTH)))
+    return Parts(long, *kept_stretches(frame, totals[long], first, length, "right" if keep == "start" else "left"))

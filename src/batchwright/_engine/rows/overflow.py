@@ -9,13 +9,13 @@ import numpy as np
 from batchwright._engine.batch.causal import count_targets
 from batchwright._engine.collate.gathering import read_pieces
 from batchwright._engine.collate.padding import rounded_up
+from batchwright._engine.collate.truncation import longest_first
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.contents import LOSS_MASK
 from batchwright._engine.core.documents import Documents, Pieces, Selection, numbers_at
 from batchwright._engine.core.errors import ArgumentError, counted, warn
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.rows.cutting import Keep as Keep
-from batchwright._engine.rows.cutting import longest_first
 
 OverflowChoice = Literal["split", "truncate", "drop", "error"]
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.checks import check_choice, check_integer
-from batchwright._engine.core.contents import MAIN
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.rows import RowPieces, RowShape
@@ -56,11 +55,6 @@ class WindowRows(PaddedRows):
         located = super().locate(rows, track)
         # The token after a window is a target of the next one.
         return replace(located, continued=np.zeros_like(located.continued))
-
-    def places(self, rows: Array) -> tuple[Array, Array]:
-        """Each row's document, and its number among that document's windows."""
-        pieces = self.locate(rows, MAIN).pieces
-        return pieces.documents, pieces.starts // self.stride
 
     @cached_property
     def stats(self) -> dict[str, Any]:
