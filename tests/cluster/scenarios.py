@@ -16,8 +16,10 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import fsspec
 import psutil
 from support.faults import Fatal, finished_shards, litter, prepare, shards, wait_until, write_corpus
+from support.s3 import s3_server
 from tokenizers import ByteLevelBPETokenizer
 
 import batchwright as bw
@@ -105,7 +107,18 @@ def count_drawn_parts(folder):
     return outcome(records(), folder, workers=3) | {"lead": max(leads)}
 
 
-def run(folder, isolated):
+def between_urls(source, folder, options):
+    """With a lambda, and no folder that the nodes share."""
+    files = fsspec.filesystem("s3", **options)
+    files.mkdir("bucket")
+    files.put_file(str(source), "bucket/raw/in.jsonl")
+    arguments = {"transform": lambda record: {"text": record["text"].upper()}, "part_bytes": 1024}
+    remote = prepare("s3://bucket/raw", "s3://bucket/out", executor="ray", storage_options=options, **arguments)
+    remote.verify()
+    return [remote.fingerprint, prepare(source, folder / "upper", **arguments).fingerprint]
+
+
+def run(folder, isolated, storage_options):
     import ray
     from ray.cluster_utils import Cluster
 
@@ -131,6 +144,7 @@ def run(folder, isolated):
         results["node removed"] = lose_a_node(cluster, second, source, folder / "removed")
         results["live nodes"] = sum(node["Alive"] for node in ray.nodes())
         results["own tokenizer"] = with_a_tokenizer_of_the_drivers(small, folder)
+        results["urls"] = between_urls(small, folder, storage_options)
         results["bounded"] = count_drawn_parts(folder / "bounded")
 
         (folder / "bad.jsonl").write_text(small.read_text() + "{broken\n")
@@ -157,4 +171,5 @@ if __name__ == "__main__":
     if in_namespace:
         switch_on_loopback()
     keep_ray_on_loopback(work)
-    run(work, in_namespace)
+    with s3_server() as server_options:
+        run(work, in_namespace, server_options)

@@ -48,6 +48,11 @@ def test_a_trained_tokenizer_gives_the_same_ids(results):
     assert on_ray["fingerprint"] == local["fingerprint"] != results["local small"]["fingerprint"]
 
 
+def test_a_lambda_runs_from_url_to_url(results):
+    on_ray, local = results["urls"]
+    assert on_ray == local != results["local small"]["fingerprint"]
+
+
 def test_submission_is_bounded(results):
     assert results["bounded"]["stats"]["documents"] == 160
     assert results["bounded"]["lead"] <= 3
