@@ -13,7 +13,7 @@ from batchwright._engine.audit.statistics import length_statistics
 from batchwright._engine.core.errors import counted, printable
 from batchwright._engine.core.urls import without_secrets
 from batchwright._engine.store.store import documents_of
-from batchwright.cli.options import StorageOptions, StoreArgument, open_store
+from batchwright.cli.options import StorageOptions, StoreArgument, Stream, open_store
 
 # Reasons that differ only in their numbers and quoted values are one reason.
 _PARTICULARS = re.compile(r"""\d+|(?<!\w)'[^']*'|"[^"]*\"""")
@@ -25,9 +25,10 @@ def stats(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON: a list, for several stores.")] = False,
     skipped: Annotated[bool, typer.Option("--skipped", help="List every skipped record instead.")] = False,
     storage_options: StorageOptions = None,
+    stream: Stream = False,
 ) -> None:
     """Count the documents and tokens of stores, and all that was skipped or repaired."""
-    stores = [open_store(own, storage_options) for own in path]
+    stores = [open_store(own, storage_options, stream) for own in path]
     if skipped:
         for bad in (bad for store in stores for bad in store.skipped()):
             print(json.dumps(asdict(bad)) if as_json else printable(f"{bad.file}:{bad.record}: {bad.reason}", keep=""))

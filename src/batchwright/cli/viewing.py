@@ -11,7 +11,7 @@ from typer import Option
 import batchwright
 from batchwright._engine.core.errors import printable
 from batchwright._engine.rows.overflow import Keep, OverflowChoice
-from batchwright.cli.options import StorageOptions, StoreArgument, open_store
+from batchwright.cli.options import StorageOptions, StoreArgument, Stream, open_store
 
 
 def show(
@@ -27,9 +27,10 @@ def show(
     max_tokens: Annotated[int, Option(min=0, help="Show only the ends of longer documents; 0 shows all.")] = 400,
     color: Annotated[bool | None, Option("--color/--no-color", help="By default, in a terminal.")] = None,
     storage_options: StorageOptions = None,
+    stream: Stream = False,
 ) -> None:
     """Print documents or rows, with targets, borders and padding marked."""
-    store = open_store(path, storage_options)
+    store = open_store(path, storage_options, stream)
     data: Any = store
     if length is not None and method == "pad":
         data = batchwright.pad(store, length, overflow=overflow, keep=keep, fixed_width=True)

@@ -22,7 +22,8 @@ _FILE_BYTES = 1 << 29
 
 def write_folder(data: Dataset, folder: Path) -> None:
     folder.mkdir()
-    tables, names = _tables(data), []
+    tables = _tables(data)
+    names: list[str] = []
     for first in tables:
         names.append(f"data-{len(names):05}.arrow")
         with pa.OSFile(str(folder / names[-1]), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
@@ -30,7 +31,7 @@ def write_folder(data: Dataset, folder: Path) -> None:
                 writer.write_table(table)
                 if file.tell() >= _FILE_BYTES:
                     break
-    state = {
+    state: dict[str, Any] = {
         "_data_files": [{"filename": name} for name in names],
         "_fingerprint": data.fingerprint[:16],
         "_format_kwargs": {},

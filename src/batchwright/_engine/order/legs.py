@@ -76,7 +76,7 @@ class Leg:
             low, high = 0, len(sums) - 1
             while high - low > 1:
                 middle = (low + high) >> 1
-                had, _ = _split(share, sums[middle] - sums[low], max(sums[high] - sums[low], 1), owed[middle])
+                had, _ = _split(share, sums[middle] - sums[low], np.maximum(sums[high] - sums[low], 1), owed[middle])
                 low, high, share = (low, middle, had) if leaf < middle else (middle, high, share - had)
             given += share
         return given

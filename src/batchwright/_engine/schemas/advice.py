@@ -137,7 +137,9 @@ def _readings(fields: _Fields, tokenizer: TokenizerSpec | None) -> Iterator[Sugg
 
     def reading(schema: str, required: dict[str, Any], **optional: str | None) -> Iterator[Suggestion]:
         if None not in required.values() and len(set(required.values())) == len(required):
-            others = {role: name for role, name in optional.items() if name not in (None, *required.values())}
+            others = {
+                role: name for role, name in optional.items() if name is not None and name not in required.values()
+            }
             yield Suggestion(schema, required | others)
 
     yield from reading("preference", {"chosen": good, "rejected": bad}, prompt=question)

@@ -81,7 +81,7 @@ def _any_texts(options: SchemaOptions, sample: Sample) -> RoleSet:
         taken = set(map(column_key, [*options.columns.values(), *options.kept, *options.absent, *LABELS]))
         found = [name for name in sample.names if column_key(name) not in taken and kind_of(str(name)) != "nothing"]
         roles = {_as_role(name): name for name in found if sample.holds_words(name)}
-    required = {role: (column,) for role, column in roles.items()} or {"text": ()}
+    required: dict[str, tuple[str, ...]] = {role: (column,) for role, column in roles.items()} or {"text": ()}
     return RoleSet(("texts",), required, vague={LABEL: (*LABELS, "score", "scores")})
 
 
@@ -117,8 +117,8 @@ def _match(role_set: RoleSet, options: SchemaOptions, sample: Sample) -> dict[st
     if role_set.proven and not sample.holds_messages(roles[role_set.proven]):
         return None
     roles |= options.columns
-    for role, names in role_set.if_lost.items():
-        lost = [name for name in free(names) if sample.adds_text(name, roles.values())]
+    for role, spellings in role_set.if_lost.items():
+        lost = [name for name in free(spellings) if sample.adds_text(name, roles.values())]
         if lost and role not in {*roles, *options.absent} and (role == "prompt" or _has_text_prompt(roles, sample)):
             roles[role] = lost[0]
     return roles

@@ -1,6 +1,6 @@
 """Reading the parts of a `tokenizer.json`."""
 
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -30,9 +30,6 @@ def unknown_id(pipeline: Tree) -> int | None:
     """The model's unknown token, not `unk_token`: GPT-2 and SmolLM2 give that name to a real control token."""
     model = pipeline["model"]
     added = {token["content"]: token["id"] for token in pipeline["added_tokens"]}
-    number: int | None
     if "unk_id" in model:
-        number = model["unk_id"]
-    else:
-        number = added.get(model.get("unk_token"), model["vocab"].get(model.get("unk_token")))
-    return number
+        return cast(int | None, model["unk_id"])
+    return cast(int | None, added.get(model.get("unk_token"), model["vocab"].get(model.get("unk_token"))))

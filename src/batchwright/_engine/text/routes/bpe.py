@@ -59,7 +59,7 @@ class MetaspaceBpe:
     def __init__(self, tree: Tree, spacing: Spacing, reference: Encode) -> None:
         words = {"Regex": f"{spacing.mark}[^{spacing.mark}]*"}
         splitter = {"type": "Split", "pattern": words, "behavior": "Isolated", "invert": False}
-        rest = {"added_tokens": [], "pre_tokenizer": splitter if spacing.splits else None, "decoder": None}
+        rest: Tree = {"added_tokens": [], "pre_tokenizer": splitter if spacing.splits else None, "decoder": None}
         self._model = Fastokens(msgspec.json.encode(tree | rest).decode())
         self._spacing, self._reference = spacing, reference
         self._added = any_of(token["content"] for token in tree["added_tokens"])

@@ -53,6 +53,9 @@ def _added_spellings(tree: Tree, reference: ReferenceEngine) -> list[str]:
 class WordCache:
     """The ids of the words seen so far. Looking one up runs no Python."""
 
+    _ids: Ragged
+    _bytes: int
+
     def __init__(self, encode: Encode) -> None:
         self._encode = encode
         self._clear()
