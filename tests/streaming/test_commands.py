@@ -1,0 +1,16 @@
+"""The commands that can leave a store at its URL."""
+
+import pytest
+
+from batchwright._engine.io.files import cache_folder
+from batchwright.cli.checking import stats
+from batchwright.cli.viewing import show
+
+
+@pytest.mark.parametrize(("command", "argument"), [(stats, lambda path: [path]), (show, str)], ids=["stats", "show"])
+def test_a_command_prints_the_same_and_downloads_nothing(local, server, capsys, command, argument):
+    command(argument(str(local.path)))
+    expected = capsys.readouterr().out
+    command(argument(server.url), stream=True)
+    assert capsys.readouterr().out == expected != ""
+    assert [path.name for path in cache_folder().iterdir()] == ["ranges.bin"]
