@@ -12,7 +12,7 @@ import psutil
 from benchmarks.corpus import MEGABYTES, corpus
 from benchmarks.harness import WORK, Result
 
-GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+GPT2 = "openai-community/gpt2"
 OUT = WORK / "prepared"
 
 
@@ -65,20 +65,21 @@ def watch(*command):
     return json.loads(printed or "{}") | {"wall": time.perf_counter() - began, "megabytes": peak / 1e6}
 
 
+def timed(side, name, *files):
+    return watch("benchmarks.bench_prepare", side, name, *files)
+
+
+def compare(work, name, target, repeats=1):
+    ours = min((timed("ours", name, corpus()) for _ in range(repeats)), key=lambda run: run["seconds"])
+    peer = timed("datasets", name, corpus())
+    assert ours["tokens"] == peer["tokens"]
+    seconds = [f"{side['seconds']:.2f} s" for side in (ours, peer)]
+    ratio = peer["seconds"] / ours["seconds"]
+    return ours, peer, Result(f"{work}, {MEGABYTES} MB", seconds[0], "datasets.map", seconds[1], ratio, target)
+
+
 def run():
-    def timed(side, name, *files):
-        return watch("benchmarks.bench_prepare", side, name, *files)
-
-    def compare(work, name, megabytes, target=None):
-        file = corpus(megabytes)
-        ours = min((timed("ours", name, file) for _ in range(3 if target else 1)), key=lambda run: run["seconds"])
-        peer = timed("datasets", name, file)
-        assert ours["tokens"] == peer["tokens"]
-        seconds = [f"{side['seconds']:.2f} s" for side in (ours, peer)]
-        ratio = peer["seconds"] / ours["seconds"]
-        return ours, peer, Result(f"{work}, {megabytes} MB", seconds[0], "datasets.map", seconds[1], ratio, target)
-
-    ours, peer, result = compare("prepare, GPT-2", GPT2, MEGABYTES, 15)
+    ours, peer, result = compare("prepare, GPT-2", GPT2, 15, repeats=3)
     yield result
     memory = [f"{side['megabytes']:,.0f} MB" for side in (ours, peer)]
     yield Result(
@@ -90,13 +91,6 @@ def run():
         copy.unlink(missing_ok=True)
         copy.hardlink_to(corpus())
     yield Result("Its peak memory on ten copies of the input", f"{timed('ours', GPT2, *copies)['megabytes']:,.0f} MB")
-
-    command = watch(
-        "batchwright", "prepare", corpus(), "--tokenizer", GPT2, "--out", OUT, "--special-tokens", "parse", "--quiet"
-    )
-    walls = [f"{side['wall']:.1f} s" for side in (command, peer)]
-    yield Result("The whole command, with start-up", walls[0], "datasets.map", walls[1], peer["wall"] / command["wall"])
-    yield compare("prepare, BERT (falls back)", BERT, max(MEGABYTES // 4, 1))[2]
     shutil.rmtree(OUT)
 
 

@@ -11,8 +11,8 @@ from benchmarks.harness import ROOT, WORK
 BARS = (
     ("pack", "pack, 1,000,000 documents of about 700", "pack / TRL pack_dataset"),
     ("prepare", "prepare, GPT-2", "prepare, GPT-2 / datasets.map"),
-    ("prepare", "The whole command", "prepare, GPT-2, with start-up / datasets.map"),
-    ("prepare", "prepare, BERT", "prepare, BERT / datasets.map"),
+    ("startup", "The command on 101 MB", "prepare, GPT-2, with start-up / datasets.map"),
+    ("tokenizers", "prepare, BERT", "prepare, BERT / datasets.map"),
     ("chat", "Prepare", "prepare, chats / TRL SFTTrainer"),
     ("loader", "Loader, documents of about 700", "Loader, 700-token documents / datasets with TRL"),
     ("loader", "Loader, documents of about 60", "Loader, 60-token documents / datasets with TRL"),
