@@ -11,7 +11,7 @@ from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.text.framing import Framing, Use
 from batchwright._engine.text.spec import BYTES, TokenizerSpec
-from batchwright._engine.text.witness import _settings_kept
+from batchwright._engine.text.witness import settings_kept
 
 # Ids, and their token types if the tokenizer gives a model any.
 _Tokens = tuple[list[int], list[int] | None]
@@ -82,7 +82,7 @@ def _tokenising(tokenizer: Any, target: bool) -> _Tokenise:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None and callable(tokenizer):
             return through_transformers(texts, framed)
-        with _settings_kept(backend or tokenizer):
+        with settings_kept(backend or tokenizer):
             return (through_tokenizers if backend is None else through_transformers)(texts, framed)
 
     return tokenise

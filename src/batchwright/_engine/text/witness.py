@@ -47,7 +47,7 @@ def check_specimens(tokenizer: Any, specimens: Sequence[Specimen], engine: str |
     """`tokenizer` is the object that the user loaded: one of transformers, or of tokenizers."""
     if not specimens:
         return
-    with _settings_kept(getattr(tokenizer, "backend_tokenizer", tokenizer)):
+    with settings_kept(getattr(tokenizer, "backend_tokenizer", tokenizer)):
         expected = _encode(tokenizer, [text for text, _ in specimens])
     for (text, stored), own in zip(specimens, expected, strict=True):
         if stored == own:
@@ -101,7 +101,7 @@ def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
 
 
 @contextmanager
-def _settings_kept(backend: Any) -> Iterator[None]:
+def settings_kept(backend: Any) -> Iterator[None]:
     """Switch off what a job never does. The tokenizer is the user's, and gets its settings back."""
     truncation, padding, splits = backend.truncation, backend.padding, backend.encode_special_tokens
     backend.no_truncation()
