@@ -52,7 +52,9 @@ def prepare(
     split: Annotated[TextSplit, Option(help="Where a text file's documents end.")] = "file",
     separator: Annotated[str | None, Option(help=r"The text between a file's documents; \n is a newline.")] = None,
     field: Annotated[str | None, Option(help="The key of a JSON object that holds the records.")] = None,
-    sheet: Annotated[str | None, Option(help="The sheet of a workbook; by default the first with cells.")] = None,
+    sheet: Annotated[
+        str | None, Option(help="The sheet of a workbook; by default the first with a usual column.")
+    ] = None,
     record_type: Annotated[RecordType, Option(help="What ArrayRecord records hold.")] = "auto",
     max_record_bytes: Annotated[int, size_option("Larger records are bad records.")] = MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,

@@ -114,7 +114,7 @@ def prepare(
         delimiter, quoting, header_line: A table's layout, where it cannot be told. Line 0 means no header.
         split, separator: Where a text file's documents end. By default each file is one document.
         field: The key of a JSON object that holds the records, such as `data` or `result.rows`.
-        sheet: The sheet of a workbook. The default is the first with cells.
+        sheet: The sheet of a workbook. The default is the first with a usual column name, else with any cells.
         record_type: What an ArrayRecord file's records hold.
         max_record_bytes: Larger records are bad records.
         storage_options: For the fsspec file system of a URL, in `inputs` and in `out`.
