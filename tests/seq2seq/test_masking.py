@@ -77,10 +77,11 @@ def test_a_rendered_chat_is_parsed_and_gets_no_second_bos_or_eos(hub_tokenizer, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("abc", "d", ["x"]), "'x', which is not in the prompt"),
-        (("abc", "d", [(1, 4)]), "use 3 or less"),
-        (("abc", "d", [(2, 1)]), "use 2 or more"),
-        (("abc", "d", (0, 2)), "list of .start, stop. pairs"),
+        (("abc", "d", ["x"]), "noise_spans holds 'x', which is not in 'abc'"),
+        (("abc", "d", [(1, 4)]), "within the text's 3 characters"),
+        (("abc", "d", [(2, 1)]), "does not lie within"),
+        (("abc", "d", [(0, 1.5)]), "start, stop. pairs"),
+        (("abc", "d", [""]), "which is not in"),
         (("abc", None), "response is None"),
         (("a\ud83d", "d"), "lone surrogate at character 1"),
     ],
@@ -90,6 +91,9 @@ def test_bad_input_is_explained(gpt2, arguments, message):
         gpt2.train_input(*arguments)
 
 
-def test_a_tokenizer_without_offsets_is_refused():
-    with pytest.raises(ValueError, match="no character offsets"):
-        MaskingTokenizer("bytes")
+def test_a_tokenizer_without_offsets_works():
+    from transformers import ByT5Tokenizer
+
+    example = MaskingTokenizer(ByT5Tokenizer()).train_input("aé b", "c", ["é"])
+    assert example["noise_mask"].int().tolist() == [0, 1, 1, 0, 0, 0, 0]
+    assert example["loss_mask"].int().tolist() == [0, 0, 0, 0, 0, 1, 1]

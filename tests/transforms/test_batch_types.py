@@ -65,6 +65,15 @@ def test_samples_and_structs(kind, shapes):
     ]
 
 
+@pytest.mark.parametrize("make", [lambda: Batch(TOKENS, TOKENS + 1), lambda: LLMBatch.from_inputs(TOKENS), indexed])
+def test_flax_serializes_batches(make):
+    serialization = pytest.importorskip("flax.serialization")
+    for batch in (make(), make()[:2]):
+        restored = serialization.from_bytes(jax.tree.map(jnp.zeros_like, batch), serialization.to_bytes(batch))
+        assert jax.tree.structure(restored) == jax.tree.structure(batch)
+        assert all(map(np.array_equal, jax.tree.leaves(restored), jax.tree.leaves(batch)))
+
+
 def test_from_inputs_needs_rows_of_one_shape():
     assert LLMBatch.from_inputs(TOKENS, TOKENS + 1).inputs is TOKENS
     with pytest.raises(ValueError, match=r"shape \(4,\)"):
@@ -76,6 +85,7 @@ def test_from_inputs_needs_rows_of_one_shape():
 @pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("format", ["numpy", "jax", "torch"])
 def test_a_loaders_batch_converts(shift, format):
+    pytest.importorskip(format)
     store = bw.from_tokens([[1, 2, 3, 4], [5, 6]], loss_masks=[[0, 0, 1, 1], [1, 1]], pad_id=9)
     batch = LLMBatch.from_loader(bw.Loader(bw.pack(store, 7), 1, shift=shift, format=format)[0])
     assert batch.inputs.tolist() == [[1, 2, 3, 4, 5, 6, 9]]

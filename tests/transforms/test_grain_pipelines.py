@@ -4,7 +4,7 @@ import functools
 import runpy
 from itertools import pairwise
 
-import grain
+import grain.python as grain
 import numpy as np
 import pytest
 from absl import flags
@@ -65,7 +65,7 @@ def test_each_scored_target_follows_its_input_in_a_document(tokenizer_folder, tm
 
 
 def data_loader(source, *operations, workers=0):
-    sampler = grain.samplers.IndexSampler(len(source), grain.sharding.NoSharding(), True, num_epochs=1, seed=0)
+    sampler = grain.IndexSampler(len(source), grain.NoSharding(), True, num_epochs=1, seed=0)
     operations = [T.HFNormalizeFeatures("input_ids"), *operations, T.CollateToBatch(T.LLMBatch)]
     return grain.DataLoader(data_source=source, sampler=sampler, operations=operations, worker_count=workers)
 
@@ -81,7 +81,7 @@ def test_pack_and_batch_operation_delivers_every_token(store):
 
 def test_a_store_is_a_source_for_workers_and_checkpoints(store, tmp_path):
     def batches(source):
-        return iter(data_loader(source, T.PadToMaxLength(6), grain.transforms.Batch(2), workers=2))
+        return iter(data_loader(source, T.PadToMaxLength(6), grain.Batch(2), workers=2))
 
     first = batches(store)
     head = [next(first) for _ in range(4)]

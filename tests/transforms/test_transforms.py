@@ -100,13 +100,12 @@ def test_a_missing_key_is_named_and_changes_nothing():
         (lambda: T.PadToMaxLength(4).map({"inputs": [1], "targets": [1]}), AttributeError, "make it an array"),
         (lambda: T.ReformatPacking.map(six_keys()), ValueError, "ReformatLazyPacking"),
         (lambda: T.InferSegmentations(9).map(six_keys() | {"inputs": np.ones(2)}), ValueError, r"shape \(5,\)"),
-        (lambda: T.InferSegmentations(None), ValueError, "eod_token_id is None"),
+        (lambda: T.InferSegmentations("9").map(six_keys()), ValueError, "eod_token_id is '9'"),
         (lambda: T.CollateToBatch(dict), ValueError, "dataclass or a NamedTuple"),
         (lambda: T.HFTokenize(WORDS), ValueError, "a function that returns"),
         (lambda: T.HFTokenize(create_words).map({"text": None}), ValueError, "'text' holds None"),
         (lambda: T.HFNormalizeFeatures("x").map({"x": "text"}), ValueError, "whole numbers"),
         (lambda: T.AddEODToken(9).map({"text": "abc"}), TypeError, "'text' is 'abc'"),
-        (lambda: T.HFPrefixTokenize(WORDS, WORDS, max_length=4, max_length_prefix=4), ValueError, "3 or less"),
         (lambda: T.HFPrefixTokenize(WORDS, WORDS).map({"prefix": "a", "text": ["a"] * 2}), ValueError, "one prefix"),
         (lambda: T.shift_left(np.ones((1, 2), int), padding_value=0.5), ValueError, "whole number"),
         (lambda: T.ParseFeatures("x", True).map(example("int64_list", [1])), ValueError, "tokenize=False"),
@@ -121,6 +120,32 @@ def test_bad_input_is_explained(call, error, message):
         call()
 
 
+@pytest.mark.parametrize(
+    ("transform", "data", "message"),
+    [
+        (
+            T.HFPrefixTokenize(WORDS, WORDS, max_length=8, max_length_prefix=8),
+            {"prefix": "a", "text": "a"},
+            "7 or less",
+        ),
+        (T.AddEODToken(None), {"ids": [1]}, "eod_token_id is None"),
+        (T.PadToMaxLength(None), {}, "max_length is None"),
+    ],
+)
+def test_a_transform_that_cannot_work_is_built_and_fails_when_used(transform, data, message):
+    with pytest.raises(ValueError, match=message):
+        transform.map(data)
+
+
+def test_without_an_eod_each_row_is_one_document():
+    with pytest.warns(BatchwrightWarning, match="each row counts as one document"):
+        data = T.InferSegmentations(None).map(six_keys())
+    assert (data["inputs_segmentation"].tolist(), data["inputs_position"].tolist()) == (
+        [1, 1, 1, 1, 0],
+        [0, 1, 2, 3, 0],
+    )
+
+
 def test_a_list_of_examples_is_padded():
     numbers = T.ParseFeatures("x", False).map([example("int64_list", [1, 2]), b"", example("int64_list", [3])])
     assert numbers["x"].tolist() == [[1, 2], [0, 0], [3, 0]]
@@ -131,7 +156,7 @@ def test_a_list_of_examples_is_padded():
 
 
 def test_normalize_takes_anything_with_a_numpy_method():
-    import torch
+    torch = pytest.importorskip("torch")
 
     assert T.NormalizeFeatures("x", False).map({"x": torch.tensor([1, 2]).short()})["targets"].dtype == np.int16
 

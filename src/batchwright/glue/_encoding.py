@@ -1,20 +1,27 @@
-"""From a split's texts to token ids, with the user's own tokenizer."""
+"""From a split's columns to token ids and labels, with the user's own tokenizer."""
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
+import datasets
 import numpy as np
 
 from batchwright._engine.collate.padding import pad_flat, real_mask
+from batchwright._engine.core.contents import IDS, TOKEN_TYPES
 from batchwright._engine.core.errors import ArgumentError, brief, counted, warn
 from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.text.fitting import fit
+from batchwright.glue._tasks import CLASSES, UNLABELLED, Task
 
-_CHUNK_ROWS = 4096
+Warn = Callable[[str], None]
+
+_ROWS_WORTH_A_FAST_ROUTE = 4096
 
 
 def own_tokenizer(tokenizer: Any) -> Any:
-    """A tokenizer that nobody else holds, because a call leaves its truncation settings behind in it."""
+    """A tokenizer that nobody else holds, because a call clears the truncation and padding that are set in it."""
     if isinstance(tokenizer, str | os.PathLike):
         from transformers import AutoTokenizer
 
@@ -34,11 +41,12 @@ def pad_id_of(tokenizer: Any) -> int | None:
 
 
 def read_column(dataset: Any, name: str) -> list[Any]:
-    values: list[Any] = dataset.with_format(None).select_columns(name)[:][name]
+    values: list[Any] = dataset.with_format("arrow")[:][name].to_pylist()
     return values
 
 
-def read_texts(dataset: Any, columns: list[str]) -> list[list[str]]:
+def read_texts(dataset: Any, task: Task) -> list[list[str]]:
+    columns = task.text_columns(dataset.column_names)
     texts = [read_column(dataset, name) for name in columns]
     for name, values in zip(columns, texts, strict=True):
         for row, value in enumerate(values):
@@ -47,60 +55,68 @@ def read_texts(dataset: Any, columns: list[str]) -> list[list[str]]:
     return texts
 
 
-def encode(tokenizer: Any, texts: list[list[str]], limit: int | None, *, literal: bool) -> dict[str, Ragged]:
-    """`input_ids`, and `token_type_ids` if the tokenizer makes them, for one column of texts or for pairs.
-
-    With `literal`, text that spells a control token stays text.
-    """
-    parts: dict[str, list[Array]] = {"input_ids": []}
-    cut_rows = cut_tokens = 0
-    options = {"return_attention_mask": False, "verbose": False} | ({"split_special_tokens": True} if literal else {})
-    for start in range(0, len(texts[0]), _CHUNK_ROWS):
-        chunk = [column[start : start + _CHUNK_ROWS] for column in texts]
-        # Whole at first, so that what is cut can be counted. Few rows need the second call.
-        whole = tokenizer(*chunk, **options)
-        rows = {key: list(whole[key]) for key in ("input_ids", "token_type_ids") if key in whole}
-        if long := [row for row, ids in enumerate(rows["input_ids"]) if limit is not None and len(ids) > limit]:
-            longs = [[column[row] for row in long] for column in chunk]
-            cut = tokenizer(*longs, truncation=True, max_length=limit, **options)
-            for number, row in enumerate(long):
-                lost = len(rows["input_ids"][row]) - len(cut["input_ids"][number])
-                cut_rows, cut_tokens = cut_rows + (lost > 0), cut_tokens + lost
-                for key, values in rows.items():
-                    values[row] = cut[key][number]
-        for key, values in rows.items():
-            parts.setdefault(key, []).extend(np.array(ids, np.int32) for ids in values)
-    if cut_rows:
-        warn(f"Cut {cut_rows:,} of {len(texts[0]):,} rows to {limit} tokens, losing {counted(cut_tokens, 'token')}.")
-    encoded = {key: Ragged.from_arrays(arrays, np.int32) for key, arrays in parts.items()}
-    _check_control_tokens(tokenizer, encoded["input_ids"], len(texts) == 2, literal)
-    return encoded
+def label_column(dataset: Any) -> str | None:
+    return next((name for name in ("label", "labels") if name in dataset.column_names), None)
 
 
-def _check_control_tokens(tokenizer: Any, ids: Ragged, is_pair: bool, literal: bool) -> None:
+def read_labels(dataset: Any, task: Task) -> Array | None:
+    if (name := label_column(dataset)) is None:
+        return None
+    values = read_column(dataset, name)
+    if bad := [row for row, value in enumerate(values) if not isinstance(value, int | float)]:
+        raise ArgumentError(f"Row {bad[0]} has {brief(values[bad[0]])} in {name!r}; give a number, or -1 for none.")
+    labels = np.array(values)
+    return labels.astype(np.float32 if task.name == "stsb" or labels.dtype.kind == "f" else np.int64)
+
+
+def class_names(dataset: Any, task: Task, labels: Array | None) -> list[str] | None:
+    """The data's own or else the task's, unless the labels are scores or other numbers."""
+    feature = dataset.features.get(label_column(dataset))
+    names = list(feature.names if isinstance(feature, datasets.ClassLabel) else CLASSES.get(task.name, ()))
+    fits = labels is None or (labels.dtype.kind == "i" and ((labels >= UNLABELLED) & (labels < len(names))).all())
+    return names if names and fits else None
+
+
+def encode(
+    tokenizer: Any, texts: list[list[str]], limit: int | None, *, literal: bool, warn: Warn = warn
+) -> dict[str, Ragged]:
+    """With `literal`, text that spells a control token stays text."""
+    rows = len(texts[0])
+    fitted = fit(tokenizer, texts, limit, literal=literal, fast=rows >= _ROWS_WORTH_A_FAST_ROUTE)
+    if fitted.cut_rows:
+        warn(
+            f"Cut {fitted.cut_rows:,} of {rows:,} rows to {limit} tokens, losing {counted(fitted.cut_tokens, 'token')}."
+        )
+    spelling = _rows_with_control_tokens(tokenizer, fitted.columns[IDS], is_pair=len(texts) == 2)
+    if len(spelling) and literal:
+        raise ArgumentError(
+            f"Row {spelling[0]} spells a control token, and this tokenizer cannot keep it as text. "
+            "Change the row, give special_tokens='parse', or use prepare_glue, which can."
+        )
+    if len(spelling):
+        warn(f"Text became a control token in {counted(len(spelling), 'row')}, first in row {spelling[0]}.")
+    return fitted.columns
+
+
+def _rows_with_control_tokens(tokenizer: Any, ids: Ragged, *, is_pair: bool) -> Array:
     ordinary = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
     control = list(set(tokenizer.all_special_ids) - ordinary)
     found = np.bincount(ids.owners(np.flatnonzero(np.isin(ids.values, control))), minlength=len(ids))
-    rows = np.flatnonzero(found > tokenizer.num_special_tokens_to_add(pair=is_pair))
-    if len(rows) and literal:
-        raise ArgumentError(
-            f"Row {rows[0]} spells a control token, and this tokenizer cannot keep it as text. "
-            "Change the row, or give special_tokens='parse'."
-        )
-    if len(rows):
-        warn(f"Text became a control token in {counted(len(rows), 'row')}, first in row {rows[0]}.")
+    return np.flatnonzero(found > tokenizer.num_special_tokens_to_add(pair=is_pair))
 
 
-def encode_padded(tokenizer: Any, texts: list[list[str]], length: int) -> dict[str, Array]:
-    """What the tokenizer gives with `truncation=True, padding="max_length"`, as int64 arrays."""
+def encode_padded(tokenizer: Any, texts: list[list[str]], length: int, warn: Warn = warn) -> dict[str, Array]:
+    """What the tokenizer gives with `truncation=True, padding="max_length"`, in the types that `datasets` stores."""
     pad_id = pad_id_of(tokenizer)
     if pad_id is None:
         raise ArgumentError("The tokenizer has neither a pad token nor an end token; set its pad_token.")
-    encoded = encode(tokenizer, texts, length, literal=False)
-    lengths = encoded["input_ids"].lengths.tolist()
+    encoded = encode(tokenizer, texts, length, literal=False, warn=warn)
+    lengths = encoded[IDS].lengths.tolist()
     width, side = max([length, *lengths]), tokenizer.padding_side
     if width > length:
         warn(f"Rows are {width} tokens wide, because the tokenizer cannot cut them to {length}; raise the length.")
-    fills = {"input_ids": pad_id, "token_type_ids": tokenizer.pad_token_type_id}
-    padded = {key: pad_flat(rows.values, lengths, width, fills[key], side, np.int64) for key, rows in encoded.items()}
-    return padded | {"attention_mask": real_mask(lengths, width, side).astype(np.int64)}
+    padded = {IDS: pad_flat(encoded[IDS].values, lengths, width, pad_id, side, np.int32)}
+    if TOKEN_TYPES in encoded:
+        types = encoded[TOKEN_TYPES].values
+        padded[TOKEN_TYPES] = pad_flat(types, lengths, width, tokenizer.pad_token_type_id, side, np.int8)
+    return padded | {"attention_mask": real_mask(lengths, width, side).astype(np.int8)}

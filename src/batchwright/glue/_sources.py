@@ -1,9 +1,12 @@
 """Where a task's data lies: local folders in three layouts, then the hub. Nothing here writes to a data folder."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,8 @@ import pyarrow.parquet
 
 import batchwright.glue
 from batchwright._engine.core.checks import check_choice
-from batchwright._engine.core.errors import InputError, brief, warn
+from batchwright._engine.core.errors import ArgumentError, InputError, brief, printable, warn
+from batchwright._engine.core.hashing import checksum_file, hash_json
 from batchwright._engine.preparation.task import OnError
 from batchwright._engine.readers.model import column_key
 from batchwright.glue._tasks import GLUE_TASK_HF_NAME, MNLI_SPLITS, SPLITS, Task, find_task
@@ -23,11 +27,73 @@ from batchwright.glue._tsv import read_tsv
 logger = logging.getLogger("batchwright.glue")
 
 BasePath = str | os.PathLike[str] | None
-# A split is read only when it is asked for: MNLI's training file has 392,702 rows.
-Splits = dict[str, Callable[[], Any]]
-
 _ORDER = list(dict.fromkeys([*SPLITS[:2], *MNLI_SPLITS[1:3], *SPLITS, *MNLI_SPLITS]))
 _SHARD = re.compile(r"-\d+-of-(\d+)(-\w+)?$")
+
+
+@dataclass(frozen=True)
+class Split:
+    """It is read only when it is asked for: MNLI's training file has 392,702 rows.
+
+    `version` gives a text that changes with its content, or None.
+    """
+
+    read: Callable[[], Any]
+    version: Callable[[], str | None]
+
+
+Splits = dict[str, Split]
+
+
+class UnreadableError(Exception):
+    """Tells `search` that its cause lies in the data's files, so that another place may do."""
+
+    @classmethod
+    @contextmanager
+    def caught(cls) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise cls from error
+
+
+def search(
+    task: Task, split: str, base_path: BasePath, on_error: OnError, use: Callable[[Split], Any], *, strict: bool
+) -> Any:
+    """What `use` makes of a split. A folder is passed over if it lacks the split or, unless `strict`, is unreadable."""
+    seen: list[str] = []
+    for folder in local_folders(task, base_path):
+        try:
+            with UnreadableError.caught():
+                splits = folder_splits(folder, task, on_error)
+            if (name := task.find_split(split, splits)) is not None:
+                return use(splits[name])
+            seen += splits
+        except UnreadableError as error:
+            cause = error.__cause__ or error
+            if strict:
+                raise cause from None
+            logger.warning("Cannot read %s, so looking elsewhere. %s", folder, printable(str(cause)))
+    if task.find_split(split, task.hub_splits) is None:
+        seen += task.hub_splits
+    else:
+        splits = hub_splits(task)
+        if (name := task.find_split(split, splits)) is not None:
+            return use(splits[name])
+        seen += splits
+    raise ArgumentError(f"The task {task.name!r} has no split {brief(split)}; use one of {list(dict.fromkeys(seen))}.")
+
+
+def first_source_split(task: Task, split: str, base_path: BasePath, on_error: OnError, *, strict: bool) -> Any:
+    """Unless `strict`, the first split stands in for one that is absent."""
+    splits = first_source(task, base_path, on_error)
+    if (name := task.find_split(split, splits)) is None:
+        absent = f"The task {brief(task.name)} has no split {brief(split)}, only {brief(list(splits), 200)}"
+        if strict:
+            raise ArgumentError(f"{absent}; use one of them.")
+        name = next(iter(splits))
+        warn(f"{absent}; using {brief(name)} instead. Give strict=True to make this an error.")
+    return splits[name].read()
 
 
 def first_source(task: Task, base_path: BasePath, on_error: OnError = "raise") -> Splits:
@@ -58,8 +124,7 @@ def _folders_in(root: Path, task: Task) -> list[Path]:
 
 def folder_splits(folder: Path, task: Task, on_error: OnError = "raise") -> Splits:
     if (folder / "dataset_dict.json").is_file():
-        # In memory, because `map` on a memory-mapped data set writes its cache beside the data.
-        splits = _loaded(datasets.load_from_disk(str(folder), keep_in_memory=True))
+        splits = _saved_splits(folder)
     else:
         splits = _parquet_splits(folder) or _tsv_splits(folder, task, on_error)
     if not splits:
@@ -94,7 +159,25 @@ def hub_splits(task: Task) -> Splits:
 
 
 def _loaded(dataset_dict: Any) -> Splits:
-    return {str(split): partial(dataset_dict.__getitem__, split) for split in dataset_dict}
+    return {
+        str(name): Split(partial(dataset_dict.__getitem__, name), partial(getattr, dataset, "_fingerprint", None))
+        for name, dataset in dataset_dict.items()
+    }
+
+
+def _content_of(paths: Sequence[Path]) -> str:
+    return hash_json([[path.name, checksum_file(path)] for path in paths])
+
+
+def _saved_splits(folder: Path) -> Splits:
+    """What `DatasetDict.save_to_disk` writes. Files that `map` has left among it are no part of the data."""
+    splits = {}
+    for name in json.loads((folder / "dataset_dict.json").read_bytes())["splits"]:
+        # In memory, because `map` on a memory-mapped data set writes its cache beside the data.
+        read = partial(datasets.load_from_disk, str(folder / name), keep_in_memory=True)
+        files = [path for path in (folder / name).glob("*") if path.is_file() and not path.name.startswith("cache-")]
+        splits[name] = Split(read, partial(_content_of, sorted(files)))
+    return splits
 
 
 def _parquet_splits(folder: Path) -> Splits:
@@ -104,7 +187,7 @@ def _parquet_splits(folder: Path) -> Splits:
         named_by_file = path.parent in (folder, folder / "data")
         files.setdefault(_SHARD.sub("", path.stem) if named_by_file else path.parent.name, []).append(path)
     ordered = sorted(files, key=lambda split: _ORDER.index(split) if split in _ORDER else len(_ORDER))
-    return {split: partial(_read_parquet, files[split]) for split in ordered}
+    return {split: Split(partial(_read_parquet, files[split]), partial(_content_of, files[split])) for split in ordered}
 
 
 def _read_parquet(paths: list[Path]) -> Any:
@@ -121,8 +204,10 @@ def _read_parquet(paths: list[Path]) -> Any:
 
 def _tsv_splits(folder: Path, task: Task, on_error: OnError) -> Splits:
     paths = {split: folder / f"{split.replace('validation', 'dev')}.tsv" for split in _ORDER if task.is_known}
-    return {
-        split: partial(read_tsv, path, task.name, split, skip_bad=on_error == "skip")
-        for split, path in paths.items()
-        if path.is_file()
-    }
+    splits, skips = {}, on_error == "skip"
+    for split, path in paths.items():
+        if path.is_file():
+            # Skipped lines are warned of while reading, which a cached result would leave out.
+            version = (lambda: None) if skips else partial(_content_of, [path])
+            splits[split] = Split(partial(read_tsv, path, task.name, split, skip_bad=skips), version)
+    return splits

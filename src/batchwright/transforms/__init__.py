@@ -6,6 +6,7 @@ from batchwright._engine.core.checks import require
 require("batchwright.transforms", "grain", "grain", "jax")
 
 from batchwright.transforms._batches import Batch, LLMBatch, LLMIndexedBatch
+from batchwright.transforms._loader import LLMLoader
 from batchwright.transforms._parsing import (
     HFNormalizeFeatures,
     NormalizeFeatures,
@@ -34,6 +35,7 @@ __all__ = [
     "InferSegmentations",
     "LLMBatch",
     "LLMIndexedBatch",
+    "LLMLoader",
     "NormalizeFeatures",
     "PadToMaxLength",
     "ParseArrayRecords",

@@ -14,6 +14,7 @@ from batchwright._engine.collate.segmenting import segment_starts
 from batchwright._engine.collate.shifting import shift
 from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright.transforms._registering import registered
 
 # A NumPy or JAX array, or whatever a `jax.tree.map` put in its place.
 Leaf = Any
@@ -21,7 +22,7 @@ Leaf = Any
 _TOKEN_FIELDS = tuple(side + part for side in ("inputs", "targets") for part in ("", "_position", "_segmentation"))
 
 
-@jax.tree_util.register_dataclass
+@registered
 @dataclass(frozen=True)
 class Batch:
     """Inputs and targets. `batch[key]` indexes every array."""
@@ -45,7 +46,7 @@ class Batch:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
-@jax.tree_util.register_dataclass
+@registered
 @dataclass(frozen=True)
 class LLMBatch(Batch):
     """`(rows, tokens)` arrays. A segmentation numbers a row's documents from 1; 0 is padding, or no loss."""
@@ -94,28 +95,7 @@ class LLMBatch(Batch):
         Where there is no loss, `targets` and `targets_segmentation` are 0. `prefix` picks a side of preference
         data: `"chosen_"` or `"rejected_"`.
         """
-        shifted = f"{prefix}targets" in batch
-        keys = [
-            prefix + key for key in ("input_ids", "position_ids", "segment_ids", "targets" if shifted else "labels")
-        ]
-        if missing := [key for key in keys if key not in batch]:
-            raise ArgumentError(
-                f"The batch has no {missing[0]!r}; its keys are {brief(list(batch), 300)}. Give a Loader's batch in "
-                "the format 'numpy', 'jax' or 'torch', and for preference data a prefix."
-            )
-        inputs, positions, segments, targets = (_as_array(batch[key]).astype(np.int32) for key in keys)
-        if not shifted:
-            # Each segment's first label is ignored, so no target crosses into another document.
-            targets = shift(targets, "left", IGNORE)
-        scored = targets != IGNORE
-        return LLMBatch(
-            inputs,
-            targets * scored,
-            inputs_position=positions,
-            inputs_segmentation=segments,
-            targets_position=positions.copy(),
-            targets_segmentation=segments * scored,
-        )
+        return LLMBatch(**fields_from_loader(batch, prefix))
 
     @staticmethod
     def get_dtype_struct(batch_size: int, max_length: int) -> "LLMBatch":
@@ -130,7 +110,7 @@ class LLMBatch(Batch):
         return sample
 
 
-@jax.tree_util.register_dataclass
+@registered
 @dataclass(frozen=True)
 class LLMIndexedBatch(LLMBatch):
     """An `LLMBatch` that names each row's document and its sequence in it. Document 0 marks a padding row."""
@@ -153,6 +133,29 @@ class LLMIndexedBatch(LLMBatch):
         index = jax.ShapeDtypeStruct((batch_size,), jnp.int32)
         fields = LLMBatch.get_dtype_struct(batch_size, max_length)._fields()
         return LLMIndexedBatch(**fields, document_idx=index, sequence_idx=index)
+
+
+def fields_from_loader(batch: Mapping[str, Any], prefix: str = "") -> dict[str, Leaf]:
+    shifted = f"{prefix}targets" in batch
+    keys = [prefix + key for key in ("input_ids", "position_ids", "segment_ids", "targets" if shifted else "labels")]
+    if missing := [key for key in keys if key not in batch]:
+        raise ArgumentError(
+            f"The batch has no {missing[0]!r}; its keys are {brief(list(batch), 300)}. Give a Loader's batch in "
+            "the format 'numpy', 'jax' or 'torch', and for preference data a prefix."
+        )
+    inputs, positions, segments, targets = (_as_array(batch[key]).astype(np.int32) for key in keys)
+    if not shifted:
+        # Each segment's first label is ignored, so no target crosses into another document.
+        targets = shift(targets, "left", IGNORE)
+    scored = targets != IGNORE
+    return {
+        "inputs": inputs,
+        "targets": targets * scored,
+        "inputs_position": positions,
+        "inputs_segmentation": segments,
+        "targets_position": positions.copy(),
+        "targets_segmentation": segments * scored,
+    }
 
 
 def _as_array(value: Any) -> Any:

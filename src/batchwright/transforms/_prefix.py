@@ -47,8 +47,7 @@ class HFPrefixTokenize(Transform):
         if self.max_length is not None:
             self.max_length_prefix = _first(self.max_length_prefix, check_integer("max_length", self.max_length) // 2)
         if self.max_length_prefix is not None:
-            largest = None if self.max_length is None else self.max_length - 1
-            check_integer("max_length_prefix", self.max_length_prefix, 0, largest)
+            check_integer("max_length_prefix", self.max_length_prefix, 0)
         prime(tokenizer)
         prime(self.prefix_tokenizer)
 
@@ -79,9 +78,15 @@ class HFPrefixTokenize(Transform):
         prefix_limit = _first(self.max_length_prefix, self.prefix_tokenizer.model_max_length)
         text_limit = self.tokenizer.model_max_length
         if self.max_length is not None:
-            text_limit = self.max_length - (self.max_length_prefix or 0) - bool(self.add_eos_token)
-        head = Ragged.from_lists(encode(self.prefix_tokenizer, prefixes, prefix_limit, self), np.int32)
-        tail = Ragged.from_lists(encode(self.tokenizer, texts, text_limit, self), np.int32)
+            room = self.max_length - (self.max_length_prefix or 0)
+            if room < 1:
+                raise ArgumentError(
+                    f"max_length_prefix is {self.max_length_prefix}, which leaves no room for the text; "
+                    f"use {self.max_length - 1} or less, or raise max_length."
+                )
+            text_limit = room - bool(self.add_eos_token)
+        head = encode(self.prefix_tokenizer, prefixes, prefix_limit, self)
+        tail = encode(self.tokenizer, texts, text_limit, self)
         if self.add_bos_token and self.bos_token_id is not None:
             head = head.prepend(self.bos_token_id)
         if self.add_eos_token and self.eos_token_id is not None:

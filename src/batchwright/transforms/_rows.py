@@ -10,7 +10,7 @@ import numpy as np
 from batchwright._engine.collate.padding import pad_flat
 from batchwright._engine.collate.segmenting import infer_segments
 from batchwright._engine.core.checks import check_integer
-from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.errors import ArgumentError, brief, warn
 from batchwright._engine.core.ragged import Array
 from batchwright.transforms._base import SIDES, Data, Transform, get
 
@@ -54,10 +54,8 @@ class PadToMaxLength(Transform):
 
     max_length: int
 
-    def __post_init__(self) -> None:
-        check_integer("max_length", self.max_length, 0)
-
     def map(self, data: Data) -> Data:
+        check_integer("max_length", self.max_length, 0)
         for key, value in data.items():
             if not getattr(value, "ndim", 0):
                 raise AttributeError(
@@ -77,12 +75,13 @@ class PadToMaxLength(Transform):
 class InferSegmentations(Transform):
     """Number the documents and positions of right-shifted rows, in place. Each EOD in `inputs` opens a document."""
 
-    eod_token_id: int
-
-    def __post_init__(self) -> None:
-        check_integer("eod_token_id", self.eod_token_id, minimum=None)
+    eod_token_id: int | None
 
     def map(self, data: Data) -> Data:
+        if self.eod_token_id is None:
+            warn("InferSegmentations has no eod_token_id, so each row counts as one document.")
+        else:
+            check_integer("eod_token_id", self.eod_token_id, minimum=None)
         inputs = np.asarray(get(data, "inputs"))
         kept = {side: np.asarray(get(data, f"{side}_segmentation")) != 0 for side in SIDES}
         for side, mask in kept.items():

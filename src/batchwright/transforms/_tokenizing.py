@@ -10,8 +10,10 @@ import numpy as np
 from batchwright._engine.collate.padding import pad_flat
 from batchwright._engine.collate.truncation import Truncated, cut
 from batchwright._engine.core.checks import check_integer
+from batchwright._engine.core.contents import IDS
 from batchwright._engine.core.errors import ArgumentError, brief
-from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.text.fitting import fit
 from batchwright.transforms._base import Data, Transform, check_fits, get
 
 # Grain calls `map` from many threads. One lock for all, since a lock in a transform would not pickle.
@@ -27,40 +29,23 @@ def as_texts(column: str, value: Any) -> list[str]:
     return texts
 
 
-def encode(tokenizer: Any, texts: list[str], limit: int | None, owner: Any) -> list[list[int]]:
-    """Ids with the tokenizer's special tokens, cut as the tokenizer would cut them and counted in `owner.truncated`.
-
-    Its own truncation is a setting that each call overwrites, so threads with different limits would get each other's.
-    """
-    if not texts:
-        return []
-    encoded = tokenizer(
-        texts,
-        return_attention_mask=False,
-        return_token_type_ids=False,
-        return_special_tokens_mask=limit is not None,
-        verbose=False,
-    )
-    rows: list[list[int]] = encoded["input_ids"]
-    for index, ids in enumerate(rows):
-        if limit is not None and len(ids) > limit:
-            rows[index] = _cut_between(ids, encoded["special_tokens_mask"][index], limit, tokenizer.truncation_side)
-            owner.truncated.add(owner, 1, len(ids) - limit, limit)
-    return rows
-
-
-def _cut_between(ids: list[int], special: list[int], limit: int, side: Any) -> list[int]:
-    added = sum(special)
-    if added > limit:
+def encode(tokenizer: Any, texts: list[str], limit: int | None, owner: Any) -> Ragged:
+    """Ids with the tokenizer's special tokens. What is cut is counted in `owner.truncated`."""
+    fitted = fit(tokenizer, [texts], limit)
+    ids = fitted.columns[IDS]
+    if limit is None:
+        return ids
+    if ids.lengths.max(initial=0) > limit:
+        added = tokenizer.num_special_tokens_to_add()
         raise ArgumentError(f"There is room for {limit} tokens, but the tokenizer adds {added}; raise max_length.")
-    start = special.index(0)
-    stop = start + len(ids) - added
-    return [*ids[:start], *cut(ids[start:stop], limit - added, side), *ids[stop:]]
+    if fitted.cut_rows:
+        owner.truncated.add(owner, fitted.cut_rows, fitted.cut_tokens, limit)
+    return ids
 
 
 def prime(tokenizer: Any) -> None:
     """A first call clears saved truncation and padding, which must not happen while another thread encodes."""
-    encode(tokenizer, [""], None, None)
+    tokenizer([""])
 
 
 @dataclass(unsafe_hash=True)
@@ -118,7 +103,8 @@ class HFTokenize(Transform):
     def _tokenize(self, example: Any) -> Mapping[str, Any]:
         from transformers import BatchEncoding
 
-        rows = encode(self.tokenizer, as_texts(self.column_name, example), self.max_length, self)
+        ids = encode(self.tokenizer, as_texts(self.column_name, example), self.max_length, self)
+        rows = [ids[row].tolist() for row in range(len(ids))]
         return BatchEncoding({"input_ids": rows[0] if isinstance(example, str) else rows})
 
 
@@ -132,13 +118,14 @@ class AddEODToken(Transform):
     truncated: Truncated = field(default_factory=Truncated, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.add_eod:
-            check_integer("eod_token_id", self.eod_token_id, minimum=None)
         if self.max_length is not None:
             check_integer("max_length", self.max_length)
 
     def map(self, data: Data) -> Data:
-        return {key: self._end(key, value) for key, value in data.items()} if self.add_eod else data
+        if not self.add_eod:
+            return data
+        check_integer("eod_token_id", self.eod_token_id, minimum=None)
+        return {key: self._end(key, value) for key, value in data.items()}
 
     def _end(self, key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):

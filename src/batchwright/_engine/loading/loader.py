@@ -59,6 +59,7 @@ class Loader:
         shuffle_within_batch: Shuffle the rows of each global batch, so that every rank sees every source of a mixture.
         with_ids: Add `source_ids`, which number each row's source as in `source_names`, and `document_ids`, one for
             each token. Both are -1 on filler and padding.
+        with_loss_mask: Add `loss_mask`, which is true where `labels`, or with `shift` the `targets`, are not -100.
         objective: A `MaskedLM` or a `SpanCorruption`. By default the data decides the task.
         max_segments: The most documents in a packed row. It fixes the size of `cu_seq_lens`, for compiled models.
         local_attention: ModernBERT's `config.local_attention`, for a packed `MaskedLM` with `format="transformers"`.
@@ -88,6 +89,7 @@ class Loader:
         global_count: bool = True,
         shuffle_within_batch: bool = False,
         with_ids: bool = False,
+        with_loss_mask: bool = False,
         objective: Noise | None = None,
         max_segments: int | None = None,
         local_attention: int | None = None,
@@ -115,6 +117,7 @@ class Loader:
             shift=shift,
             first_position=first_position,
             with_ids=with_ids,
+            with_loss_mask=with_loss_mask,
             objective=objective,
             max_segments=max_segments,
             local_attention=local_attention,
@@ -329,6 +332,10 @@ def recipe_of(loader: Loader) -> Recipe:
     return loader._delivery.recipe
 
 
+def set_recipe(loader: Loader, recipe: Recipe) -> None:
+    loader._delivery = replace(loader._delivery, recipe=recipe)
+
+
 def row_sources(loader: Loader, step: int) -> list[int]:
     """The source of each of this rank's rows in batch `step` of a run with `steps`."""
     positions = loader._delivery.positions(loader._cursor.current, step)
@@ -339,7 +346,9 @@ def row_sources(loader: Loader, step: int) -> list[int]:
 def for_inspection(loader: Loader) -> tuple[Loader, Task]:
     """A copy whose batches are NumPy arrays with ids, and its task."""
     copied = copy.copy(loader)
-    recipe = replace(copied._delivery.recipe, format="numpy", device=None, with_ids=True, max_segments=None)
+    recipe = replace(
+        copied._delivery.recipe, format="numpy", device=None, with_ids=True, max_segments=None, own_inputs=None
+    )
     copied._counting, copied._delivery = "none", replace(copied._delivery, recipe=recipe)
     return copied, recipe.task
 

@@ -1,0 +1,154 @@
+"""A `Loader` that can stand where a Grain iterator does."""
+
+import json
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, cast
+
+import numpy as np
+
+from batchwright._engine.batch.causal import Causal
+from batchwright._engine.batch.gather import Segments
+from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.core.ragged import Array, offsets_of
+from batchwright._engine.loading.batches import Batch
+from batchwright._engine.loading.cursor import Cursor
+from batchwright._engine.loading.loader import Loader, cursor_of, recipe_of, set_recipe
+from batchwright._engine.order.mixture import Mixture
+from batchwright._engine.rows.dataset import Dataset
+from batchwright.transforms._batches import LLMBatch, LLMIndexedBatch, fields_from_loader
+
+# An LLMBatch has no field for what these would add, and its targets are always shifted.
+_UNUSABLE = {"shift", "with_num_targets", "with_ids", "with_loss_mask", "objective", "max_segments", "local_attention"}
+
+
+class _OpenLoop(NamedTuple):
+    """It is void once the loader has been moved, and so has another `cursor`."""
+
+    cursor: Cursor
+    batches: Generator[Any, None, None]
+
+
+class LLMLoader(Loader):
+    """A `Loader` that yields `LLMBatch`, and has the methods of a Grain iterator.
+
+    Over `windows` it yields `LLMIndexedBatch`. Like any iterator, it goes on from where the last loop stopped.
+    Without `steps`, a loop ends with the epoch, and the next loop is the next epoch.
+
+    Args:
+        data: What `pack`, `pad`, `windows` or `mix` returned, for texts, completions or chats.
+        global_batch_size: Rows in a batch, over all hosts.
+        format: `"jax"`, or `"numpy"` for code that puts batches on the devices itself.
+        options: Those of `Loader` that decide order and placement, such as `seed`, `steps`, `shuffle` and `device`.
+
+    Example:
+        >>> batches = LLMLoader(bw.pack(store, 2048), 64, steps=10_000, device=sharding)
+        >>> batch, state = next(batches), batches.get_state()
+    """
+
+    def __init__(
+        self,
+        data: Dataset | Mixture,
+        global_batch_size: int | Mapping[int, int],
+        *,
+        format: Literal["jax", "numpy"] = "jax",
+        **options: Any,
+    ) -> None:
+        check_choice("format", format, ("jax", "numpy"))
+        if unusable := sorted(_UNUSABLE & options.keys()):
+            raise ArgumentError(f"LLMLoader takes no {unusable[0]}; leave it out, or use Loader.")
+        super().__init__(data, global_batch_size, shift=True, format=format, **options)
+        recipe, stream = recipe_of(self), cursor_of(self).stream
+        if recipe.task != "causal":
+            raise ArgumentError(
+                f"An LLMBatch holds one sequence of tokens in each row, but the data is for {recipe.task} batches. "
+                "Use Loader; LLMBatch.from_loader converts either side of a padded preference pair."
+            )
+        if stream.shape.context:
+            documents_before = offsets_of([len(rows.documents) for rows in stream.sources])
+            recipe = replace(recipe, objective=_Windows.of(cast(Causal, recipe.objective), documents_before))
+        set_recipe(self, replace(recipe, own_inputs=_fields))
+        self._open: _OpenLoop | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_open": None}
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._open is None or self._open.cursor is not cursor_of(self):
+            self.close()
+            self.seek(self.step)
+            self._open = _OpenLoop(cursor_of(self), cast(Generator[Any, None, None], super().__iter__()))
+        try:
+            return self._as_batch(next(self._open.batches))
+        except BaseException:
+            self.close()
+            raise
+
+    def __getitem__(self, step: SupportsIndex) -> Any:
+        return self._as_batch(super().__getitem__(step))
+
+    def accumulate(self, batches: int) -> Iterator[list[Any]]:
+        """Loop over lists of `batches` batches. `num_targets(step, batches)` counts a list's targets."""
+        self.close()
+        self.seek(self.step)
+        return ([self._as_batch(batch) for batch in some] for some in super().accumulate(batches))
+
+    def get_state(self) -> bytes:
+        """`state_dict` as JSON in bytes, which Grain's checkpoint handler expects. It is the same on all hosts."""
+        return json.dumps(self.state_dict()).encode()
+
+    def set_state(self, state: bytes | str | Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Go on from what `get_state` or `state_dict` returned, on any number of hosts.
+
+        Args:
+            state: One that is refused leaves the loader where it was.
+            allow_changes: Accept a state of another mixture, as `load_state_dict` does.
+        """
+        try:
+            fields = json.loads(state) if isinstance(state, bytes | str) else state
+        except ValueError:
+            raise ArgumentError(f"state is {brief(state)}; give what get_state returned.") from None
+        self.load_state_dict(fields, allow_changes=allow_changes)
+
+    def start_prefetch(self) -> None:
+        """Grain's checkpoint handler calls this after a restore. Prefetching needs no call: it begins with `next`."""
+
+    def close(self) -> None:
+        """Stop prefetching. The position stays, and `next` goes on from it."""
+        if self._open is not None:
+            self._open.batches.close()
+            self._open = None
+
+    def _as_batch(self, fields: dict[str, Any]) -> Any:
+        if recipe_of(self).own_inputs is None:
+            return fields  # This is a copy for `show`, which reads a Loader's usual keys.
+        return (LLMIndexedBatch if "document_idx" in fields else LLMBatch)(**fields)
+
+
+@dataclass(frozen=True)
+class _Windows(Causal):
+    """Names each row's document and window. Documents count from 1, through one source after another."""
+
+    documents_before: Array
+
+    @classmethod
+    def of(cls, causal: Causal, documents_before: Array) -> Self:
+        basics = causal.tracks, causal.shape, causal.pad_id, causal.dtype
+        return cls(*basics, causal.labels, causal.targets, documents_before)
+
+    def row_values(self, tracks: Sequence[Segments]) -> dict[str, Array]:
+        (segments,) = tracks
+        assert self.shape.length is not None
+        indices = {
+            "document_idx": self.documents_before[segments.sources] + segments.documents + 1,
+            "sequence_idx": segments.pieces.starts // (self.shape.length - self.shape.context),
+        }
+        return {name: segments.borders.of_rows(values.astype(np.int32), 0) for name, values in indices.items()}
+
+
+def _fields(batch: Batch) -> dict[str, Array]:
+    return fields_from_loader(batch.arrays) | batch.row_values
