@@ -69,6 +69,8 @@ class Loader:
         ...     model(**batch).loss.backward()
     """
 
+    _cursor: Cursor
+
     def __init__(
         self,
         data: Dataset | Mixture,
