@@ -355,8 +355,9 @@ def for_inspection(loader: Loader) -> tuple[Loader, Task]:
     return copied, recipe.task
 
 
-def without_counts(loader: Loader) -> Loader:
-    """A copy at the start of the run, for a consumer that counts targets itself."""
+def without_counts(loader: Loader, *, keeps_filler: bool = False) -> Loader:
+    """A copy at the start of the run, for a consumer that counts targets itself, and may leave out rows itself."""
     copied = copy.copy(loader)
+    copied._delivery = replace(copied._delivery, recipe=replace(copied._delivery.recipe, keeps_filler=keeps_filler))
     copied._counting, copied._cursor = "none", loader._cursor.at_epoch(0)
     return copied
