@@ -8,7 +8,7 @@ import pytest
 from support import documents
 
 import batchwright as bw
-from batchwright._engine.text.chat.spellings.python_text import parse_python
+from batchwright._engine.text.python_text import parse_python
 from chat.chats import assistant, chat, reference_ids, system, targets, text_of, tool, user
 from chat.spellings import MESSAGES, SPELLINGS, WITHOUT_IDS, typed
 
@@ -171,7 +171,7 @@ def test_pythons_spelling_is_read_back_exactly():
     value = [{"a": "\\n\n\t'\"\x00\x7f\xa0é\u200b\ud800\U000e0001😀", "": [None, True, -1, 2.5e-9, [], {}]}, "it's"]
     assert parse_python(repr(value)) == value
     assert parse_python("[array(['a', 'b'], dtype='<U1') np.int64(3)]") == [["a", "b"], 3]
-    for broken in ("[1 ... 9]", "[open('x')]", "[" * 10**5, "{'a'}", "['a", "[1]]"):
+    for broken in ("[1 ... 9]", "[open('x')]", "[" * 10**5, "{'a'}", "['a", "[1]]", "[0-10]"):
         with pytest.raises(ValueError):
             parse_python(broken)
 

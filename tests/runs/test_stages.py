@@ -186,3 +186,17 @@ def test_tokenizers_with_one_vocabulary_and_other_rules_are_warned_of(tmp_path):
     for message, other in others.items():
         with pytest.warns(bw.BatchwrightWarning, match=f"one vocabulary, but {message}"):
             bw.mix({"a": plain, "b": other}, temperature=1)
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (lambda store: bw.windows(store, 4, stride=3), "context from windows: 'a' has none, and 'b' has 1"),
+        (lambda store: bw.pad(store, 4, group_by_length=8), "group_by_length: 'a' has False, and 'b' has 8"),
+        (lambda store: bw.pad(store, 4, side="left"), "padding: 'a' has multiple_of=1, side='right'"),
+    ],
+)
+def test_sources_with_other_rows_are_refused_by_the_option_that_differs(plan, message):
+    store = bw.from_tokens([[1, 2, 3]])
+    with pytest.raises(bw.ArgumentError, match=message):
+        bw.mix({"a": bw.pad(store, 4), "b": plan(store)}, weights={"a": 1, "b": 1})

@@ -22,7 +22,8 @@ _LOOKED_AT_ONCE = 2**12
 class LabelReader:
     """Gives float64, which holds every class exactly, with NaN for a document that has no label.
 
-    A list becomes a vector of `width` numbers. If the field has `names`, it lists classes, whose places become 1.
+    A list becomes a vector of `width` numbers. If the field has `names` and no scores, it lists classes, whose
+    places become 1.
     """
 
     field: Field
@@ -58,15 +59,20 @@ class LabelReader:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         items = np.fromiter(chain.from_iterable(lists), np.float64, int(lengths.sum()))
         vectors = np.full((len(values), self.width), np.nan)
-        if self.field.names:
+        if self.field.names and self.field.kind != "float":
             vectors[rows] = 0
             vectors[rows.repeat(lengths), items.astype(np.int64)] = 1
             return vectors
         if len(wrong := np.flatnonzero(lengths != self.width)):
             origin = store.origin(int(documents[rows[wrong[0]]]))
+            problem = (
+                f"other labels have a number for each of the {self.width} label_names. To list classes, use their names"
+                if self.field.names
+                else f"the first label lists {self.width}. If they are the numbers of classes, give prepare their "
+                "label_names"
+            )
             raise InputError(
-                f"The label at {origin.file}, record {origin.record} lists {lengths[wrong[0]]} numbers, but the first "
-                f"label lists {self.width}. If they are the numbers of classes, give prepare their label_names."
+                f"The label at {origin.file}, record {origin.record} lists {lengths[wrong[0]]} numbers, but {problem}."
             )
         vectors[rows] = items.reshape(len(rows), self.width)
         return vectors

@@ -16,7 +16,10 @@ _PROBE = "The Caf\u00e9's cafe\u0301 \ufb01led 1234567 re-runs:\n\n\tif x:\r\n  
 _MUST_AGREE: dict[str, Callable[[RowShape], object]] = {
     "method": lambda shape: "pack" if shape.packed else "pad",
     "row length": lambda shape: shape.length or "no limit",
-    "padding": lambda shape: shape,
+    "context from windows": lambda shape: shape.context or "none",
+    "group_by_length": lambda shape: shape.group_rows or False,
+    "segment_multiple": lambda shape: shape.segment_multiple,
+    "padding": lambda shape: f"multiple_of={shape.multiple_of}, side={shape.side!r}, fixed_width={shape.fixed}",
 }
 
 

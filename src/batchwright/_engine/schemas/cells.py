@@ -1,13 +1,11 @@
 """Looking inside cells."""
 
-import ast
 import json
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-# Python's parser takes far more memory than the text that it reads.
-_LONGEST_LITERAL = 1 << 16
+from batchwright._engine.text.python_text import parse_python
+
 _DEEPEST = 32
 
 
@@ -18,9 +16,8 @@ def parse_cell(text: str) -> Any:
     except (ValueError, RecursionError):
         pass
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(text) if len(text) <= _LONGEST_LITERAL else text
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return parse_python(text)
+    except ValueError:
         return text
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from batchwright._engine.batch.tasks import task_of
 from batchwright._engine.core.contents import (
     FIRST_LENGTH,
     IDS,
@@ -16,7 +17,7 @@ from batchwright._engine.core.contents import (
     Field,
     Track,
 )
-from batchwright._engine.core.errors import brief, warn
+from batchwright._engine.core.errors import ArgumentError, brief, warn
 from batchwright._engine.core.fields import encode_values
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
@@ -50,7 +51,9 @@ class FramedSchema(Schema):
     labels: Labels | None = None
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"framings": [side.framing for side in self.sides]}
+        # The first records decide what -1 means, and an update may put other records first.
+        signed = {"signed_labels": True} if self.labels and self.labels.signed else {}
+        return super().describe() | {"framings": [side.framing for side in self.sides]} | signed
 
     def convert(self, records: Records, context: Context) -> Encoded:
         ledger = context.ledger
@@ -174,7 +177,14 @@ def _seq2seq(detected: Detected) -> Schema:
 def _texts(detected: Detected) -> Schema:
     roles = detected.columns.roles
     sides = [_side(detected, role, [role]) for role in roles if role != LABEL]
-    return _assemble(TextsSchema, detected, sides, Labels.of(detected) if LABEL in roles else None)
+    schema = _assemble(TextsSchema, detected, sides, Labels.of(detected) if LABEL in roles else None)
+    if (task := task_of(schema.contents)) != "texts":
+        renamed = {f"{role}_text": column for role, column in roles.items()}
+        raise ArgumentError(
+            f"Texts named {brief(list(roles))} would be batched as a {task} store. Use schema={task!r}, or give "
+            f"them other names, as in columns={brief(renamed, 200)}."
+        )
+    return schema
 
 
 def _side(detected: Detected, track: str, roles: list[str], *, typed: bool = False, is_target: bool = False) -> Side:

@@ -43,7 +43,7 @@ class Labels:
             items = [self._item(item) for item in label]
             if not all(map(_is_scalar, items)):
                 raise ValueError(f"column {column!r} holds {brief(cell)}; a list of labels holds numbers or names")
-            return items
+            return list(map(float, items)) if self._marks_each_class(items) else items
         if label is not None and not _is_scalar(label):
             raise ValueError(f"column {column!r} holds {brief(cell)}; a label is a number, a name or a list of them")
         if label is None or (label in (-1, IGNORE) and not self.signed):
@@ -56,6 +56,10 @@ class Labels:
                 f"as in ['{label}', ...], or write scores as {label}.0"
             )
         return label
+
+    def _marks_each_class(self, items: list[Any]) -> bool:
+        """Beside names, other lists of whole numbers are the numbers of classes."""
+        return self.names is not None and len(items) == len(self.names) and all(item in (0, 1) for item in items)
 
     def _item(self, cell: Any) -> Any:
         # Stars from 1 to 5 are names, if the user lists them.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from batchwright._engine.core.errors import brief
-from batchwright._engine.text.chat.spellings.python_text import parse_python
 from batchwright._engine.text.chat.template import ChatError
+from batchwright._engine.text.python_text import parse_python
 
 
 def parse_structure(text: str, subject: str) -> Any:
