@@ -61,6 +61,8 @@ def report(
         rows = {f"Last batch, row {index} {view.source}": view for index, view in enumerate(views) if view.segments}
         page = page_path and render_page("run.html", numbers | {"bands": bands_of(numbers), "rows": rows})
     elif isinstance(store, Store):
+        if length is None:
+            raise ArgumentError("A store's report needs a row length; give one, as in report(store, 2048).")
         length, batch_size = check_integer("length", length, maximum=2**28), check_integer("batch_size", batch_size)
         decoder = Decoder(store, _SAMPLE_TOKENS)
         numbers = _store_numbers(store, decoder, length, batch_size, [by] if isinstance(by, str) else by)

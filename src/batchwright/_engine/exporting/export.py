@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from batchwright._engine.batch.tasks import task_of
 from batchwright._engine.core.checks import check_choice
 from batchwright._engine.core.contents import IDS, MAIN
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, warn
@@ -108,7 +109,7 @@ def _lengths(store: Store) -> Iterator[Array]:
 def _write_megatron(store: Store, bin_path: Path, idx_path: Path) -> None:
     contents = documents_of(store).contents
     if not contents.is_single:
-        raise ArgumentError("Megatron's format has no place for the two sides of a preference; use format='parquet'.")
+        raise ArgumentError(f"Megatron's format has no place for a {task_of(contents)} store; use format='parquet'.")
     if lost := [key for key in (*contents.column_types, *(field.name for field in contents.values)) if key != IDS]:
         effect = ", so Megatron will train on every token, prompts included" if contents.has_loss_mask else ""
         warn(f"Megatron's format holds ids alone. It leaves out {', '.join(lost)}{effect}. format='parquet' keeps all.")
