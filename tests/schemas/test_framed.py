@@ -133,12 +133,13 @@ def test_glue_files_need_no_columns(task, name, hub_tokenizer, shared_data, prep
         ("seq2seq", {"source": "a", "target": None}, "'target' holds None, so the target is missing"),
         ("seq2seq", {"source": "", "target": "b"}, "the source is missing"),
         ("seq2seq", {"source": "a"}, "no column 'target'"),
-        ("texts", {"source": "a", "target": ""}, "the target is missing"),
-        ("texts", {"source": "a", "target": ["b"]}, "not text"),
+        ("texts", {"anchor": "a", "positive": ""}, "the positive is missing"),
+        ("texts", {"anchor": "a", "positive": ["b"]}, "not text"),
     ],
 )
 def test_a_missing_side_is_a_bad_record(schema, bad, message, prepare):
-    records = [{"source": "a", "target": "b"}] * 2 + [bad, {"source": "", "target": None}]
+    first, second = ("anchor", "positive") if schema == "texts" else ("source", "target")
+    records = [{first: "a", second: "b"}] * 2 + [bad, {first: "", second: None}]
     with pytest.raises(bw.BatchwrightError, match=f"Record 3 .*{message}"):
         prepare(records, schema=schema)
     store = prepare(records, schema=schema, on_error="skip")
