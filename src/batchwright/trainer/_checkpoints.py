@@ -7,10 +7,12 @@ from typing import Any
 
 import transformers
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import get_last_checkpoint
 
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.loading.loader import Loader
 from batchwright._engine.order.mixture import datasets_of
+from batchwright.trainer._checks import check_one_batch_size, check_starts_afresh
 
 _START_AFRESH = "To train on from its weights on other data, load them with from_pretrained and start a new run."
 
@@ -36,7 +38,37 @@ class BatchwrightLoaderState(transformers.TrainerCallback, ExportableState):
         state.stateful_callbacks[type(self).__name__] = self.state()
 
 
-def resumed_loader(checkpoint: Path, loader: Loader, identity: dict[str, Any], *, allow_changes: bool) -> Loader:
+def starting_loader(trainer: Any, loader: Loader, checkpoint: Any, *, allow_changes: bool) -> Loader:
+    """The loader of a run. `checkpoint` is `resume_from_checkpoint`."""
+    args = trainer.args
+    check_one_batch_size(loader)
+    if checkpoint is True and Path(args.output_dir).is_dir():
+        checkpoint = get_last_checkpoint(args.output_dir)
+    if checkpoint and checkpoint is not True and not args.ignore_data_skip:
+        return _resumed_loader(Path(checkpoint), loader, _identity(trainer, loader), allow_changes=allow_changes)
+    if checkpoint is not True:
+        check_starts_afresh(loader)
+    return loader
+
+
+def replace_saved_state(trainer: Any, loader: Loader, state: dict[str, Any] | None) -> None:
+    """A new callback, since `restore_callback_states_from_checkpoint` brings back the checkpoint's own."""
+    handler = trainer.callback_handler
+    # A new list, because a callback that saves may be in a loop over the old one.
+    others = [own for own in handler.callbacks if not isinstance(own, BatchwrightLoaderState)]
+    handler.callbacks = [*others, BatchwrightLoaderState(_identity(trainer, loader), state)]
+
+
+def _identity(trainer: Any, loader: Loader) -> dict[str, Any]:
+    state = loader.state_dict()
+    return {
+        **{field: state[field] for field in ("data", "seed", "shuffle", "has_steps")},
+        "global batch size": trainer.get_total_train_batch_size(trainer.args),
+        "drop_last": loader.global_batch_size if loader.drop_last and not loader.steps else False,
+    }
+
+
+def _resumed_loader(checkpoint: Path, loader: Loader, identity: dict[str, Any], *, allow_changes: bool) -> Loader:
     """A copy of `loader` that knows the checkpoint's earlier sources and weights."""
     saved, updates = _read(checkpoint)
     has_other_data = saved.identity.get("data") != identity["data"]

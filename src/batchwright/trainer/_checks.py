@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from batchwright._engine.audit.model_fit import check_model_fits
-from batchwright._engine.core.errors import ArgumentError, brief, warn
+import transformers
+
+from batchwright._engine.core.errors import ArgumentError, MissingExtraError, brief, warn
 from batchwright._engine.loading.loader import Loader, cursor_of, recipe_of
 from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.store import Store
+from batchwright.trainer._fit import LIBRARIES, check_fit, library_of
+from batchwright.trainer._trl import check_nothing_is_precomputed
 
-_LIBRARIES = ("transformers", "trl", "batchwright")
-# What these do to causal batches, a loader has done already.
+# What these do to batches, a loader has done already.
 _PADDING_COLLATORS = {
     "DataCollatorForLanguageModeling",
     "DataCollatorForSeq2Seq",
@@ -21,6 +23,16 @@ _PADDING_COLLATORS = {
     "default_data_collator",
     "torch_default_data_collator",
 }
+
+
+def check_has_hooks() -> None:
+    """An older Trainer would train, but could not resume, or would weight losses wrongly."""
+    hooks = ("get_resumed_dataloader", "get_cp_size", "get_sp_size", "_get_num_items_in_batch", "loss_is_scaled_for_ga")
+    if missing := [hook for hook in hooks if not hasattr(transformers.Trainer, hook)]:
+        raise MissingExtraError(
+            f"batchwright.trainer needs Trainer.{missing[0]}, which transformers {transformers.__version__} lacks. "
+            "Run pip install 'transformers>=5.27', or loop over the loader yourself."
+        )
 
 
 def holds_loaders(value: object) -> bool:
@@ -58,9 +70,8 @@ def check_job(trainer: Any, loader: Loader) -> None:
             f"The loader is rank {loader.rank} of {loader.world_size}, but this is process "
             f"{args.process_index} of a job with {replicas} data-parallel ranks. Give the loader those."
         )
-    # A loss of the user's own may mask or split the batch as its model needs.
-    if trainer.compute_loss_func is None and _library_of(type(trainer).compute_loss) in _LIBRARIES:
-        check_model_fits(trainer.model)
+    check_nothing_is_precomputed(args)
+    check_fit(trainer, recipe_of(loader))
 
 
 def check_one_batch_size(loader: Loader) -> None:
@@ -81,11 +92,13 @@ def check_has_source_losses(loader: Loader | None) -> None:
 def check_collator(collator: Any, *, has_other_use: bool) -> None:
     """`collator` is one that the user gave. A loader's batches never pass through it."""
     kind = collator if hasattr(collator, "__name__") else type(collator)
-    only_pads = kind.__name__ in _PADDING_COLLATORS and _library_of(kind) in _LIBRARIES
-    if not only_pads or getattr(collator, "mlm", False):
+    only_pads = kind.__name__ in _PADDING_COLLATORS and library_of(kind) in LIBRARIES
+    hides_tokens = getattr(collator, "mlm", False)
+    if not only_pads or hides_tokens:
+        fix = "give the loader objective=MaskedLM()" if hides_tokens else "make any change in compute_loss"
         raise ArgumentError(
             f"data_collator is {kind.__name__}, which would change the batches, but a loader's batches are ready and "
-            "never pass through a collator. Leave it out, and make any change in compute_loss."
+            f"never pass through a collator. Leave it out, and {fix}."
         )
     if not has_other_use:
         warn(f"data_collator is {kind.__name__}, which is not used: the loader pads its own batches. Leave it out.")
@@ -103,5 +116,12 @@ def check_starts_afresh(loader: Loader) -> None:
         warn(f"The loader is in epoch {anchor.epoch}, but a Trainer counts epochs itself, and begins with epoch 0.")
 
 
-def _library_of(defined: Any) -> str:
-    return str(defined.__module__).partition(".")[0]
+def warn_of_another_order(loader: Loader) -> None:
+    """For predictions, which a user will pair with the records of a file."""
+    recipe = recipe_of(loader)
+    is_reordered = loader.shuffle is not False or recipe.objective.shape.group_rows
+    if is_reordered and recipe.task in ("classification", "seq2seq", "prompt", "texts"):
+        warn(
+            "The predictions are in the loader's order, which is not that of the records. Give the loader "
+            "shuffle=False, and leave out group_by_length."
+        )

@@ -4,8 +4,9 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchwright._engine.loading.loader import Loader, row_sources, without_counts
+from batchwright._engine.loading.loader import Loader, recipe_of, row_sources, without_counts
 from batchwright._engine.rows.dataset import Dataset
+from batchwright.trainer._batch import FedBatch
 from batchwright.trainer._source_losses import ROW_SOURCES
 
 
@@ -14,20 +15,21 @@ class Feed:
 
     def __init__(self, loader: Loader, *, with_sources: bool = False) -> None:
         # Trainer counts targets itself, over all the batches that it accumulates.
-        self.loader, self.first_step, self.epoch = without_counts(loader), 0, 0
+        self.loader, self.first_step, self.epoch = without_counts(loader, keeps_filler=True), 0, 0
         self._with_sources = with_sources
-        self.real_rows = 0  # Of the global batch that was delivered last.
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[FedBatch]:
         self.loader.set_epoch(self.epoch)
         self.loader.seek(self.first_step)
-        size, rows = self.loader.global_batch_size, self.rows
-        for step, batch in enumerate(self.loader, self.first_step):
-            self.real_rows = min(size, rows - step * size)
-            yield batch | {ROW_SOURCES: row_sources(self.loader, step)} if self._with_sources else batch
+        recipe = recipe_of(self.loader)
+        for step, given in enumerate(self.loader, self.first_step):
+            batch = FedBatch.of(given, recipe.task, packed=recipe.objective.shape.packed)
+            if self._with_sources:
+                batch[ROW_SOURCES] = row_sources(self.loader, step)
+            yield batch
 
     @property
     def rows(self) -> int:

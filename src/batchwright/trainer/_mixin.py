@@ -2,28 +2,31 @@
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
-from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError
-from batchwright._engine.loading.loader import Loader, cursor_of
+from batchwright._engine.loading.loader import Loader, cursor_of, recipe_of
 from batchwright._engine.order.stream import RowStream
-from batchwright.trainer._checkpoints import BatchwrightLoaderState, resumed_loader
+from batchwright.trainer._checkpoints import replace_saved_state, starting_loader
 from batchwright.trainer._checks import (
     check_collator,
+    check_has_hooks,
     check_has_source_losses,
     check_job,
-    check_one_batch_size,
-    check_starts_afresh,
     holds_loaders,
+    warn_of_another_order,
 )
+from batchwright.trainer._evaluation import Evaluation
 from batchwright.trainer._feed import Feed
+from batchwright.trainer._fit import check_has_targets
+from batchwright.trainer._losses import count_update, is_weighted_here, weighted_step
+from batchwright.trainer._patching import replaced
 from batchwright.trainer._source_losses import ROW_SOURCES, SourceLosses
+from batchwright.trainer._trl import check_nothing_is_precomputed, placeholder_dataset
 
 if TYPE_CHECKING:
     _Base = Any
@@ -42,23 +45,31 @@ class _Run(NamedTuple):
 class LoaderMixin(_Base):  # type: ignore[misc]
     """Lets a `Trainer` subclass take loaders as `train_dataset` and `eval_dataset`. List it before that class.
 
-    The loaders need `format="transformers"`. Their `global_batch_size` replaces the per-device batch sizes.
+    The loaders need `format="transformers"`. Their `global_batch_size` replaces the per-device batch sizes. For any
+    task but causal language modelling, a `compute_loss` of your own returns the mean over its batch's targets.
 
     Args:
         log_source_losses: Log the training loss of each source of a mixture, as `loss_<name>`.
+
+    Example:
+        >>> class DPOTrainer(LoaderMixin, trl.DPOTrainer):
+        ...     pass
     """
 
     eval_dataset: Any
 
     def __init__(self, *args: Any, log_source_losses: bool = False, **kwargs: Any) -> None:
+        check_has_hooks()
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         given = call.arguments
         self._eval_loaders: dict[str, Loader] = {}
-        self._eval_totals: torch.Tensor | None = None
         self._logs_source_losses = log_source_losses
         self._run: _Run | None = None
         loaders = {name: given[name] for name in ("train_dataset", "eval_dataset") if holds_loaders(given.get(name))}
-        self._placeholder = self._make_placeholder() if loaders else None
+        self._placeholder: Any = None
+        if loaders:
+            check_nothing_is_precomputed(given.get("args"))
+            self._placeholder = placeholder_dataset() if hasattr(super(), "_prepare_dataset") else [{}]
         given |= dict.fromkeys(loaders, self._placeholder)
         super().__init__(*call.args, **call.kwargs)
         self._default_collator = self.data_collator if given.get("data_collator") is None else None
@@ -74,17 +85,20 @@ class LoaderMixin(_Base):  # type: ignore[misc]
         given = self._train_loader
         if self._logs_source_losses:
             check_has_source_losses(given)
-        if given is not None:
-            loader = self._starting_loader(given, resume_from_checkpoint, allow_changes)
-            losses = SourceLosses(given.source_names, self.args.device) if self._logs_source_losses else None
-            self._run = _Run(loader, cursor_of(given).stream, losses)
-            self._replace_saved_state(given, None)
-            sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-            if self.args.world_size > 1 and self.model_wrapped is self.model and not sharded:
-                # After an evaluation, accelerate would skip DDP in silence, and each rank would train alone.
-                self.model._is_accelerate_prepared = False
-        try:
+        if given is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
+        check_has_targets(recipe_of(given))
+        loader = starting_loader(self, given, resume_from_checkpoint, allow_changes=allow_changes)
+        losses = SourceLosses(given.source_names, self.args.device) if self._logs_source_losses else None
+        self._run = _Run(loader, cursor_of(given).stream, losses)
+        replace_saved_state(self, given, None)
+        sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not sharded:
+            # After an evaluation, accelerate would skip DDP in silence, and each rank would train alone.
+            self.model._is_accelerate_prepared = False
+        try:
+            with replaced(self, training_step=partial(weighted_step, self, self.training_step)):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._run = None
 
@@ -153,6 +167,7 @@ class LoaderMixin(_Base):  # type: ignore[misc]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Loader):
+            warn_of_another_order(test_dataset)
             return self._feed(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
@@ -170,58 +185,23 @@ class LoaderMixin(_Base):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *args, **kwargs)
         if self.args.batch_eval_metrics:
             raise ArgumentError("batch_eval_metrics is True, which needs accelerate's own loader; set it to False.")
-        self.gather_function = lambda values: _first_rows(self.accelerator.gather(values), dataloader.real_rows)
-        self._eval_totals = totals = torch.zeros(2, dtype=torch.float64)
-        # Trainer repeats a batch's loss this often, to have one for each row.
-        own_size, loader = self.args.per_device_eval_batch_size, dataloader.loader
-        self.args.per_device_eval_batch_size = loader.global_batch_size // loader.world_size
-        try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
-        finally:
-            self.args.per_device_eval_batch_size = own_size
-            self._eval_totals, self.gather_function = None, self.accelerator.gather_for_metrics
-        loss, targets = self.accelerator.reduce(totals.float().to(self.args.device), "sum").tolist()
-        output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = loss / max(targets, 1)
-        return output
-
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._eval_totals is None:
-            return super().prediction_step(model, inputs, *args, **kwargs)
-        targets = int(inputs.get("shift_labels", inputs["labels"]).ne(IGNORE).sum())
-        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
-        if targets and loss is not None:
-            self._eval_totals += torch.tensor([float(loss) * targets, targets], dtype=torch.float64)
-        return loss, *rest
+        loop = partial(super().evaluation_loop, dataloader, *args, **kwargs)
+        return Evaluation(self).run(loop, f"{kwargs.get('metric_key_prefix', 'eval')}_loss")
 
     def _get_num_items_in_batch(self, batch_samples: Any, device: Any) -> Any:
-        # Without a count, each rank's evaluation loss is the mean over its own targets.
-        count = None if self._eval_totals is not None else super()._get_num_items_in_batch(batch_samples, device)
+        if batch_samples and is_weighted_here(batch_samples[0]):
+            return count_update(self, batch_samples)
+        count = super()._get_num_items_in_batch(batch_samples, device)
         return torch.where(count > 0, count, 1) if isinstance(count, torch.Tensor) else count
 
     @property
     def _batches_done(self) -> int:
         return int(self.state.global_step * self.args.gradient_accumulation_steps)
 
-    def _starting_loader(self, loader: Loader, checkpoint: Any, allow_changes: bool) -> Loader:
-        check_one_batch_size(loader)
-        if checkpoint is True and Path(self.args.output_dir).is_dir():
-            checkpoint = get_last_checkpoint(self.args.output_dir)
-        if checkpoint and checkpoint is not True and not self.args.ignore_data_skip:
-            return resumed_loader(Path(checkpoint), loader, self._identity(loader), allow_changes=allow_changes)
-        if checkpoint is not True:
-            check_starts_afresh(loader)
-        return loader
-
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(feed := self.callback_handler.train_dataloader, Feed):
-            self._replace_saved_state(feed.loader, feed.state_after(self._batches_done))
+            replace_saved_state(self, feed.loader, feed.state_after(self._batches_done))
         return super()._save_checkpoint(*args, **kwargs)
-
-    def _replace_saved_state(self, loader: Loader, state: dict[str, Any] | None) -> None:
-        """A new callback, since `restore_callback_states_from_checkpoint` brings back the checkpoint's own."""
-        # A new list, because a callback that saves may be in a loop over the old one.
-        others = [own for own in self.callback_handler.callbacks if not isinstance(own, BatchwrightLoaderState)]
-        self.callback_handler.callbacks = [*others, BatchwrightLoaderState(self._identity(loader), state)]
 
     def _feed(self, loader: Loader, *, with_sources: bool = False) -> Feed:
         check_job(self, loader)
@@ -231,30 +211,14 @@ class LoaderMixin(_Base):  # type: ignore[misc]
         self.args.average_tokens_across_devices = True
         return Feed(loader, with_sources=with_sources)
 
-    def _identity(self, loader: Loader) -> dict[str, Any]:
-        state = loader.state_dict()
-        return {
-            **{field: state[field] for field in ("data", "seed", "shuffle", "has_steps")},
-            "global batch size": self.get_total_train_batch_size(self.args),
-            "drop_last": loader.global_batch_size if loader.drop_last and not loader.steps else False,
-        }
-
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's trainers tokenise their data sets here."""
         return dataset if dataset is self._placeholder else super()._prepare_dataset(dataset, *args, **kwargs)
 
-    def _make_placeholder(self) -> Any:
-        """What the base class gets in a loader's place. TRL's trainers insist on a real data set."""
-        if not hasattr(super(), "_prepare_dataset"):
-            return [{}]
-        import datasets
-
-        return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[IGNORE]]})
-
 
 class Trainer(LoaderMixin, transformers.Trainer):
-    """`transformers.Trainer`, with loaders as `train_dataset` and `eval_dataset`."""
+    """`transformers.Trainer`, with loaders as `train_dataset` and `eval_dataset`.
 
-
-def _first_rows(values: Any, rows: int) -> Any:
-    return type(values)(_first_rows(v, rows) for v in values) if isinstance(values, tuple | list) else values[:rows]
+    Example:
+        >>> Trainer(model, arguments, train_dataset=Loader(pad(store, 128), 32, format="transformers")).train()
+    """

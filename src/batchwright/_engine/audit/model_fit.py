@@ -10,7 +10,7 @@ _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
 
 def check_model_fits(model: Any, task: Task = "causal") -> None:
     """Raise for a model that would take the batches of `task` without an error, and learn the wrong thing."""
-    model = _unwrapped(model)
+    model = unwrapped(model)
     config, name = getattr(model, "config", None), type(model).__name__
     kinds = [kind.__name__ for kind in type(model).__mro__]
     has_causal_head = any(kind.endswith(_CAUSAL_HEADS) for kind in kinds)
@@ -41,15 +41,20 @@ def check_model_fits(model: Any, task: Task = "causal") -> None:
             f"{name} has no decoder of its own for these batches' labels. Use a model from AutoModelForSeq2SeqLM, or "
             "prepare the data with schema='completion' for a causal model."
         )
+    elif task == "classification" and (has_causal_head or has_masked_head or name.endswith("ForConditionalGeneration")):
+        raise ArgumentError(
+            f"{name} predicts tokens, but these batches have one label for each row. Use a model from "
+            "AutoModelForSequenceClassification."
+        )
 
 
 def local_attention_of(model: Any) -> int | None:
     """The window of an encoder whose layers do not all see the whole row, such as ModernBERT."""
-    window = getattr(getattr(_unwrapped(model), "config", None), "local_attention", None)
+    window = getattr(getattr(unwrapped(model), "config", None), "local_attention", None)
     return window if type(window) is int and window > 0 else None
 
 
-def _unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """Of DDP, `torch.compile` and PEFT."""
     while not hasattr(type(model), "config_class"):
         inner = model.get_base_model() if hasattr(type(model), "get_base_model") else None

@@ -71,12 +71,12 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
     segment_ids, batch = _probe(loader, check_integer("max_tokens", max_tokens, 2), device)
     with evaluating(model), torch.no_grad():
         result = _compare(model, batch, torch.from_numpy(segment_ids).to(device), recipe, tolerance)
-    if advice := _window_advice(model, recipe):
+    if advice := window_advice(model, recipe):
         return replace(result, ok=False, advice=advice)
     return result
 
 
-def _window_advice(model: Any, recipe: Recipe) -> str | None:
+def window_advice(model: Any, recipe: Recipe) -> str | None:
     """A model uses a given mask in all its layers. The trial's documents may be too short to show that."""
     window, shape = local_attention_of(model), recipe.objective.shape
     if recipe.task != "masked" or not shape.packed or window is None or window == recipe.local_attention:

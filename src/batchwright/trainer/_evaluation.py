@@ -1,0 +1,121 @@
+"""Evaluating and predicting, with the same results on any world size."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import EvalPrediction
+
+from batchwright._engine.core.contents import IGNORE
+from batchwright.trainer._batch import FedBatch
+from batchwright.trainer._fit import has_own_loss
+from batchwright.trainer._gathering import gather_real_rows
+from batchwright.trainer._losses import taking_the_mean
+from batchwright.trainer._patching import replaced
+
+
+class Evaluation:
+    """One run of a trainer's `evaluation_loop`. Its loss is the mean over all targets, and filler reaches no output."""
+
+    _batch: FedBatch  # The latest.
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._prediction_step, self._compute_metrics = trainer.prediction_step, trainer.compute_metrics
+        self._loss_sum, self._targets = 0.0, 0
+
+    def run(self, loop: Callable[[], Any], loss_name: str) -> Any:
+        trainer = self._trainer
+        metrics = self._metrics if self._compute_metrics else None
+        with (
+            replaced(trainer, prediction_step=self._step, gather_function=self._gather, compute_metrics=metrics),
+            # The loop repeats a batch's losses this often, and `_step` gives one for each row already.
+            replaced(trainer.args, per_device_eval_batch_size=1),
+        ):
+            output = loop()
+        own = torch.tensor([self._loss_sum, self._targets], dtype=torch.float32, device=trainer.args.device)
+        loss_sum, targets = trainer.accelerator.reduce(own, "sum").tolist()
+        if targets or self._batch.tally.task == "causal":
+            output.metrics[loss_name] = loss_sum / max(targets, 1)
+        else:
+            output.metrics.pop(loss_name, None)
+        return output
+
+    def _step(self, model: Any, batch: FedBatch, prediction_loss_only: bool, **options: Any) -> Any:
+        self._batch, tally = batch, batch.tally
+        needs_two_passes = not prediction_loss_only and self._some_rank_lacks_a_score()
+        with self._computing_the_loss():
+            inputs = batch.for_loss() if prediction_loss_only else dict(batch)
+            loss, outputs, labels = self._prediction_step(model, inputs, prediction_loss_only, **options)
+            if needs_two_passes:
+                loss = self._prediction_step(model, batch.for_loss(), True, **options)[0]
+        if tally.is_scored is not None and isinstance(labels, torch.Tensor):
+            labels = labels.clone()
+            labels[~tally.is_scored] = torch.nan
+        if loss is None:
+            return None, outputs, labels
+        if tally.targets:
+            self._loss_sum += float(loss) * tally.targets
+            self._targets += tally.targets
+        return loss.repeat(tally.targets if tally.task == "preference" else len(tally.is_real)), outputs, labels
+
+    def _some_rank_lacks_a_score(self) -> bool:
+        """Such a row has an output, but must stay out of the loss. A sharded model needs all ranks in every pass."""
+        tally = self._batch.tally
+        if tally.is_scored is None:
+            return False
+        lacking = (tally.is_real & ~tally.is_scored).sum().to(self._trainer.args.device)
+        return bool(self._trainer.accelerator.gather(lacking).any())
+
+    @contextmanager
+    def _computing_the_loss(self) -> Iterator[None]:
+        trainer, batch = self._trainer, self._batch
+        if batch.tally.task == "causal":
+            # Without a count, a causal model's loss is the mean over this rank's targets.
+            with replaced(trainer, _get_num_items_in_batch=lambda *_: None):
+                yield
+            return
+        changes: dict[str, Any] = {}
+        if batch.tally.task in ("texts", "preference") and has_own_loss(trainer):
+            # Trainer would go by the model's arguments, and not call a loss that needs no labels.
+            changes = {"label_names": ["labels"] if "labels" in batch else [], "can_return_loss": True}
+        with (
+            taking_the_mean(trainer, batch) as targets,
+            replaced(trainer, _get_num_items_in_batch=lambda *_: targets, **changes),
+        ):
+            yield
+
+    def _gather(self, outputs: Any) -> Any:
+        return gather_real_rows(self._trainer.accelerator.gather, self._batch, outputs)
+
+    def _metrics(self, prediction: EvalPrediction) -> Any:
+        """A row without a label is no target, so it reaches no metric."""
+        if self._batch.tally.task not in ("classification", "texts") or "labels" not in self._batch:
+            return self._compute_metrics(prediction)
+        kept = _has_label(prediction.label_ids)
+        if not np.hstack(kept).any():
+            return {}
+        parts = prediction.predictions, prediction.label_ids, prediction.inputs, prediction.losses
+        return self._compute_metrics(EvalPrediction(*(_rows(part, kept) for part in parts)))
+
+
+def _has_label(labels: Any) -> Any:
+    """Without `eval_do_concat_batches`, labels and outputs are lists of batches."""
+    if isinstance(labels, list):
+        return [_has_label(batch) for batch in labels]
+    first = labels if labels.ndim == 1 else labels[:, 0]
+    return ~np.isnan(first) if first.dtype.kind == "f" else first != IGNORE
+
+
+def _rows(values: Any, kept: Any) -> Any:
+    if values is None:
+        return None
+    if isinstance(kept, list):
+        return [_rows(batch, own) for batch, own in zip(values, kept, strict=True)]
+    if isinstance(values, dict):
+        return {key: _rows(part, kept) for key, part in values.items()}
+    if isinstance(values, tuple | list):
+        return type(values)(_rows(part, kept) for part in values)
+    return values[kept] if values.shape[:1] == kept.shape else values
