@@ -197,7 +197,7 @@ def test_what_cannot_be_measured_is_refused():
         (lambda: collect_covariance(model, rows, layers=["classifier", "nope"]), "matches 'nope'"),
         (lambda: collect_covariance(model, iter([])), "no batches"),
         (lambda: collect_covariance(model, [{"sentence": ["raw"]}]), "input_ids"),
-        (lambda: collect_covariance(model, loader), "sample_windows"),
+        (lambda: collect_covariance(model, list(loader)), "give the Loader itself"),
         (lambda: collect_covariance(t5, rows), "get_encoder"),
     ]:
         with pytest.raises(bw.BatchwrightError, match=message):

@@ -34,8 +34,15 @@ def collect_covariance(
 ) -> dict[str, InputStatistics]:
     """Run `model` over `batches`, and give the statistics of each linear layer's input over real tokens.
 
-    `batches` is a `CalibrationSet` or dicts of keyword arguments. Tokens count where `attention_mask` and
-    `token_mask`, if present, are not 0. `layers` holds module names or glob patterns. Sums are kept in `dtype`.
+    Args:
+        model: It is left as it was.
+        batches: A `CalibrationSet`, a `Loader` or its batches, or dicts of keyword arguments. Tokens count where
+            `attention_mask` and `token_mask`, if present, are not 0.
+        layers: Module names or glob patterns. The default is every linear layer.
+        dtype: Sums are kept in float32 or float64.
+
+    Example:
+        >>> collect_covariance(model, rows, layers="*.mlp.*")["h.0.mlp.c_fc"].second_moment
     """
     check_choice("dtype", dtype, (torch.float32, torch.float64))
     found, totals = find_layers(model, layers), _Totals()

@@ -46,8 +46,15 @@ def collect_fisher(
     """The mean over rows of each row's squared gradient, by parameter name, for the linear layers' weights and biases.
 
     A row's loss is cross-entropy for a classifier, squared error for a regressor, and for a causal language model the
-    sum of next-token cross-entropy over its real, supervised tokens. `loss(output, batch)` replaces it, and gives one
-    value for each row. The parameters' `.grad` is not touched, and frozen ones are measured too.
+    sum of next-token cross-entropy over its real, supervised tokens. Each document in a packed row counts as a row.
+
+    Args:
+        model: Its parameters' `.grad` is not touched, and frozen ones are measured too.
+        batches, layers, dtype: As for `collect_covariance`.
+        loss: `loss(output, batch)` gives one value for each row, in place of the losses above.
+
+    Example:
+        >>> collect_fisher(model, rows, layers="*.mlp.*")["h.0.mlp.c_fc.weight"]
     """
     check_choice("dtype", dtype, (torch.float32, torch.float64))
     found, rows = find_layers(model, layers), 0

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from batchwright._engine.audit.modes import evaluating
 from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.loading.loader import Loader, for_inspection
 from batchwright.calibration._sets import TOKEN_MASK, CalibrationSet
+from batchwright.calibration._unpacking import SEGMENTS, unpacked
 
-Batches = CalibrationSet | Iterable[Mapping[str, Any]]
+Batches = CalibrationSet | Loader | Iterable[Mapping[str, Any]]
 Layers = str | Iterable[str] | None
 
 
@@ -90,15 +92,7 @@ class Step:
 
 def steps(model: nn.Module, batches: Batches, *, labels: bool = False) -> Iterator[Step]:
     device, empty = next(model.parameters()).device, True
-    for given in batches.batches(labels=labels) if isinstance(batches, CalibrationSet) else batches:
-        if not isinstance(given, Mapping) or not isinstance(given.get("input_ids"), Tensor):
-            raise ArgumentError(
-                f"A batch is {brief(given)}; give a CalibrationSet, or dicts of tensors with input_ids."
-            )
-        if "segment_ids" in given or "num_items_in_batch" in given:
-            raise ArgumentError(
-                "A Loader's batches hold filler that the collectors cannot see; use sample_windows or sample_documents."
-            )
+    for given in _model_inputs(batches, labels):
         batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in given.items()}
         shape = batch["input_ids"].shape
         for key in ("input_ids", "attention_mask", TOKEN_MASK):
@@ -113,6 +107,29 @@ def steps(model: nn.Module, batches: Batches, *, labels: bool = False) -> Iterat
         empty = False
     if empty:
         raise ArgumentError("There are no batches; give a CalibrationSet, or an iterable that is not used up.")
+
+
+def _model_inputs(batches: Batches, labels: bool) -> Iterator[Mapping[str, Any]]:
+    given_batches: Iterable[Mapping[str, Any]] = batches
+    if isinstance(batches, CalibrationSet):
+        given_batches = batches.batches(labels=labels)
+    elif isinstance(batches, Loader):
+        given_batches = for_inspection(batches)[0]  # Whatever its format, this copy marks segments and filler.
+    for given in given_batches:
+        if isinstance(given, Mapping) and SEGMENTS in given and "input_ids" in given and "use_cache" not in given:
+            yield from unpacked(given, labels=labels)
+        elif not isinstance(given, Mapping) or not isinstance(given.get("input_ids"), Tensor):
+            raise ArgumentError(
+                f"A batch is {brief(given)}; give a CalibrationSet, a Loader of single texts, or dicts of tensors "
+                "with input_ids."
+            )
+        elif "num_items_in_batch" in given or "cu_seq_lens_q" in given:
+            raise ArgumentError(
+                "Batches with format='transformers' do not mark their filler; give the Loader itself, or batches "
+                "with format='torch'."
+            )
+        else:
+            yield given
 
 
 def _pad_id(model: nn.Module) -> int | None:

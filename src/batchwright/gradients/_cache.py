@@ -3,18 +3,16 @@
 import os
 import re
 import time
-import zipfile
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import torch
-from torch.utils.serialization import config as serialization
 
 from batchwright._engine.core.errors import warn
 from batchwright._engine.io.files import TEMPORARY_SUFFIX, atomic_file
+from batchwright.gradients._entries import read_entry, write_entry
 
 _ENTRY = re.compile(r"(factual|alternative)_[0-9a-f]{64}\.pt")
 _UNFINISHED = re.compile(rf"\.{_ENTRY.pattern}\..+{re.escape(TEMPORARY_SUFFIX)}")
@@ -23,18 +21,17 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 @dataclass(frozen=True)
 class GradientCache:
-    folder: Path
+    folder: str
     max_bytes: int | None
     stats: Counter[str]
 
     def load(self, side: str, key: str, dtype: torch.dtype) -> torch.Tensor | None:
         path = self._path(side, key)
         try:
-            with path.open("rb") as file:
-                gradient = _read(file, dtype)
+            gradient = read_entry(path, dtype)
         except FileNotFoundError:
             pass
-        except Exception as error:  # Damage can surface as any error of the zip reader or the unpickler.
+        except Exception as error:
             self._report("damaged", f"The cached gradient {path} is unreadable ({type(error).__name__}); recomputing.")
         else:
             self.stats["hits"] += 1
@@ -52,10 +49,9 @@ class GradientCache:
             return
         path = self._path(side, key)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with_checksums = serialization.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
-            with atomic_file(path, durable=False) as file, with_checksums:
-                torch.save(gradient.detach().cpu(), file)
+            Path(self.folder).mkdir(parents=True, exist_ok=True)
+            with atomic_file(Path(path), durable=False) as file:
+                write_entry(file, gradient)
         except (OSError, RuntimeError) as error:
             self._report(
                 "not_stored", f"Cannot cache a gradient in {self.folder}: {error}. Check its space and rights."
@@ -87,14 +83,15 @@ class GradientCache:
 
     def _list(self, pattern: re.Pattern[str]) -> list[tuple[Path, os.stat_result]]:
         found = []
-        for path in self.folder.iterdir():
+        for path in Path(self.folder).iterdir():
             if pattern.fullmatch(path.name):
                 with suppress(FileNotFoundError):
                     found.append((path, path.stat()))
         return found
 
-    def _path(self, side: str, key: str) -> Path:
-        return self.folder / f"{side}_{key}.pt"
+    def _path(self, side: str, key: str) -> str:
+        """As text, since making a `Path` takes as long as reading a small entry."""
+        return f"{self.folder}{os.sep}{side}_{key}.pt"
 
     def _report(self, event: str, message: str) -> None:
         self.stats[event] += 1
@@ -102,19 +99,7 @@ class GradientCache:
             warn(f"{message} Further cases are counted in cache_stats[{event!r}].")
 
 
-def _read(file: IO[bytes], dtype: torch.dtype) -> torch.Tensor:
-    # torch.save writes a zip archive with checksums, which torch.load does not look at.
-    with zipfile.ZipFile(file) as archive:
-        if archive.testzip() is not None:
-            raise zipfile.BadZipFile
-    file.seek(0)
-    gradient = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-    if not isinstance(gradient, torch.Tensor) or gradient.dtype != dtype:
-        raise TypeError
-    return gradient
-
-
-def _mark_used(path: Path) -> None:
+def _mark_used(path: str) -> None:
     # The file system's own clock ticks too slowly to order quick reads.
     now = time.time_ns()
     with suppress(OSError):

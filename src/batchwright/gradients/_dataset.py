@@ -4,8 +4,9 @@ import logging
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,26 @@ import torch
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted, warn
 from batchwright.gradients._cache import GradientCache
-from batchwright.gradients._keys import creator_key, opaque_part, owner_of, side_keys
+from batchwright.gradients._keys import CreatorKeys, module_of, opaque_part, owner_of, side_keys
 from batchwright.gradients._labels import _invert_numeric_label
 from batchwright.gradients._merging import SIDES, default_padding_value, merge_items
 from batchwright.gradients._model import ModelGradients, is_wide
 from batchwright.gradients._timing import Stopwatch
 from batchwright.gradients._values import qualified_name
-from batchwright.gradients._weights import WeightTracker
 
 logger = logging.getLogger("batchwright.gradients")
+
+_Lap = Callable[[str], None]  # Ends a phase of a row's work, by name.
+_KINDS = (*SIDES, "diff", None)
+# By source and target.
+_NEEDED_SIDES = {
+    (source, target): [side for side in SIDES if {side, "diff"} & {source, target}]
+    for source in _KINDS
+    for target in _KINDS
+}
+_NOT_PASSED_ON = (*SIDES, "source", "target")
+_NO_LOCK = nullcontext()
+_CPU = ("cpu", torch.device("cpu"))
 
 
 class GradientTrainingDataset:
@@ -42,6 +54,11 @@ class GradientTrainingDataset:
         drop_last: Whether items that do not fill a last batch are left out.
         cache_version: Part of the cache key. Change it when the creator changes in a way that no key can see.
         cache_max_bytes: Beyond this size the least recently used entries are removed.
+        cache_weights: Shell patterns for the parts of the creator's module that decide the gradients. Other parts may
+            then be trained without emptying the cache. The default is the module's own `cache_weights`, or all of it.
+
+    Example:
+        >>> row = GradientTrainingDataset(pairs, ModelGradients(model), source="factual", target="diff")[0]
     """
 
     def __init__(
@@ -63,9 +80,10 @@ class GradientTrainingDataset:
         drop_last: bool = True,
         cache_version: str | int | None = None,
         cache_max_bytes: int | None = None,
+        cache_weights: str | Iterable[str] | None = None,
     ) -> None:
         for name, kind in (("source", source), ("target", target)):
-            if kind not in (*SIDES, "diff", None):
+            if kind not in _KINDS:
                 raise AssertionError(f"Invalid {name} {brief(kind)}; use 'factual', 'alternative', 'diff' or None.")
         if isinstance(cache_key_fields, str):
             raise ArgumentError(
@@ -74,7 +92,9 @@ class GradientTrainingDataset:
         if cache_dir is not None and use_cached_gradients and not cache_key_fields:
             raise ArgumentError("Caching needs cache_key_fields: the keys that identify a row, such as ['text'].")
         self.training_data = training_data
-        self.batch_size = check_integer("training_data.batch_size", getattr(training_data, "batch_size", None) or 1)
+        self.batch_size: Any = getattr(training_data, "batch_size", None) or 1
+        if isinstance(self.batch_size, Number | str):  # A test's stand-in for the data is refused only once it is used.
+            self.batch_size = self._items_in_a_row()
         self.gradient_creator = gradient_creator
         self.source, self.target = source, target
         self.cache_dir, self.use_cached_gradients = cache_dir, use_cached_gradients
@@ -88,7 +108,8 @@ class GradientTrainingDataset:
         self.cache_version = cache_version
         self.cache_max_bytes = None if cache_max_bytes is None else check_integer("cache_max_bytes", cache_max_bytes)
         self.cache_stats: Counter[str] = Counter()
-        self._weights = WeightTracker()
+        self.cache_weights = _weight_patterns(cache_weights, module_of(gradient_creator))
+        self._creator_keys = CreatorKeys()
         self._has_reported_drop = False
         if cache_dir is not None:
             Path(cache_dir).mkdir(parents=True, exist_ok=True)
@@ -104,10 +125,10 @@ class GradientTrainingDataset:
     @property
     def dropped_items(self) -> int:
         """How many items at the end are in no row."""
-        return len(self.training_data) % self.batch_size if self.drop_last else 0
+        return len(self.training_data) % self._items_in_a_row() if self.drop_last else 0
 
     def __len__(self) -> int:
-        full, rest = divmod(len(self.training_data), self.batch_size)
+        full, rest = divmod(len(self.training_data), self._items_in_a_row())
         return full + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -125,30 +146,46 @@ class GradientTrainingDataset:
         if not -length <= index < length:
             raise BatchIndexError(f"There is no row {index}: the dataset has {counted(length, 'row')}.")
         index %= length
-        is_timed = self.timing_steps > 0 and (index == 0 or (index + 1) % self.timing_steps == 0)
-        watch = Stopwatch(self._sync_cuda_for_timing if is_timed else None)
         start = index * self.batch_size
+        stop = start + self.batch_size
+        return self._row_of(list(range(start, stop if self.drop_last else min(stop, len(self.training_data)))), index)
+
+    def _items_in_a_row(self) -> int:
+        size = self.batch_size
+        return size if type(size) is int and size > 0 else check_integer("training_data.batch_size", size)
+
+    def _row_of(self, indices: list[int], number: int) -> dict[str, Any]:
+        """The row of these items. Its `number` decides only whether it is timed."""
+        is_timed = self.timing_steps > 0 and (number == 0 or (number + 1) % self.timing_steps == 0)
+        watch = Stopwatch(self._sync_cuda_for_timing) if is_timed else None
+        lap, sides = _no_lap if watch is None else watch.lap, {}
         with self._exclusive_gradient_access():
-            batch = self._merge_batch(list(range(start, min(start + self.batch_size, len(self.training_data)))))
-            if missing := [side for side in self._needed_sides() if side not in batch]:
-                raise KeyError(f"Item {start} has no {missing[0]!r}, which source or target needs. Add it.")
-            watch.lap("merge")
-            gradients = self._gradients(batch, watch)
+            batch = self._merge_batch(indices)
+            for side in _NEEDED_SIDES[self.source, self.target]:
+                if side not in batch:
+                    raise KeyError(f"Item {indices[0]} has no {side!r}, which source or target needs. Add it.")
+                sides[side] = batch[side]
+            lap("merge")
+            if (cache := self._cache()) is None:
+                gradients = self._gradients(sides, lap)
+            else:
+                gradients = self._through_cache(cache, batch, sides, indices, lap)
         row = self._row(batch, gradients)
-        watch.lap("combine")
-        if is_timed:
-            logger.info("%s row %d timing: %s", self.timing_label, index + 1, watch.summary())
+        if watch is not None:
+            watch.lap("combine")
+            logger.info("%s row %d timing: %s", self.timing_label, number + 1, watch.summary())
         return row
 
     def _merge_batch(self, indices: list[int]) -> dict[str, Any]:
-        items = [self.training_data[index] for index in indices]
-        for index, item in zip(indices, items, strict=True):
-            if not isinstance(item, Mapping):
+        items = []
+        for index in indices:
+            items.append(item := self.training_data[index])
+            if type(item) is not dict and not isinstance(item, Mapping):
                 raise ArgumentError(f"Item {index} is {brief(item)}; give a mapping with 'factual' and 'alternative'.")
         # A short last batch has the form of the others, even if it holds one item.
         if len(items) == 1 and (self.batch_size == 1 or self.drop_last):
             return items[0]  # type: ignore[no-any-return]
-        unused = {*SIDES, *([] if self.return_metadata else ["metadata"])} - {*self._needed_sides()}
+        unused = {*SIDES, *([] if self.return_metadata else ["metadata"])} - {*_NEEDED_SIDES[self.source, self.target]}
         return merge_items(items, indices, self._get_padding_value, unused)
 
     def _exclusive_gradient_access(self) -> AbstractContextManager[Any]:
@@ -156,7 +193,7 @@ class GradientTrainingDataset:
         if isinstance(owner, ModelGradients) and not hasattr(owner, "exclusive_base_gradient_access"):
             owner = owner.model
         elif owner is self.gradient_creator and not isinstance(owner, ModelGradients):
-            return nullcontext()
+            return _NO_LOCK
         return getattr(owner, "exclusive_base_gradient_access", nullcontext)()
 
     @staticmethod
@@ -165,62 +202,65 @@ class GradientTrainingDataset:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
 
-    def _needed_sides(self) -> list[str]:
-        return [side for side in SIDES if {side, "diff"} & {self.source, self.target}]
-
     def _cache(self) -> GradientCache | None:
         if self.cache_dir is None or not self.use_cached_gradients:
             return None
-        return GradientCache(Path(self.cache_dir), self.cache_max_bytes, self.cache_stats)
+        return GradientCache(os.fspath(self.cache_dir), self.cache_max_bytes, self.cache_stats)
 
     def _fast_creator(self) -> ModelGradients | None:
         creator = self.gradient_creator
         return creator if isinstance(creator, ModelGradients) and creator._allows_shortcuts() else None
 
-    def _gradients(self, batch: Mapping[str, Any], watch: Stopwatch) -> dict[str, torch.Tensor]:
-        """The sides that are needed, or their difference alone."""
-        if (cache := self._cache()) is not None:
-            return self._through_cache(cache, batch, watch)
-        fast, only_difference = self._fast_creator(), {self.source, self.target} - {None} == {"diff"}
+    def _gradients(self, sides: Mapping[str, Any], lap: _Lap) -> dict[str, torch.Tensor]:
+        """Those of the sides, or their difference in place of a side that the row does not return."""
+        fast, wanted = self._fast_creator(), (self.source, self.target)
+        if fast is None and "diff" in wanted and "alternative" not in wanted:
+            factual = self._converted("factual", self.gradient_creator(sides["factual"]), copy=True)
+            lap("factual")
+            # This one is used up at once, so it needs no copy.
+            given = self.gradient_creator(sides["alternative"])
+            alternative = self._converted("alternative", given, copy=False)
+            lap("alternative")
+            spare = factual if "factual" not in wanted else None if alternative is given else alternative
+            return {"factual": factual, "diff": _subtract(factual, alternative, spare)}
         # In a narrow dtype, rounding before the subtraction and after it give different results.
-        if fast is not None and only_difference and is_wide(self.dtype) and fast._is_full_precision():
-            difference = fast._difference(batch["factual"], batch["alternative"]).to(self.device, self.dtype)
-            watch.lap("factual")
+        if fast is not None and set(wanted) - {None} == {"diff"} and is_wide(self.dtype) and fast._is_full_precision():
+            difference = fast._difference(sides["factual"], sides["alternative"]).to(self.device, self.dtype)
+            lap("factual")
             return {"diff": difference}
-        return self._compute({side: batch[side] for side in self._needed_sides()}, watch)
+        return self._compute(sides, lap)
 
     def _through_cache(
-        self, cache: GradientCache, batch: Mapping[str, Any], watch: Stopwatch
+        self, cache: GradientCache, batch: Mapping[str, Any], sides: Mapping[str, Any], indices: list[int], lap: _Lap
     ) -> dict[str, torch.Tensor]:
-        state = creator_key(self.gradient_creator, self._weights)
-        keys = side_keys(
-            batch, self.cache_key_fields, self._needed_sides(), [state, str(self.dtype), self.cache_version]
-        )
+        state = self._creator_keys(self.gradient_creator, self.cache_weights)
+        keys = side_keys(batch, self.cache_key_fields, list(sides), [state, str(self.dtype), self.cache_version])
         loaded = {}
         for side, key in keys.items():
             if (gradient := cache.load(side, key, self.dtype)) is not None:
                 loaded[side] = gradient.to(self.device)
-            watch.lap(side)
-        computed = self._compute({side: batch[side] for side in keys if side not in loaded}, watch)
+            lap(side)
+        self._creator_keys.note_read(indices, is_hit=len(loaded) == len(keys))
+        if len(loaded) == len(keys):
+            return loaded
+        computed = self._compute({side: inputs for side, inputs in sides.items() if side not in loaded}, lap)
         # If the weights moved meanwhile, these gradients may not belong under the keys.
-        if computed and creator_key(self.gradient_creator, self._weights) != state:
+        if self._creator_keys(self.gradient_creator, self.cache_weights) != state:
             self.cache_stats["not_stored"] += len(computed)
         else:
             for side, gradient in computed.items():
                 cache.store(side, keys[side], gradient)
-                watch.lap(side)
+                lap(side)
         return loaded | computed
 
-    def _compute(self, sides: Mapping[str, Any], watch: Stopwatch) -> dict[str, torch.Tensor]:
+    def _compute(self, sides: Mapping[str, Any], lap: _Lap) -> dict[str, torch.Tensor]:
         gradients = {}
         fast = self._fast_creator()
 
         def deliver(side: str, gradient: torch.Tensor) -> None:
-            if not isinstance(gradient, torch.Tensor):
-                raise TypeError(f"gradient_creator gave {brief(gradient)} for the {side} side; return a tensor.")
             # Another creator may write into the same buffer again.
-            gradients[side] = gradient.to(self.device, self.dtype, copy=fast is None)
-            watch.lap(side)
+            gradients[side] = self._converted(side, gradient, copy=fast is None)
+            lap(side)
 
         if fast is not None and sides:
             fast._each(sides, deliver)
@@ -229,28 +269,51 @@ class GradientTrainingDataset:
                 deliver(side, self.gradient_creator(inputs))
         return gradients
 
+    def _converted(self, side: str, gradient: object, *, copy: bool) -> torch.Tensor:
+        if not isinstance(gradient, torch.Tensor):
+            raise TypeError(f"gradient_creator gave {brief(gradient)} for the {side} side; return a tensor.")
+        if gradient.dtype is self.dtype and gradient.is_cpu and self.device in _CPU:
+            return gradient.clone() if copy else gradient  # `to` would take longer to read its arguments.
+        return gradient.to(self.device, self.dtype, copy=copy)
+
     def _row(self, batch: Mapping[str, Any], gradients: dict[str, torch.Tensor]) -> dict[str, Any]:
-        wanted = (self.source, self.target)
+        source, target = wanted = self.source, self.target
         if "diff" in wanted and "diff" not in gradients:
-            spare = next(gradients[side] for side in SIDES if side not in wanted)
+            spare = gradients["alternative" if "factual" in wanted else "factual"]
             gradients["diff"] = _subtract(gradients["factual"], gradients["alternative"], spare)
-        source, target = (None if kind is None else gradients[kind] for kind in wanted)
-        if wanted == ("diff", "diff"):
-            target = gradients["diff"].clone()
-        left_out = {*SIDES, "source", "target", *([] if self.return_metadata else ["metadata"])}
-        row = {"source": source, "target": target} | {key: batch[key] for key in batch if key not in left_out}
-        if self.source == "alternative" and "label" in row:
+        row: dict[str, Any] = {"source": source and gradients[source], "target": target and gradients[target]}
+        if source == target == "diff":
+            row["target"] = gradients["diff"].clone()
+        for key in batch:
+            if key not in _NOT_PASSED_ON and (key != "metadata" or self.return_metadata):
+                row[key] = batch[key]
+        if source == "alternative" and "label" in row:
             row["label"] = _invert_numeric_label(row["label"])
         return row
 
 
-def _subtract(factual: torch.Tensor, alternative: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
-    """The result takes the memory of `spare`, the side that the row does not return, where it can."""
+def _no_lap(phase: str) -> None:
+    """For a row that is not timed."""
+
+
+def _weight_patterns(given: Any, module: torch.nn.Module | None) -> list[str] | None:
+    if given is None and (given := getattr(module, "cache_weights", None)) is None:
+        return None
+    if module is None:
+        raise ArgumentError("cache_weights names parts of a module, but the creator is none; use cache_version.")
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ArgumentError(f"cache_weights is {brief(given)}; give one or more name patterns, such as 'base'.")
+    return patterns
+
+
+def _subtract(factual: torch.Tensor, alternative: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:
+    """The result takes the memory of `spare`, a side that the row does not return, where it can."""
     if factual.shape != alternative.shape:
         raise ArgumentError(
             f"The factual gradient has the shape {tuple(factual.shape)} and the alternative "
             f"{tuple(alternative.shape)}; gradient_creator must give one shape for a difference."
         )
-    if factual.requires_grad or alternative.requires_grad or spare.is_sparse:
-        return factual - alternative
+    if spare is None or factual.requires_grad or alternative.requires_grad or spare.is_sparse:
+        return factual.sub(alternative)
     return torch.sub(factual, alternative, out=spare)

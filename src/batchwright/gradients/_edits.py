@@ -1,8 +1,9 @@
 """Finding where the two texts of a pair differ, in characters."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
+from typing import Any
 
 import regex
 
@@ -10,6 +11,8 @@ from batchwright._engine.core.errors import ArgumentError, brief
 
 # Unlike in `re`, a combining mark is part of its word. In scripts without spaces, each character is a word.
 _WORD = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|(?=\S)\X")
+
+Classes = Mapping[Any, str | Iterable[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,8 @@ def mark_differences(factual: str, alternative: str) -> tuple[Marked, Marked]:
 class _Swap:
     word: str
     counterpart: str
-    label: int
+    label: Any
+    alternative_label: Any = None  # Known only with classes.
 
     def counterpart_of(self, found: str) -> str:
         """As given if the word is spelt as given; otherwise in the case that was found."""
@@ -59,7 +63,7 @@ class _Swap:
 class Swaps:
     """Pairs of words, found whole and in any case, and swapped in either direction."""
 
-    def __init__(self, swaps: Mapping[str, str] | Iterable[tuple[str, str]]) -> None:
+    def __init__(self, swaps: Mapping[str, str] | Iterable[tuple[str, str]], classes: Classes | None = None) -> None:
         # By word and then by counterpart, both in lower case.
         table: dict[str, dict[str, _Swap]] = {}
         for pair in swaps.items() if isinstance(swaps, Mapping) else swaps:
@@ -72,17 +76,42 @@ class Swaps:
                     raise ArgumentError(f"swaps has {brief(pair)} both ways round; give two different words, once.")
         if not table:
             raise ArgumentError("swaps is empty; give pairs of words, such as {'he': 'she'}.")
+        if classes is not None:
+            labels = _labels_of(classes, table)
+            for word, options in table.items():
+                for other, swap in options.items():
+                    options[other] = replace(swap, label=labels[word], alternative_label=labels[other])
         self._swaps = [list(table[word].values()) for word in sorted(table, key=len, reverse=True)]
         choices = "|".join(f"({regex.escape(options[0].word)})" for options in self._swaps)
         self._pattern = regex.compile(rf"(?<!\w)(?:{choices})(?!\w)", regex.IGNORECASE)
 
-    def apply(self, text: str) -> Iterator[tuple[Marked, Marked, int] | None]:
-        """For each word found, both texts and the label; `None` if the word has several counterparts."""
+    def apply(self, text: str) -> Iterator[tuple[Marked, Marked, Any, Any] | None]:
+        """For each word found and each class that it swaps into: both texts and both labels.
+
+        `None` stands for a class in which the word has several counterparts. Without classes, all are in one.
+        """
         for match in self._pattern.finditer(text):
-            swap, *others = self._swaps[match.groups().index(match[0])]
-            if others:
-                yield None
-                continue
-            word, (start, stop) = swap.counterpart_of(match[0]), match.span()
-            swapped = Marked(text[:start] + word + text[stop:], [(start, start + len(word))])
-            yield Marked(text, [(start, stop)]), swapped, swap.label
+            by_class: dict[Any, list[_Swap]] = {}
+            for swap in self._swaps[match.groups().index(match[0])]:
+                by_class.setdefault(swap.alternative_label, []).append(swap)
+            for swap, *others in by_class.values():
+                word, (start, stop) = swap.counterpart_of(match[0]), match.span()
+                swapped = Marked(text[:start] + word + text[stop:], [(start, start + len(word))])
+                yield None if others else (Marked(text, [(start, stop)]), swapped, swap.label, swap.alternative_label)
+
+
+def _labels_of(classes: Classes, words: Iterable[str]) -> dict[str, Any]:
+    """Each word's label, by the word in lower case."""
+    advice = "give each label its words, such as {1: 'he', -1: 'she', 0: 'they'}"
+    if not isinstance(classes, Mapping) or None in classes:
+        raise ArgumentError(f"classes is {brief(classes)}; {advice}.")
+    labels: dict[str, Any] = {}
+    for label, members in classes.items():
+        for word in members if isinstance(members, Iterable) and not isinstance(members, str) else [members]:
+            if not isinstance(word, str):
+                raise ArgumentError(f"classes holds {brief(word)}; {advice}.")
+            if labels.setdefault(word.lower(), label) != label:
+                raise ArgumentError(f"classes has {brief(word)} under two labels; give it one.")
+    if missing := [word for word in words if word not in labels]:
+        raise ArgumentError(f"classes lacks {brief(missing)}, which swaps has; give every word a label.")
+    return labels

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright.gradients._inputs import as_model_inputs, differ_only_in_labels, moved, without_labels
 from batchwright.gradients._shortcuts import labelled_position_losses, rescored_loss
+from batchwright.gradients._weights import matching
 
 # Frozen parameters are thawed for the length of a call, and two threads must not undo that for each other.
 _THAWING = threading.RLock()
@@ -150,7 +150,7 @@ class ModelGradients:
         else:
             # A tied parameter answers to each of its names.
             everything = dict(self.model.named_parameters(remove_duplicate=False))
-            wanted = {id(everything[name]) for pattern in self._patterns for name in _matching(everything, pattern)}
+            wanted = {id(everything[name]) for pattern in self._patterns for name in matching(everything, pattern)}
         if not wanted:
             raise ArgumentError("No parameter is selected. Let some require grad, or give name patterns as parameters.")
         return {name: parameter for name, parameter in self.model.named_parameters() if id(parameter) in wanted}
@@ -167,15 +167,6 @@ class ModelGradients:
                 on_exit.callback(parameter.requires_grad_, False)
                 parameter.requires_grad_(True)
             yield parameters
-
-
-def _matching(names: Iterable[str], pattern: str) -> list[str]:
-    found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-    if not found:
-        raise ArgumentError(
-            f"No parameter matches {brief(pattern)}. Use shell patterns over names such as {brief(list(names), 200)}."
-        )
-    return found
 
 
 def _own_loss(outputs: Any, side: Mapping[str, Any]) -> torch.Tensor:

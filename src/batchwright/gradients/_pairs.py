@@ -11,7 +11,9 @@ import torch
 from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, InputError, brief, counted, warn
-from batchwright.gradients._edits import Marked, Swaps, mark_differences
+from batchwright._engine.store.store import Store
+from batchwright.gradients._edits import Classes, Marked, Swaps, mark_differences
+from batchwright.gradients._stored import ALTERNATIVE_LABEL, store_of
 
 Objective = Literal["masked", "causal"]
 
@@ -41,6 +43,14 @@ class Pairs(Sequence[dict[str, Any]]):
             return Pairs(items := self.items[index], self.batch_size, Counter(pairs=len(items)))
         return self.items[index]
 
+    def to_store(self) -> Store:
+        """The pairs as a store in memory, to split, filter or save. `StoredPairs` gives the items back.
+
+        Example:
+            >>> bw.copy(pairs.to_store(), "data/pairs")
+        """
+        return store_of(self.items)
+
 
 def pairs_from_swaps(
     texts: Iterable[str],
@@ -50,16 +60,28 @@ def pairs_from_swaps(
     objective: Objective = "masked",
     batch_size: int = 1,
     max_length: int | None = None,
+    classes: Classes | None = None,
 ) -> Pairs:
     """One pair for each place where a text has a word of `swaps`: the model must predict it, or its counterpart.
 
-    With `{"he": "she"}`, the label is 1 where the text says "he" and -1 where it says "she". Opposite labels cancel in
-    a gradient, so batches get one label each, and the pairs that are left over come last.
-    A pair longer than `max_length`, by default the tokenizer's limit, is skipped and counted.
+    Args:
+        texts: Each is searched for whole words, in any case.
+        swaps: Pairs of words, swapped in either direction. With `{"he": "she"}`, the label is 1 where the text says
+            "he" and -1 where it says "she".
+        tokenizer: A fast transformers tokenizer.
+        objective: `"masked"` or `"causal"`, as the model is.
+        batch_size: Opposite labels cancel in a gradient, so batches get one label each. Pairs left over come last.
+        max_length: A longer pair is skipped and counted. The default is the tokenizer's limit.
+        classes: The words of each label. A word then gives a pair for each class that it swaps into, as a neutral
+            word does, and each item has an `alternative_label` too.
+
+    Example:
+        >>> classes = {1: "he", -1: "she", 0: "they"}
+        >>> pairs_from_swaps(texts, {"he": "they", "she": "they"}, tokenizer, classes=classes)
     """
     if isinstance(texts, str):
         raise ArgumentError(f"texts is the one string {brief(texts)}; give a list of texts.")
-    builder, table = _Builder(tokenizer, objective, batch_size, max_length), Swaps(swaps)
+    builder, table = _Builder(tokenizer, objective, batch_size, max_length), Swaps(swaps, classes)
     for index, text in enumerate(texts):
         found = list(table.apply(_checked_text(text, f"Text {index}")))
         if not found:
@@ -85,8 +107,14 @@ def pairs_from_sentences(
 ) -> Pairs:
     """One pair for each `(factual, alternative)`: the model must predict the words in which they differ.
 
-    `labels` has one label for each, 1 by default. With `whole_sentence`, a causal model is scored on every word.
-    A pair longer than `max_length`, by default the tokenizer's limit, is skipped and counted.
+    Args:
+        sentences: Pairs of texts.
+        tokenizer, objective, batch_size, max_length: As for `pairs_from_swaps`, but the pairs keep their order.
+        labels: One for each pair; 1 by default.
+        whole_sentence: Score a causal model on every word.
+
+    Example:
+        >>> pairs_from_sentences([("He lost his key.", "She lost her key.")], tokenizer)
     """
     builder = _Builder(tokenizer, objective, batch_size, max_length, whole_sentence)
     sentences = list(sentences)
@@ -105,11 +133,12 @@ def pairs_from_sentences(
 
 def _batched_by_label(items: list[dict[str, Any]], batch_size: int) -> list[dict[str, Any]]:
     ordered: list[dict[str, Any]] = []
-    waiting: dict[int, list[dict[str, Any]]] = {}
+    waiting: dict[object, list[dict[str, Any]]] = {}
     for item in items:
-        waiting.setdefault(item["label"], []).append(item)
-        if len(waiting[item["label"]]) == batch_size:
-            ordered += waiting.pop(item["label"])
+        labels = item["label"], item.get(ALTERNATIVE_LABEL)
+        waiting.setdefault(labels, []).append(item)
+        if len(waiting[labels]) == batch_size:
+            ordered += waiting.pop(labels)
     return ordered + [item for rest in waiting.values() for item in rest]
 
 
@@ -156,7 +185,7 @@ class _Builder:
         self.pairs.stats[reason] += 1
         self.pairs.skipped.append((index, reason))
 
-    def add(self, index: int, factual: Marked, alternative: Marked, label: Any) -> None:
+    def add(self, index: int, factual: Marked, alternative: Marked, label: Any, alternative_label: Any = None) -> None:
         try:
             sides = [self._tokenise(factual), self._tokenise(alternative)]
             if sides[0].ids == sides[1].ids:
@@ -185,11 +214,15 @@ class _Builder:
                 "metadata": {"index": index, "factual_words": factual.words, "alternative_words": alternative.words},
             }
         )
+        if alternative_label is not None:
+            self.pairs.items[-1][ALTERNATIVE_LABEL] = alternative_label
 
     def finish(self) -> Pairs:
         if reasons := Counter(reason for _, reason in self.pairs.skipped):
             listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
-            warn(f"Made {counted(len(self.pairs), 'pair')} and skipped {listed}. The result's `skipped` lists them.")
+            advice = " If an ambiguous word is neutral between others, give classes." if reasons["ambiguous"] else ""
+            made = counted(len(self.pairs), "pair")
+            warn(f"Made {made} and skipped {listed}. The result's `skipped` lists them.{advice}")
         labels, size = [item["label"] for item in self.pairs.items], self.pairs.batch_size
         batches = (labels[start : start + size] for start in range(0, len(labels) - size + 1, size))
         if mixed := sum({1, -1} <= {label for label in batch if isinstance(label, Real)} for batch in batches):

@@ -5,16 +5,15 @@ from collections.abc import Callable
 
 
 class Stopwatch:
-    """`synchronise` waits for queued device work before each reading. Without it, the row is not timed."""
+    """`synchronise` waits for queued device work before each reading."""
 
-    def __init__(self, synchronise: Callable[[], None] | None) -> None:
+    def __init__(self, synchronise: Callable[[], None]) -> None:
         self._synchronise = synchronise
         self._seconds = dict.fromkeys(("merge", "factual", "alternative", "combine"), 0.0)
         self._began = self._last = self._now()
 
     def _now(self) -> float:
-        if self._synchronise is not None:
-            self._synchronise()
+        self._synchronise()
         return time.perf_counter()
 
     def lap(self, phase: str) -> None:

@@ -2,14 +2,17 @@
 
 import functools
 import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from batchwright.gradients._values import checksum_tensor, qualified_name
+from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright.gradients._values import checksum_tensor, is_plain_array, qualified_name
 
 _SAMPLED_VALUES = 256
 # Where a model came from is no part of it. A classifier sets `problem_type` itself, on its first labels.
@@ -19,63 +22,131 @@ _TRACKERS: "weakref.WeakSet[WeightTracker]" = weakref.WeakSet()
 
 @dataclass(frozen=True, slots=True)
 class _Seen:
+    """`sample` is for writes through `.data`, which the version counter in `stamp` misses."""
+
     tensor: torch.Tensor
     stamp: tuple[object, ...]
-    checksum: str
+    read_sample: Callable[[], object]
+    sample: object
+    description: list[object]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Seen":
+        read_sample: Callable[[], object] = functools.partial(_sample_checksum, tensor)
+        if is_plain_array(tensor):
+            read_sample = _sample(tensor).numpy().tobytes  # A view, so it reads the values of the moment.
+        description = [str(tensor.dtype), list(tensor.shape), tensor.requires_grad, checksum_tensor(tensor)]
+        return cls(tensor, _stamp(tensor), read_sample, read_sample(), description)
+
+    def is_current(self) -> bool:
+        # The sample may be read only while the stamp says that the values lie where they did.
+        return _stamp(self.tensor) == self.stamp and self.read_sample() == self.sample
 
 
 class WeightTracker:
-    """Keeps a checksum of each tensor, and takes it again only on a sign of change."""
+    """Keeps a checksum of each tensor, and takes it again only on a sign of change.
+
+    `changed` names the tensors that differed when the model was last seen to change.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
+        self._tensors: list[list[object]] = []
+        self._settings: dict[str, str] = {}
+        self.changed: list[object] = []
         _TRACKERS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightTracker, ()
 
-    def describe(self, model: nn.Module) -> object:
-        """Weights, buffers, structure, modes and configuration, as a JSON tree."""
+    def describe(self, model: nn.Module, patterns: Sequence[str] | None = None) -> object:
+        """Weights, buffers, structure, modes and configuration, as a JSON tree. `patterns` say which parts count."""
         _watch_optimisers()
-        modules = dict(model.named_modules())
+        # A tied part answers to each of its names.
+        modules = dict(model.named_modules(remove_duplicate=patterns is None))
+        named = list(_named_tensors(modules))
+        configured = [model]
+        if patterns is not None:
+            counting = _matching((*modules, *(name for name, _ in named)), tuple(patterns))
+            named = [(name, tensor) for name, tensor in named if name in counting]
+            modules = {name: part for name, part in modules.items() if name in counting}
+            configured += [part for name, part in modules.items() if name.rpartition(".")[0] not in counting]
         seen, tensors = {}, []
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if _is_only_written(modules[name.rpartition(".")[0]], tensor):
-                continue
-            stamp, known = _stamp(tensor), self._seen.get(id(tensor))
-            if known is None or known.stamp != stamp:
-                known = _Seen(tensor, stamp, checksum_tensor(tensor))
-            seen[id(tensor)] = known
-            tensors.append([name, str(tensor.dtype), list(tensor.shape), tensor.requires_grad, known.checksum])
-        self._seen = seen
-        layers = [[name, qualified_name(part), part.extra_repr(), part.training] for name, part in modules.items()]
-        return [tensors, layers, _settings(model)]
+        for name, tensor in named:
+            if id(tensor) not in seen:
+                known = self._seen.get(id(tensor))
+                seen[id(tensor)] = known = known if known is not None and known.is_current() else _Seen.of(tensor)
+                tensors.append([name, *known.description])
+        if tensors != self._tensors:
+            self.changed = [now[0] for now, before in zip(tensors, self._tensors, strict=False) if now != before]
+        self._seen, self._tensors = seen, tensors
+        layers = [[name, _class_name(type(part)), part.extra_repr(), part.training] for name, part in modules.items()]
+        return [tensors, layers, *map(self._settings_of, configured)]
 
     def forget(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
             self._seen.pop(id(tensor), None)
 
+    def _settings_of(self, model: nn.Module) -> str | None:
+        config = getattr(model, "config", None)
+        if config is None or not hasattr(config, "to_dict"):
+            return None
+        # `to_dict` makes a deep copy, so its result is kept for as long as the attributes print the same.
+        printed = repr([type(config), getattr(config, "__dict__", None) or object()])
+        if printed not in self._settings:
+            settings = repr(sorted(item for item in config.to_dict().items() if item[0] not in _UNKEYED_SETTINGS))
+            if " at 0x" in printed:  # Some attribute does not show its value.
+                return settings
+            self._settings[printed] = settings
+        return self._settings[printed]
+
+
+_class_name = functools.lru_cache(maxsize=1024)(qualified_name)
+
+
+def _named_tensors(modules: dict[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and then buffers, as `named_parameters` and `named_buffers` give them, without two more walks."""
+    for kind in ("_parameters", "_buffers"):
+        for prefix, module in modules.items():
+            for name, tensor in vars(module)[kind].items():
+                if tensor is not None and not (kind == "_buffers" and _only_writes_buffers(module)):
+                    yield f"{prefix}.{name}" if prefix else name, tensor
+
+
+@functools.lru_cache(maxsize=16)
+def _matching(names: tuple[str, ...], patterns: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(name for pattern in patterns for name in matching(names, pattern))
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names that a shell pattern matches, and those of all that lies within them."""
+    found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+    if not found:
+        raise ArgumentError(
+            f"No parameter matches {brief(pattern)}. Use shell patterns over names such as {brief(list(names), 200)}."
+        )
+    return found
+
 
 def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
-    """What is cheap to read. The sample is for writes through `.data`, which the version counter misses."""
+    """What is cheap to read."""
     version = None if tensor.is_inference() else tensor._version
-    dense = tensor.detach().to_dense()
+    place = (tensor.data_ptr(), tensor.stride()) if tensor.layout == torch.strided else None
+    return version, place, tensor.shape, tensor.dtype, tensor.requires_grad
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
     # An odd step does not keep to the same few columns.
-    sample = dense.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1]
-    return version, dense.data_ptr(), dense.stride(), tensor.dtype, checksum_tensor(sample)
+    return tensor.detach().to_dense().reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1]
 
 
-def _is_only_written(owner: nn.Module, tensor: torch.Tensor) -> bool:
+def _sample_checksum(tensor: torch.Tensor) -> str:
+    return checksum_tensor(_sample(tensor))
+
+
+def _only_writes_buffers(module: nn.Module) -> bool:
     """In training mode, batch norm updates its running statistics on every call and never reads them."""
-    is_statistic = isinstance(owner, nn.modules.batchnorm._BatchNorm) and not isinstance(tensor, nn.Parameter)
-    return is_statistic and owner.training
-
-
-def _settings(model: nn.Module) -> str | None:
-    config = getattr(model, "config", None)
-    if config is None or not hasattr(config, "to_dict"):
-        return None
-    return repr(sorted((key, value) for key, value in config.to_dict().items() if key not in _UNKEYED_SETTINGS))
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from batchwright.samples._loading import (
 )
 from batchwright.samples._profiles import ShapeProfile, to_dynamic_shapes, to_shape_profiles
 from batchwright.samples._random import MinMaxRandomDataset
+from batchwright.samples._rows import RowSamples, measure_shapes
 
 __all__ = [
     "DataLoaderFactory",
@@ -32,6 +33,7 @@ __all__ = [
     "DynamicShapeDataset",
     "InputConfig",
     "MinMaxRandomDataset",
+    "RowSamples",
     "ShapeProfile",
     "SingleBatchDatasetWrapper",
     "_DynamicShapeDatasetWrapper",
@@ -40,6 +42,7 @@ __all__ = [
     "_map_data_collator",
     "default_data_collator",
     "ensure_enough_samples",
+    "measure_shapes",
     "samples_generator",
     "to_dynamic_shapes",
     "to_shape_profiles",

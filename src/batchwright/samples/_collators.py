@@ -19,10 +19,12 @@ def is_args_and_kwargs(value: object) -> bool:
 def default_data_collator(batch: Sequence[Any]) -> Any:
     """Collate tensors, strings or lists into a list, mappings into a dict, and `(args, kwargs)` pairs into a pair."""
     first = batch[0]
+    if isinstance(first, torch.Tensor):
+        return [_stack("position 0", list(batch), torch.stack)]
     if is_args_and_kwargs(first):
         arguments = [args if isinstance(args, list | tuple) else [args] for args, _ in batch]
         return _list_data_collator(arguments), _map_data_collator([kwargs for _, kwargs in batch])
-    if isinstance(first, torch.Tensor | str):
+    if isinstance(first, str):
         return _list_data_collator([[sample] for sample in batch])
     if isinstance(first, list | tuple):
         return _list_data_collator(batch)

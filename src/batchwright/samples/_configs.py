@@ -1,8 +1,10 @@
 """`InputConfig`, and the checks that a list of them must pass before it is used."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,13 +32,33 @@ class InputConfig:
     # An attribute but no field, so that `fields`, `asdict` and `repr` give what aitune's give.
     dim_names: InitVar[Sequence[str | None] | None] = None
 
-    def __post_init__(self, dim_names: Sequence[str | None] | None) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__post_init__" in vars(cls):
+            cls.__post_init__ = _taking_dim_names(cls.__post_init__)  # type: ignore[method-assign]
+
+    def __post_init__(self, dim_names: Sequence[str | None] | None = None) -> None:  # noqa: RUF033
         if self.max_input is None:
             self.max_input = self.min_input
-        vars(self)["dim_names"] = dim_names
+        if dim_names is not None or "dim_names" not in vars(self):
+            vars(self)["dim_names"] = dim_names
 
     def __eq__(self, other: object) -> bool:
         return vars(self) == vars(other) if type(other) is type(self) else NotImplemented
+
+
+def _taking_dim_names(post_init: Callable[..., None]) -> Callable[..., None]:
+    """A dataclass hands `dim_names` to `__post_init__`, which a subclass written for aitune does not expect."""
+    parameters = list(inspect.signature(post_init).parameters.values())[1:]
+    takes_any = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+
+    @functools.wraps(post_init)
+    def adapted(self: InputConfig, *values: Any, **named: Any) -> None:
+        if len(values) > len(parameters) and not takes_any:
+            vars(self)["dim_names"], values = values[0], values[1:]
+        post_init(self, *values, **named)
+
+    return adapted
 
 
 class Axis(NamedTuple):
@@ -45,6 +67,10 @@ class Axis(NamedTuple):
     name: str | None
     low: int
     high: int
+
+    @property
+    def middle(self) -> int:
+        return (self.low + self.high + 1) // 2
 
 
 def axes_of(config: InputConfig, place: str = "The input config") -> list[Axis]:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.order.mixture import Mixture
 from batchwright.samples._collators import default_data_collator, is_args_and_kwargs
 from batchwright.samples._datasets import (
     DatasetLike,
@@ -18,6 +19,7 @@ from batchwright.samples._datasets import (
     SingleBatchDatasetWrapper,
     _DynamicShapeDatasetWrapper,
 )
+from batchwright.samples._rows import EngineData, RowSamples, as_samples
 
 logger = logging.getLogger("batchwright.samples")
 
@@ -29,7 +31,7 @@ class DataLoaderFactory:
 
     def __init__(
         self,
-        dataset: DatasetLike,
+        dataset: DatasetLike | EngineData,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
         *,
@@ -43,7 +45,10 @@ class DataLoaderFactory:
     def create_dataloader(self, batch_size: int) -> DataLoader[Any]:
         """A dataset smaller than `batch_size` is cycled to fill one batch."""
         batch_size = check_integer("batch_size", batch_size)
-        dataset: Any = self.dataset
+        dataset, collate = as_samples(self.dataset), self.collate_fn
+        if isinstance(dataset, RowSamples) and collate is default_data_collator:
+            # The engine lays out each batch, from the numbers of its rows.
+            dataset, collate = range(len(dataset)), dataset.batch
         if not isinstance(dataset, Sized):
             raise TypeError(
                 f"The dataset, a {type(dataset).__name__}, has no length; pass it through ensure_enough_samples first."
@@ -61,7 +66,7 @@ class DataLoaderFactory:
         elif self.drop_last and size % batch_size:
             logger.info("Batches of %d leave out the last %d of %d samples.", batch_size, size % batch_size, size)
         return DataLoader(
-            dataset, batch_size, collate_fn=self.collate_fn, num_workers=self.num_workers, drop_last=self.drop_last
+            dataset, batch_size, collate_fn=collate, num_workers=self.num_workers, drop_last=self.drop_last
         )
 
 
@@ -72,13 +77,13 @@ def _is_mapping(dataset: Mapping[Any, Any]) -> TypeError:
     )
 
 
-def _make_dataloader_factory(datasetlike: DatasetLike | DataLoaderFactory) -> DataLoaderFactory:
+def _make_dataloader_factory(datasetlike: DatasetLike | EngineData | DataLoaderFactory) -> DataLoaderFactory:
     """A factory as it is, and anything else in a default one."""
     return datasetlike if isinstance(datasetlike, DataLoaderFactory) else DataLoaderFactory(datasetlike)
 
 
 def samples_generator(
-    dataset: DatasetLike | DataLoaderFactory | torch.Tensor,
+    dataset: DatasetLike | EngineData | DataLoaderFactory | torch.Tensor,
     batch_sizes: Iterable[int],
     max_num_batches_per_batch_size: int | None = None,
     *,
@@ -87,7 +92,7 @@ def samples_generator(
     """Yield `(batch_size, args, kwargs)` for `model(*args, **kwargs)`, starting over for each batch size.
 
     A tensor is one sample. A limit of `None` or 0 means no limit. With `drop_last=False` a short last batch comes
-    too, under its real size.
+    too, under its real size. What `pack` and `pad` return, and a `Loader`, are taken as `RowSamples`.
     """
     factory = _make_dataloader_factory([dataset] if isinstance(dataset, torch.Tensor) else dataset)
     if not drop_last:
@@ -98,12 +103,15 @@ def samples_generator(
         size = check_integer("A batch size", wanted)
         loader = factory.create_dataloader(size)
         samples = None if factory.drop_last else getattr(loader, "dataset", None)
+        total = len(samples) if isinstance(samples, Sized) else None
         for number, batch in enumerate(islice(loader, limit)):
-            rows = min(size, len(samples) - number * size) if isinstance(samples, Sized) else size
-            yield rows, *_as_call(batch)
+            args, kwargs = _as_call(batch)
+            yield size if total is None else min(size, total - number * size), args, kwargs
 
 
 def _as_call(batch: Any) -> tuple[Any, Mapping[str, Any]]:
+    if type(batch) is list and len(batch) != 2:  # The usual case, without the slower checks below.
+        return batch, {}
     if isinstance(batch, Mapping):
         return [], batch
     if is_args_and_kwargs(batch):
@@ -114,7 +122,8 @@ def _as_call(batch: Any) -> tuple[Any, Mapping[str, Any]]:
 def ensure_enough_samples(dataset: Any, number_of_samples: int) -> Any:
     """A list of exactly that many samples, cut short or cycled from the start; `[]` for an empty dataset.
 
-    A `DynamicShapeDataset` stays one. A factory gives a copy of itself over such a list.
+    A `DynamicShapeDataset` stays one, and the engine's rows give `RowSamples`. A factory gives a copy of itself over
+    such a list.
     """
     wanted = check_integer("number_of_samples", number_of_samples)
     if isinstance(dataset, DataLoaderFactory):
@@ -123,6 +132,10 @@ def ensure_enough_samples(dataset: Any, number_of_samples: int) -> Any:
         return factory
     if isinstance(dataset, torch.Tensor):
         return [dataset] * wanted
+    if isinstance(dataset, Mixture):
+        return RowSamples(dataset, wanted)
+    if isinstance(dataset := as_samples(dataset), RowSamples):
+        return dataset._resized(wanted)
     if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
         raise TypeError(f"dataset is {brief(dataset)}; give a tensor, an iterable, a dataset or a DataLoaderFactory.")
     if isinstance(dataset, Mapping) and dataset and 0 not in dataset:

@@ -42,7 +42,7 @@ def to_shape_profiles(
     """
     inputs = _with_batch_axis(input_configs, batch_sizes)
     by_name = {axis.name: axis for axes in inputs for axis in axes}
-    usual = {axis: (axis.low + axis.high + 1) // 2 for axis in by_name.values()}
+    usual = {axis: axis.middle for axis in by_name.values()}
     for name, size in (opt or {}).items():
         if (axis := by_name.get(name)) is None:
             raise ArgumentError(f"opt names the axis {brief(name)}; use one of {', '.join(map(repr, by_name))}.")
@@ -54,12 +54,16 @@ def to_shape_profiles(
     return _by_input(input_configs, profiles)
 
 
-def _with_batch_axis(configs: Sequence[InputConfig], batch_sizes: Iterable[int]) -> list[list[Axis]]:
-    """Every axis gets a name; an unnamed one gets one of its own."""
+def batch_axis(batch_sizes: Iterable[int]) -> Axis:
     given = batch_sizes if isinstance(batch_sizes, Iterable) else ()
     if not (sizes := [check_integer("A batch size", size) for size in given]):
         raise ArgumentError(f"batch_sizes is {brief(batch_sizes)}; give a list of one or more, such as [1, 8].")
-    batch = Axis(BATCH, min(sizes), max(sizes))
+    return Axis(BATCH, min(sizes), max(sizes))
+
+
+def _with_batch_axis(configs: Sequence[InputConfig], batch_sizes: Iterable[int]) -> list[list[Axis]]:
+    """Every axis gets a name; an unnamed one gets one of its own."""
+    batch = batch_axis(batch_sizes)
     return [
         [batch, *(axis._replace(name=axis.name or f"input{index}_axis{n}") for n, axis in enumerate(axes, 1))]
         for index, axes in enumerate(checked_axes(configs))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,23 @@ from batchwright.samples._configs import Axis, InputConfig, axes_of, checked_axe
 from batchwright.samples._datasets import DynamicShapeDataset
 
 _TensorMaker = Callable[[InputConfig], torch.Tensor]
+_Filler = Callable[[torch.Tensor], torch.Tensor]
+_DRAWS_AT_ONCE = 1024
+_CPU = torch.device("cpu")
+
+
+class _Input(NamedTuple):
+    """A config, checked and ready to draw from."""
+
+    config: InputConfig
+    axes: list[Axis]
+    fill: _Filler
+    device: torch.device
+
+    def tensor(self, shape: list[int]) -> torch.Tensor:
+        # Values are drawn on the CPU, so that they are the same on every device.
+        values = self.fill(torch.empty(size=shape, dtype=self.config.dtype, device=_CPU))
+        return values if self.device == _CPU else values.to(self.device)
 
 
 class MinMaxRandomDataset(DynamicShapeDataset):
@@ -44,7 +61,11 @@ class MinMaxRandomDataset(DynamicShapeDataset):
         self._shape_key, self._draws = make_key("sample shapes", self.seed), 0
         self._generator = torch.Generator().manual_seed(int(make_key("sample values", self.seed)))
         self._named_sizes: dict[str, int] | None = None  # Set while one sample is being made.
+        self._drawn: list[int] = []
+        # Configs can be changed, so what is worked out from them is kept only while the samples are made.
+        self._inputs = {id(config): self._prepare(config) for config in input_configs}
         self.samples = self._generate_samples()
+        self._inputs = {}
 
     @property
     def samples(self) -> list[Any]:
@@ -76,41 +97,47 @@ class MinMaxRandomDataset(DynamicShapeDataset):
             self._named_sizes = None
 
     def _get_tensor(self, cfg: InputConfig) -> torch.Tensor:
-        named = {} if self._named_sizes is None else self._named_sizes
-        drawn = [(axis.name, self._draw_size(axis)) for axis in axes_of(cfg)]
-        shape = [size if name is None else named.setdefault(name, size) for name, size in drawn]
-        return _random_values(cfg, shape, self._generator)
+        prepared = self._inputs.get(id(cfg)) or self._prepare(cfg)
+        named, shape = {} if self._named_sizes is None else self._named_sizes, []
+        for name, low, high in prepared.axes:
+            size = low + self._draw() % (high - low + 1)
+            shape.append(size if name is None else named.setdefault(name, size))
+        return prepared.tensor(shape)
 
     def _get_min_tensor(self, cfg: InputConfig) -> torch.Tensor:
-        return _random_values(cfg, [axis.low for axis in axes_of(cfg)], self._generator)
+        prepared = self._prepare(cfg)
+        return prepared.tensor([axis.low for axis in prepared.axes])
 
     def _get_max_tensor(self, cfg: InputConfig) -> torch.Tensor:
-        return _random_values(cfg, [axis.high for axis in axes_of(cfg)], self._generator)
+        prepared = self._prepare(cfg)
+        return prepared.tensor([axis.high for axis in prepared.axes])
 
-    def _draw_size(self, axis: Axis) -> int:
-        self._draws += 1
-        return axis.low + int(derive_keys(self._shape_key, np.array([self._draws]))[0]) % (axis.high - axis.low + 1)
+    def _prepare(self, config: InputConfig) -> _Input:
+        return _Input(config, axes_of(config), _filler(config, self._generator), torch.get_default_device())
+
+    def _draw(self) -> int:
+        """The next random number. They are made many at a time, and wait in reverse order."""
+        if not self._drawn:
+            numbers = np.arange(self._draws + _DRAWS_AT_ONCE, self._draws, -1)
+            self._drawn, self._draws = derive_keys(self._shape_key, numbers).tolist(), self._draws + _DRAWS_AT_ONCE
+        return self._drawn.pop()
 
 
-def _random_values(config: InputConfig, shape: list[int], generator: torch.Generator) -> torch.Tensor:
+def _filler(config: InputConfig, generator: torch.Generator) -> _Filler:
     low, high, dtype = config.min_value, config.max_value, config.dtype
     place = f"The input {config.kwarg_name or tuple(config.min_input)!r}"
     if low > high:
         raise RuntimeError(f"{place} has min_value {low} above max_value {high}; raise max_value.")
-    values = torch.empty(shape, dtype=dtype, device="cpu")
     if dtype == torch.bool:
         # The default bounds, 0 and 1, should give both values.
-        values.random_(int(low > 0), int(high > 0) + 1, generator=generator)
-    elif dtype.is_floating_point or dtype.is_complex:
-        values.fill_(low) if low == high else values.uniform_(low, high, generator=generator)
-    else:
-        first, last = (math.ceil(low), math.floor(high)) if low == high else (math.ceil(low), math.ceil(high) - 1)
-        limits = torch.iinfo(dtype)
-        if not limits.min <= first <= last <= limits.max:
-            raise ArgumentError(
-                f"{place} has values from {low} up to {high}; give a range of whole numbers that fits {dtype}, "
-                f"which runs from {limits.min} to {limits.max}."
-            )
-        values.fill_(first) if first == last else values.random_(first, last + 1, generator=generator)
-    # Values are drawn on the CPU, so that they are the same on every device.
-    return values.to(torch.get_default_device())
+        return lambda values: values.random_(int(low > 0), int(high > 0) + 1, generator=generator)
+    if dtype.is_floating_point or dtype.is_complex:
+        return lambda values: values.fill_(low) if low == high else values.uniform_(low, high, generator=generator)
+    first, last = (math.ceil(low), math.floor(high)) if low == high else (math.ceil(low), math.ceil(high) - 1)
+    limits = torch.iinfo(dtype)
+    if not limits.min <= first <= last <= limits.max:
+        raise ArgumentError(
+            f"{place} has values from {low} up to {high}; give a range of whole numbers that fits {dtype}, "
+            f"which runs from {limits.min} to {limits.max}."
+        )
+    return lambda values: values.fill_(first) if first == last else values.random_(first, last + 1, generator=generator)

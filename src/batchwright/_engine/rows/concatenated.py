@@ -17,14 +17,15 @@ class ConcatenatedRows(PlannedRows):
 
     kind = "concat"
 
-    def __init__(self, documents: Documents, shape: RowShape, overflow: Overflow) -> None:
+    def __init__(self, documents: Documents, shape: RowShape, overflow: Overflow, track: str = MAIN) -> None:
         super().__init__(documents, shape, overflow)
+        self._track = track
         overflow.refuse_if_asked(documents)
         self._shortened = np.zeros(0, np.int64)
         if overflow.choice in ("drop", "truncate"):
             long = [group.start + np.flatnonzero(lengths > overflow.length) for group, lengths in groups(documents)]
             self._shortened = np.concatenate(long)
-        lengths = documents.lengths(self._shortened, MAIN)
+        lengths = documents.lengths(self._shortened, track)
         self._removed_before = offsets_of(lengths - overflow.kept(lengths))
         self._shortened_ends = self._tape_starts(self._shortened) + overflow.kept(lengths)
         self._tokens = int(self._tape_starts(np.array([len(documents)]))[0])
@@ -59,9 +60,9 @@ class ConcatenatedRows(PlannedRows):
 
     def _tape_starts(self, numbers: Array) -> Array:
         removed = self._removed_before[self._shortened.searchsorted(numbers)]
-        starts: Array = self.documents.tokens_before(numbers, MAIN) - removed
+        starts: Array = self.documents.tokens_before(numbers, self._track) - removed
         return starts
 
     def _documents_at(self, places: Array) -> Array:
         removed = self._removed_before[self._shortened_ends.searchsorted(places, side="right")]
-        return self.documents.documents_at(places + removed, MAIN)
+        return self.documents.documents_at(places + removed, self._track)

@@ -32,6 +32,8 @@ class Store:
     values, such as `label`. `store[a:b]` is a *view*: a store of some of these documents, which copies no tokens.
     """
 
+    _keeps_signed_types = False  # Whether a Megatron pair's int16 or int64 ids come as they are stored.
+
     def __init__(self, documents: StoredDocuments) -> None:
         self._documents = documents
 
@@ -48,7 +50,8 @@ class Store:
         if isinstance(index, slice):
             return self.select(index)
         number = self._number(index)
-        document: dict[str, Any] = {key: _for_users(values) for key, values in self._documents.document(number).items()}
+        columns = self._documents.document(number)
+        document: dict[str, Any] = {key: self._for_users(values) for key, values in columns.items()}
         for field in self._documents.contents.values:
             [document[field.name]] = decode_values(self._documents.values(range(number, number + 1), field.name))
         return document
@@ -58,7 +61,7 @@ class Store:
             columns = dict(chunk.columns(self._documents.contents))
             values = {name: decode_values(encoded) for name, encoded in chunk.values.items()}
             for index in range(len(chunk)):
-                document = {key: _for_users(column[index]) for key, column in columns.items()}
+                document = {key: self._for_users(column[index]) for key, column in columns.items()}
                 yield document | {name: own[index] for name, own in values.items()}
 
     def __repr__(self) -> str:
@@ -206,6 +209,11 @@ class Store:
         """Read everything, and raise unless it is what was written."""
         self._documents.verify()
 
+    def _for_users(self, values: Array) -> Array:
+        """A copy. Ids come as int32, because torch has few operations for uint16."""
+        converted = "u" if self._keeps_signed_types else "iu"
+        return values.astype(np.int32 if values.dtype.kind in converted else values.dtype)
+
     def _number(self, index: SupportsIndex) -> int:
         number, count = operator.index(index), len(self._documents)
         if not -count <= number < count:
@@ -220,8 +228,3 @@ def documents_of(store: object, name: str = "store", *, may_be_empty: bool = Fal
     if len(store) == 0 and not may_be_empty:
         raise ArgumentError(f"{name} is a view that holds no documents. Its stats count what was left out, and why.")
     return store._documents
-
-
-def _for_users(values: Array) -> Array:
-    """A copy. Ids come as int32, because torch has few operations for uint16."""
-    return values.astype(np.int32 if values.dtype.kind in "iu" else values.dtype)

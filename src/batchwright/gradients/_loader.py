@@ -1,0 +1,199 @@
+"""`GradientLoader`: rows of one label each, in the order of a `Loader`."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from batchwright._engine.core.checks import check_choice, check_integer
+from batchwright._engine.core.contents import LABEL
+from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted, warn
+from batchwright._engine.core.fields import decode_values
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.core.permutation import make_key, permute
+from batchwright._engine.core.ragged import Array, group_indices, offsets_of
+from batchwright._engine.loading.loader import Loader, cursor_of
+from batchwright._engine.loading.passes import Pass
+from batchwright._engine.loading.ranks import Ranks
+from batchwright._engine.rows.padded import pad
+from batchwright._engine.store.memory import from_tokens
+from batchwright._engine.store.store import documents_of
+from batchwright.gradients._ahead import computed_ahead
+from batchwright.gradients._dataset import GradientTrainingDataset
+from batchwright.gradients._pairs import Pairs
+from batchwright.gradients._stored import ALTERNATIVE_LABEL, StoredPairs, plain_label
+
+
+class GradientLoader:
+    """Gradient rows whose order depends on the pairs, the seed and the step alone, as a `Loader`'s batches do.
+
+    All pairs of a global batch have one label. Rank r gets the row that is made from the r-th slice of them.
+
+    Args:
+        dataset: It computes the rows. Its own batch size plays no part.
+        global_batch_size: Pairs in a batch, over all ranks.
+        seed, shuffle, steps, rank, world_size: As for a `Loader`.
+        drop_last: Leave out the pairs of each label that fill no batch; `dropped_pairs` counts them. With False, other
+            pairs of that label fill it; `repeated_pairs` counts those.
+        regroup: Put the pairs into new batches in each epoch. False shuffles them once, so that a cache can hit.
+        prefetch: Rows to compute ahead on a thread.
+
+    Example:
+        >>> loader = GradientLoader(GradientTrainingDataset(pairs, creator), 32, steps=1000)
+        >>> for row in loader:
+        ...     train(row["source"], row["target"])
+    """
+
+    def __init__(
+        self,
+        dataset: GradientTrainingDataset,
+        global_batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        steps: int | None = None,
+        drop_last: bool = True,
+        regroup: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        prefetch: int = 0,
+    ) -> None:
+        if not isinstance(dataset, GradientTrainingDataset):
+            raise ArgumentError(f"dataset is {brief(dataset)}; give a GradientTrainingDataset.")
+        for name, flag in {"shuffle": shuffle, "drop_last": drop_last, "regroup": regroup}.items():
+            check_choice(name, flag, (False, True))
+        self.dataset, self.regroup, self.prefetch = dataset, regroup, check_integer("prefetch", prefetch, 0)
+        self.global_batch_size = size = check_integer("global_batch_size", global_batch_size)
+        self._ranks = Ranks(rank, world_size)
+        if not self._ranks.are_pending:
+            self._slots()
+        classes = _classes(dataset.training_data)
+        self._members = [members for _, members in group_indices(classes)]
+        counts = np.bincount(classes)
+        self._first_batches = offsets_of(counts // size if drop_last else -(-counts // size))
+        self.dropped_pairs = int((counts % size).sum()) if drop_last else 0
+        self.repeated_pairs = 0 if drop_last else int((-counts % size).sum())
+        _check_counts(counts, size, drop_last)
+        # A loader orders the batches, each of which it takes for a row. The first row's ids are a hash of all that
+        # decides their pairs, so that it refuses the state of another run.
+        digest = hash_json([_content(dataset.training_data), classes.tolist(), size, drop_last, regroup])
+        rows = from_tokens([list(bytes.fromhex(digest)), *np.zeros((self._first_batches[-1] - 1, 1), np.int64)])
+        self._order = Loader(pad(rows), 1, seed=seed, shuffle=shuffle, steps=steps, rank=0, world_size=1)
+
+    def __len__(self) -> int:
+        """Rows in the whole pass, the same on all ranks."""
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        cursor = cursor_of(self._order)
+        cursor.turn_over()
+        self._ranks.warn_of_unjoined_tasks()
+        compute, steps = partial(self._row, cursor.current, self._slots()), range(cursor.anchor, len(self))
+        rows = computed_ahead(compute, steps, self.prefetch) if self.prefetch else (compute(step) for step in steps)
+        with closing(rows):
+            yield from cursor.follow(rows, 1)
+
+    def __getitem__(self, step: int) -> dict[str, Any]:
+        """Compute row `step` of the pass, and move nothing."""
+        return self.dataset._row_of(self.indices(step), step % len(self))
+
+    @property
+    def step(self) -> int:
+        """The number of the next row, as the state has it."""
+        return self._order.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass belongs to. It stays 0 with `steps`."""
+        return self._order.epoch
+
+    @property
+    def sampler(self) -> Self:
+        """The loader itself, for scripts that call `loader.sampler.set_epoch`."""
+        return self
+
+    def indices(self, step: int) -> list[int]:
+        """The places in the training data of this rank's pairs at `step`. Nothing is computed."""
+        if not -len(self) <= operator.index(step) < len(self):
+            raise BatchIndexError(f"There is no row {step}: the pass has {len(self):,}, numbered from 0.")
+        return self._indices(cursor_of(self._order).current, self._slots(), step % len(self))
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next row of this pass."""
+        self._order.seek(step)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the start of another epoch. With `steps` this moves nothing."""
+        self._order.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the consumer stands, as small JSON. It is the same on all ranks."""
+        return self._order.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state, on any world size. The pairs and `global_batch_size` must be the same."""
+        try:
+            self._order.load_state_dict(state)
+        except ArgumentError as error:
+            error.add_note("A GradientLoader's data is its pairs, global_batch_size, drop_last and regroup.")
+            raise
+
+    def _slots(self) -> Array:
+        """This rank's places in a global batch."""
+        (rank, world_size), size = self._ranks.resolve(), self.global_batch_size
+        if size % world_size:
+            raise ArgumentError(f"global_batch_size is {size}; use a multiple of the world size, {world_size}.")
+        return np.arange(size).reshape(world_size, -1)[rank]
+
+    def _row(self, current: Pass, slots: Array, step: int) -> dict[str, Any]:
+        return self.dataset._row_of(self._indices(current, slots, step), step)
+
+    def _indices(self, current: Pass, slots: Array, step: int) -> list[int]:
+        [draw] = cursor_of(self._order).stream.draw(np.array([current.start_of(step)]))
+        label = int(self._first_batches.searchsorted(draw.rows[0], side="right")) - 1
+        members = self._members[label]
+        places = ((draw.rows[0] - self._first_batches[label]) * self.global_batch_size + slots) % len(members)
+        if self._order.shuffle:
+            epoch = int(draw.epochs[0]) if self.regroup else 0
+            places = permute(places, len(members), make_key(self._order.seed, "pairs of a label", label, epoch))
+        indices: list[int] = members[places].tolist()
+        return indices
+
+
+def _classes(data: Sequence[Mapping[str, Any]]) -> Array:
+    """A number for each item's labels, in the order in which they first come."""
+    keys, numbers = (LABEL, ALTERNATIVE_LABEL), dict[object, int]()
+    labels: Iterator[Sequence[Any]]
+    if isinstance(data, StoredPairs) and len(data):
+        stored = documents_of(data.store)
+        columns = (stored.values(range(len(stored)), own.name) for own in stored.contents.values if own.name in keys)
+        labels = zip(*map(decode_values, columns), strict=True)
+    else:
+        labels = ([plain_label(item.get(key)) for key in keys] for item in map(data.__getitem__, range(len(data))))
+    hashable = (tuple(own if isinstance(own, int | float) else repr(own) for own in both) for both in labels)
+    return np.array([numbers.setdefault(both, len(numbers)) for both in hashable], np.int64)
+
+
+def _content(data: object) -> str | None:
+    """Other data may be costly to read, or be masked anew on each read. Only its labels tell it apart."""
+    if isinstance(data, Pairs):
+        return data.to_store().fingerprint
+    return data.store.fingerprint if isinstance(data, StoredPairs) else None
+
+
+def _check_counts(counts: Array, size: int, drop_last: bool) -> None:
+    if not len(counts):
+        raise ArgumentError("The dataset has no pairs; give at least one.")
+    if drop_last and counts.max() < size:
+        raise ArgumentError(
+            f"global_batch_size is {size}, but no label has more than {counted(int(counts.max()), 'pair')}; "
+            "lower it, or give drop_last=False."
+        )
+    if drop_last and (rare := counts[counts < size]).size:
+        warn(
+            f"{counted(int(rare.sum()), 'pair')} will never be used, since fewer than {size} have the same label. "
+            "Lower global_batch_size, or give drop_last=False."
+        )
