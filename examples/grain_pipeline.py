@@ -8,7 +8,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-import grain
+import grain.python as grain
 import jax
 import jax.numpy as jnp
 from absl import flags
@@ -31,13 +31,13 @@ def make_batches(path, create_tokenizer, eod, *, layout, length, batch_size, wor
     # Grouped text may cut a document anywhere. The other layouts need each to fit a row.
     limit = None if layout == "grouped" else length
     documents = (
-        grain.MapDataset.source(grain.sources.ArrayRecordDataSource(str(path)))
+        grain.MapDataset.source(grain.ArrayRecordDataSource(str(path)))
         .shuffle(seed=0)
         .repeat()
         .map(T.ParseArrayRecords("text"))
         .map(T.HFTokenize(create_tokenizer, max_length=limit, eod_token_id=eod))
         .map(T.HFNormalizeFeatures("input_ids"))
-        .to_iter_dataset(grain.ReadOptions(num_threads=0))
+        .to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=1))
     )
     lengths = {"inputs": length, "targets": length}
     if layout == "packed":
@@ -49,7 +49,9 @@ def make_batches(path, create_tokenizer, eod, *, layout, length, batch_size, wor
         rows = grain.experimental.ConcatThenSplitIterDataset(documents, length_struct=lengths)
         batches = rows.map(T.ReformatLazyPacking()).batch(batch_size)
         batches = batches.map(T.ShiftData(shift_target=False, eod_token_id=eod)).map(T.InferSegmentations(eod))
-    return batches.map(T.CollateToBatch(T.LLMBatch)).mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
+    batches = batches.map(T.CollateToBatch(T.LLMBatch))
+    in_workers = getattr(batches, "mp_prefetch", None) or batches.prefetch  # Its name in Grain 0.2.2.
+    return in_workers(grain.MultiprocessingOptions(num_workers=workers)) if workers else batches
 
 
 def loss_of(weights, batch):
@@ -78,7 +80,8 @@ def train(batches, vocabulary, length, steps, width=32):
     for _ in range(steps):
         weights, loss = step(weights, next(iterator))
         yield float(loss)
-    iterator.close()
+    if hasattr(iterator, "close"):
+        iterator.close()
 
 
 def main(arguments=None):

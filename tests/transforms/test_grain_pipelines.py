@@ -17,6 +17,9 @@ from batchwright import transforms as T
 
 TEXT = ROOT / "LICENSE"
 EXAMPLE = runpy.run_path(str(ROOT / "examples/grain_pipeline.py"))
+CAN_GROUP = pytest.mark.skipif(
+    not hasattr(grain.experimental, "ConcatThenSplitIterDataset"), reason="needs a newer Grain"
+)
 flags.FLAGS.mark_as_parsed()
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")
@@ -38,7 +41,9 @@ def store(tmp_path):
     return bw.prepare(records, tmp_path / "store", tokenizer=None, workers=1)
 
 
-@pytest.mark.parametrize(("layout", "workers"), [("packed", 2), ("packed", 0), ("padded", 0), ("grouped", 0)])
+@pytest.mark.parametrize(
+    ("layout", "workers"), [("packed", 2), ("packed", 0), ("padded", 0), pytest.param("grouped", 0, marks=CAN_GROUP)]
+)
 def test_the_example_trains(tokenizer_folder, capsys, layout, workers):
     options = f"--layout {layout} --workers {workers} --length 48 --batch-size 8 --steps 60"
     EXAMPLE["main"]([str(TEXT), "--tokenizer", str(tokenizer_folder), *options.split()])
@@ -47,7 +52,7 @@ def test_the_example_trains(tokenizer_folder, capsys, layout, workers):
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 0.4
 
 
-@pytest.mark.parametrize("layout", ["packed", "padded", "grouped"])
+@pytest.mark.parametrize("layout", ["packed", "padded", pytest.param("grouped", marks=CAN_GROUP)])
 def test_each_scored_target_follows_its_input_in_a_document(tokenizer_folder, tmp_path, layout):
     create = functools.partial(PreTrainedTokenizerFast.from_pretrained, tokenizer_folder)
     EXAMPLE["write_records"](TEXT, tmp_path / "text.array_record")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from types import ModuleType
 
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, brief, warn
@@ -58,9 +59,16 @@ def _job_of_a_framework() -> tuple[int, int] | None:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if jax and jax.distributed.is_initialized():
+    if jax and _jax_has_a_job(jax):
         return jax.process_index(), jax.process_count()
     return None
+
+
+def _jax_has_a_job(jax: ModuleType) -> bool:
+    """Asking for the number of processes would start JAX's backend, after which no job can be joined."""
+    if hasattr(jax.distributed, "is_initialized"):
+        return bool(jax.distributed.is_initialized())
+    return jax._src.distributed.global_state.client is not None  # JAX 0.4 has no public way to ask.
 
 
 def _job_in_environment() -> tuple[int, int] | None:
