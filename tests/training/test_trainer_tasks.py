@@ -45,6 +45,11 @@ def plain_trainer(folder, model, loader, settings=(), **given):
     return Trainer(model, args, train_dataset=loader, **given)
 
 
+def figures(result):
+    metrics = result["evaluated"] | result["predicted"].metrics
+    return {key: value for key, value in metrics.items() if key.endswith(("_loss", "_rows"))}
+
+
 def assert_near(found, wanted):
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
@@ -64,17 +69,18 @@ def test_two_ranks_give_what_one_gives(name, alone, on_two_ranks):
     one = alone(name)
     for results in on_two_ranks:
         two = results[name]
-        assert two["evaluated"].get("eval_loss") == pytest.approx(one["evaluated"].get("eval_loss"), rel=1e-4)
-        for key in ("test_loss", "test_rows"):
-            assert two["predicted"].metrics.get(key) == pytest.approx(one["predicted"].metrics.get(key), rel=1e-4)
+        assert figures(two) == pytest.approx(figures(one), rel=1e-4)
         for ours, theirs in zip(one["predicted"][:2], two["predicted"][:2], strict=True):
             if name in ("seq2seq", "prompts") and ours is not None:
                 # Both are padding, and which of them follows a row's end depends on the other rows of its rank.
                 ours, theirs = ours.clip(min=0), theirs.clip(min=0)
             torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, equal_nan=True)
         if name in TASKS:
-            assert two["training_loss"] == pytest.approx(one["training_loss"], rel=1e-4)
             assert_near(two["weights"], one["weights"])
+    if name in TASKS:
+        # Trainer returns each rank's own, and logs their mean.
+        mean = np.mean([results[name]["training_loss"] for results in on_two_ranks])
+        assert mean == pytest.approx(one["training_loss"], rel=1e-4)
 
 
 def test_filler_reaches_none_of_trls_figures(alone, on_two_ranks):
