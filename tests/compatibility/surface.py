@@ -11,10 +11,10 @@ import typer
 import batchwright.cli
 
 LOCK = Path(__file__).with_name("api.json")
-MODULES = ["", ".calibration", ".glue", ".gradients", ".samples", ".seq2seq", ".trainer", ".transforms"]
+MODULES = ["", ".calibration", ".dropin", ".glue", ".gradients", ".samples", ".seq2seq", ".trainer", ".transforms"]
 # Only functions construct these classes, or they have members that are not ours to promise.
 DOCUMENTED = {
-    "Store": ["fingerprint", "lengths", "origin", "pad_id", "path", "skipped", "stats", "tokenizer", "verify"],
+    "Store": [name for name in vars(batchwright.Store) if name[0] != "_"],
     "Dataset": ["describe", "fingerprint", "stats"],
     "Mixture": ["describe", "fingerprint", "stats"],
     "LoaderMixin": [],
