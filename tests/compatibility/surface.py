@@ -21,6 +21,8 @@ DOCUMENTED = {
     "Trainer": [],
     "CalibrationSet": ["batches"],
 }
+# New defaults that mean the old ones for all that the old ones applied to. Only prompts, which are new, pad left.
+WIDENED = {"batchwright.pad": {"*side='right'": "*side=None"}}
 
 
 def parameters(function):
@@ -67,7 +69,7 @@ def breaks(locked, current):
     """What a program that was written against `locked` would trip over."""
     problems = [f"{name} is gone" for name in locked.keys() - current.keys()]
     for name in locked.keys() & current.keys():
-        old = locked[name]
+        old = [WIDENED.get(name, {}).get(parameter, parameter) for parameter in locked[name]]
         # A parameter that was required may gain a default.
         new = [bare if (bare := parameter.partition("=")[0]) in old else parameter for parameter in current[name]]
         positional = [parameter for parameter in old if not parameter.startswith("*")]

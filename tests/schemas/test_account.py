@@ -25,7 +25,7 @@ def named(store):
         (TEXT, {"role": "prompter"}, "unused_speakers"),
         (TEXT, {"train": False}, "unused_marks"),
         (TEXT, {"Begründung": PROSE}, "unused_texts"),
-        (TEXT, {"正文": "这是一个相当长的句子，其中没有任何空格，但它显然是一段正文。"}, "unused_texts"),  # noqa: RUF001
+        (TEXT, {"正文": "这是一个相当长的句子，其中没有任何空格，但它显然是一段正文。"}, "unused_texts"),
         (TEXT, {"system": "Be brief."}, "unused_chat_columns"),
         (ANSWER, {"context": "At noon"}, "unused_texts"),
         (ANSWER, {"Complex_CoT": "Look up"}, "unused_texts"),

@@ -133,3 +133,9 @@ def test_completion_offers_only_what_is_documented():
     offered = [{name for name in dir(own) if name[0] != "_"} for own in (store, bw.pad(store))]
     reference = (released.FOLDER.parents[2] / "docs" / "reference.md").read_text()
     assert all(f"`{name}" in reference for name in offered[0] | offered[1])
+
+
+@pytest.mark.parametrize("index", [[0, 1], np.array([True, False])])
+def test_several_indices_point_to_select(index):
+    with pytest.raises(TypeError, match=r"store\.select"):
+        bw.from_tokens([[1], [2]])[index]

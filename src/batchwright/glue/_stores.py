@@ -62,7 +62,7 @@ def prepare_glue(
         cells[LABEL] = [None if label == UNLABELLED else label for label in labels.tolist()]
     cells["idx"] = read_column(dataset, "idx") if "idx" in dataset.column_names else list(range(len(dataset)))
     names = None if labels is None else class_names(dataset, task, labels)
-    settings = {"columns": roles, "label_names": names, "metadata": ["idx"]} | options
+    settings: dict[str, Any] = {"columns": roles, "label_names": names, "metadata": ["idx"]} | options
     return prepare(cells, out, tokenizer=tokenizer, schema="classification", on_error=on_error, **settings)
 
 

@@ -48,7 +48,8 @@ class DataLoaderFactory:
         dataset, collate = as_samples(self.dataset), self.collate_fn
         if isinstance(dataset, RowSamples) and collate is default_data_collator:
             # The engine lays out each batch, from the numbers of its rows.
-            dataset, collate = range(len(dataset)), dataset.batch
+            collate = dataset.batch
+            dataset = range(len(dataset))
         if not isinstance(dataset, Sized):
             raise TypeError(
                 f"The dataset, a {type(dataset).__name__}, has no length; pass it through ensure_enough_samples first."

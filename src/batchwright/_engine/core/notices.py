@@ -73,7 +73,8 @@ class Notice(StrEnum):
     )
     UNREAD_MEMBERS = (
         "unread_members",
-        "[member of a tar is|members of a tar are] no text, JSON or array of a sample, and [was|were] not read: <names>",
+        "[member of a tar is|members of a tar are] no text, JSON or array of a sample, and [was|were] not read: "
+        "<names>",
     )
 
     # Tokenising
@@ -174,8 +175,8 @@ class Notice(StrEnum):
     # Labels and sides
     MINUS_ONE_LABELS = (
         "minus_one_labels",
-        "[label is|labels are] -1, so [its row is|their rows are] unlabelled, and no target. If -1 is a class, list the "
-        "classes in label_names, as in ['-1', '0', '1']",
+        "[label is|labels are] -1, so [its row is|their rows are] unlabelled, and no target. If -1 is a class, list "
+        "the classes in label_names, as in ['-1', '0', '1']",
     )
     HALF_EMPTY_PAIRS = ("half_empty_pairs", "[pair has|pairs have] one empty text")
 

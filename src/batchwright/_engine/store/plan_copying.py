@@ -28,9 +28,7 @@ def copy_plans(source: Folder | Url, plans: str, target: Folder | Url, build: st
         try:
             _send(source, origin, index, target, destination)
         except _DamagedPlanError:
-            warn(
-                f"The saved plan {origin} of {source} cannot be read, and was not copied. Pack again to remake it."
-            )
+            warn(f"The saved plan {origin} of {source} cannot be read, and was not copied. Pack again to remake it.")
 
 
 class _DamagedPlanError(Exception):

@@ -49,6 +49,10 @@ class Store:
     def __getitem__(self, index: SupportsIndex | slice) -> "dict[str, Any] | Store":
         if isinstance(index, slice):
             return self.select(index)
+        if isinstance(index, list | np.ndarray) and np.ndim(index):
+            raise TypeError(
+                f"The index is {brief(index)}; give one number or a slice, or use store.select for several."
+            )
         number = self._number(index)
         columns = self._documents.document(number)
         document: dict[str, Any] = {key: self._for_users(values) for key, values in columns.items()}
