@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
+# Tests start hundreds of processes. Where Python may not write bytecode, each would compile the whole package.
 test: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/installed
@@ -21,6 +23,7 @@ docs: .venv/installed
 
 # `make bench ONLY="pack loader"` runs some of them.
 bench: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # megatron-core is an independent reader of Megatron's files, which imports without its GPU dependencies.

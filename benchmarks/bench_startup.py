@@ -1,14 +1,11 @@
 """Whole commands, as a user waits for them. The yardstick is starting Python and loading the same `AutoTokenizer`."""
 
-import compileall
 import json
 import shutil
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
-import batchwright
 from benchmarks.corpus import MEGABYTES, corpus
 from benchmarks.harness import SMOKE, WORK, Result, best_seconds
 
@@ -38,8 +35,6 @@ def write_chats():
 
 
 def run():
-    # As pip does on installing, and has done for the peers.
-    compileall.compile_dir(Path(batchwright.__file__).parent, quiet=1)
     FOLDER.mkdir(parents=True, exist_ok=True)
     chats = write_chats()
     prepare(chats, SMOL, "reused")

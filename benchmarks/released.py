@@ -1,5 +1,6 @@
 """Running a script under this tree and under the last release, by turns."""
 
+import compileall
 import io
 import os
 import subprocess
@@ -17,6 +18,7 @@ def _release_source():
     if not folder.exists():
         archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True, check=True).stdout
         tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")  # noqa: SIM115
+        compileall.compile_dir(folder, quiet=1)
     return folder / "src"
 
 

@@ -59,5 +59,6 @@ def test_spans_that_fit_no_message_are_a_bad_record(record, reason, prepare):
         prepare([record], masks={"noise": "pii"})
 
 
-def test_a_key_that_no_message_has_is_a_warning(prepare):
-    assert "has the key 'pii'" in prepare([chat("Hi", "Yo")], masks={"noise": "pii"}).warnings
+def test_a_key_that_no_message_has_is_an_error(prepare):
+    with pytest.raises(bw.InputError, match="no message with that key"):
+        prepare([chat("Hi", "Yo")], masks={"noise": "pii"})

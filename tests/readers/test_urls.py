@@ -124,10 +124,12 @@ def test_nor_printed(web, prepare, path):
     assert not any(secret in str(caught.getrepr(style="native")) for secret in ("hunter22", "s3cret", "wr0ng"))
 
 
-def test_a_file_without_a_stamp_is_never_reused(web, tmp_path, prepare):
-    prepare(f"{web}/unstamped.jsonl?sig=s3cret", tmp_path / "out")
-    with pytest.raises(bw.BatchwrightError, match="no telling"):
-        prepare(f"{web}/unstamped.jsonl?sig=s3cret", tmp_path / "out")
+def test_a_file_without_a_stamp_is_read_again_and_compared(web, tmp_path, prepare, monkeypatch):
+    url = f"{web}/unstamped.jsonl?sig=s3cret"
+    assert prepare(url, tmp_path / "out").fingerprint == prepare(url, tmp_path / "out").fingerprint
+    monkeypatch.setitem(globals(), "LINES", b"".join(reversed(LINES.splitlines(keepends=True))))
+    with pytest.raises(bw.BatchwrightError, match=r"gave other documents.*URL without an ETag"):
+        prepare(url, tmp_path / "out")
 
 
 def test_an_unknown_protocol(prepare):

@@ -89,7 +89,10 @@ def test_a_copy_that_release_0_1_made_is_the_same_store(tmp_path):
     shutil.copytree(released.FOLDER / "text", tmp_path / "copy")
     before = (tmp_path / "copy" / "manifest.json").read_bytes()
     bw.copy(bw.open(released.FOLDER / "text"), tmp_path / "copy")
-    assert (tmp_path / "copy" / "manifest.json").read_bytes() == before
+    # It needs no overwrite, and gains the checksums of format 2.
+    bw.open(tmp_path / "copy").verify()
+    renewed = json.loads((tmp_path / "copy" / "manifest.json").read_bytes())
+    assert (renewed["version"], renewed["fingerprint"]) == (2, json.loads(before)["fingerprint"])
     bw.copy(bw.open(released.FOLDER / "text"), tmp_path / "new")
     assert (
         bw.open(tmp_path / "new").stats == json.loads(before)["stats"] == manifest(bw.open(tmp_path / "new"))["stats"]

@@ -1,7 +1,7 @@
 """Building the schemas of prompts and answers: through a chat template, or joined as they are."""
 
 from batchwright._engine.core.contents import ANSWERS, MAIN, PROMPT, Contents
-from batchwright._engine.core.errors import ArgumentError, warn
+from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.schemas import prompt
 from batchwright._engine.schemas.base import Detected, Schema, is_filled, optional_field
 from batchwright._engine.schemas.chat import ChatPairSchema, ChatPromptSchema, ChatSchema
@@ -13,8 +13,6 @@ from batchwright._engine.text.chat.spellings.cells import as_messages, as_reply
 def build(detected: Detected) -> Schema:
     options, is_pair = detected.options, detected.name == "preference"
     templating = resolve_templating(options, detected.required_tokenizer()) if _wants_template(detected) else None
-    if templating:
-        _warn_of_absent_masks(detected)
     if detected.name == "prompt":
         return _build_prompts(detected, templating)
     contents = Contents(detected.tracks(ANSWERS if is_pair else [MAIN], loss_mask="bool"))
@@ -31,13 +29,6 @@ def _build_prompts(detected: Detected, templating: Templating | None) -> Schema:
     if detected.options.supervise != "assistant":
         raise ArgumentError(f"supervise is {detected.options.supervise!r}, but prompts have no targets. Leave it out.")
     return ChatPromptSchema(detected.columns, Contents(detected.tracks([PROMPT])), templating)
-
-
-def _warn_of_absent_masks(detected: Detected) -> None:
-    """A key may be anywhere in a cell, also in JSON text, so the records are searched as text."""
-    for name, key in detected.options.masks.items():
-        if not any(key.casefold() in str(record).casefold() for record in detected.records):
-            warn(f"No message of the first records has the key {key!r}, so the mask {name!r} is empty there.")
 
 
 def _wants_template(detected: Detected) -> bool:
