@@ -19,7 +19,7 @@ lint: .venv/installed
 
 # The site goes to site/. Any warning, such as a broken link, is an error.
 docs: .venv/installed
-	$(BIN)/mkdocs build --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # `make bench ONLY="pack loader"` runs some of them.
 bench: .venv/installed

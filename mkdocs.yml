@@ -12,6 +12,7 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_options: {warnings: false}  # Arguments that belong together share one entry.
             filters: ["!^_"]
             members_order: __all__
             merge_init_into_class: true

@@ -5,11 +5,20 @@ import re
 from support import ROOT, run_python
 from test_docs import BLOCK, PAGES
 
-# Examples have no annotations, and use a name again for another thing. Other libraries' gaps are not ours.
-LENIENT = (
-    "# mypy: allow-untyped-defs, allow-untyped-calls, allow-subclassing-any, allow-redefinition, "
-    'disable-error-code="import-untyped,import-not-found,var-annotated"'
-)
+# Examples use a name again for another thing. The frameworks' own types take minutes to read, and are not ours to fit.
+SKIPPED = "torch.*,transformers.*,jax.*,trl.*,grain.*,datasets.*,ray.*,pyarrow.*,huggingface_hub.*,aiohttp.*,rich.*"
+CONFIG = f"""
+[mypy]
+mypy_path = {ROOT / "src"}
+follow_imports = silent
+ignore_missing_imports = True
+check_untyped_defs = True
+allow_redefinition = True
+disable_error_code = var-annotated
+[mypy-{SKIPPED}]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
 RIGHT = """
 import batchwright as bw
 data = bw.pack(bw.prepare("in", "out", tokenizer="bytes"), 8)
@@ -27,7 +36,7 @@ bw.Loader(bw.open("out"), 8)
 
 def code_of(page):
     """The blocks that run, each on the page's own lines."""
-    text, lines = page.read_text(), [LENIENT]
+    text, lines = page.read_text(), []
     for block in BLOCK.finditer(text):
         if not block[1]:
             lines += [""] * (text.count("\n", 0, block.start(2)) - len(lines)) + block[2].splitlines()
@@ -41,6 +50,7 @@ def test_examples_pass_mypy_and_wrong_calls_fail(tmp_path):
     }
     for name, code in programs.items():
         (tmp_path / f"{name}.py").write_text(code)
-    printed = run_python("-m", "mypy", "src", tmp_path, cwd=ROOT, check=False).stdout
+    (tmp_path / "mypy.ini").write_text(CONFIG)
+    printed = run_python("-m", "mypy", ".", cwd=tmp_path, check=False).stdout
     errors = re.findall(r"(\w+\.py:\d+): error", printed)
     assert sorted(set(errors)) == ["wrong.py:3", "wrong.py:4", "wrong.py:5"], printed

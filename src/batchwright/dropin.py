@@ -32,7 +32,7 @@ def install(package: str) -> None:
     Args:
         package: `"aitune"`, `"gradiend"`, `"neuralops"`, `"stainedglass_core"` or `"xlstm_jax"`.
 
-    Example:
+    Examples:
         >>> install("aitune")
         >>> from aitune.torch.dataloader import DataLoaderFactory
     """

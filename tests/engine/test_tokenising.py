@@ -50,13 +50,15 @@ def test_odd_text_gives_the_reference_ids(name, hub_tokenizer, tmp_path):
 @pytest.mark.parametrize("name", ALL)
 def test_real_text_gives_the_reference_ids(name, hub_tokenizer, shared_data, tmp_path):
     files = sorted(map(str, (shared_data / "text").rglob("*.txt")))
+    if name == GPT2:
+        files = files[::3]  # It takes whole files, over which the reference is slow.
     texts = [open(file, encoding="utf-8-sig", newline="").read().replace("\r\n", "\n") for file in files]  # noqa: PTH123, SIM115
     if name == GPT2:
         store = bw.prepare(files, tmp_path, tokenizer=hub_tokenizer(name), special_tokens="parse", quiet=True)
     else:
         texts = [text[10_000:30_000] for text in texts]
         store = prepare(texts, tmp_path, hub_tokenizer(name), special_tokens="parse")
-    assert len(store) == len(texts) > 30
+    assert len(store) == len(texts) > 10
     for document, text in zip(store, texts, strict=True):
         assert document["input_ids"].tolist() == reference(hub_tokenizer(name), [text])[0]
 

@@ -41,7 +41,7 @@ def collect_covariance(
         layers: Module names or glob patterns. The default is every linear layer.
         dtype: Sums are kept in float32 or float64.
 
-    Example:
+    Examples:
         >>> collect_covariance(model, rows, layers="*.mlp.*")["h.0.mlp.c_fc"].second_moment
     """
     check_choice("dtype", dtype, (torch.float32, torch.float64))

@@ -53,7 +53,7 @@ def collect_fisher(
         batches, layers, dtype: As for `collect_covariance`.
         loss: `loss(output, batch)` gives one value for each row, in place of the losses above.
 
-    Example:
+    Examples:
         >>> collect_fisher(model, rows, layers="*.mlp.*")["h.0.mlp.c_fc.weight"]
     """
     check_choice("dtype", dtype, (torch.float32, torch.float64))

@@ -48,7 +48,7 @@ def sample_windows(
         answer: The side of preference data.
         weights: Each store's share of the windows. By default all have the same.
 
-    Example:
+    Examples:
         >>> sample_windows({"web": web, "code": code}, 128, 2048, weights={"web": 3, "code": 1})
     """
     sources = sources_of(store, answer)
@@ -113,7 +113,7 @@ def sample_documents(
             does.
         keep: The end that `"truncate"` keeps.
 
-    Example:
+    Examples:
         >>> sample_documents(chats, 256, max_length=2048, overflow="truncate")
     """
     sources = sources_of(store, answer)

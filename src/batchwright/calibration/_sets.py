@@ -30,7 +30,7 @@ class CalibrationSet(Store):
     Row `i` starts at token `starts[i]` of document `documents[i]` in the store named `sources[i]`. A single store has
     an empty name. `stats` counts what was chosen and what could not be.
 
-    Example:
+    Examples:
         >>> rows = sample_documents(store, 128)
         >>> bw.copy(rows, "data/calibration")
     """
@@ -67,7 +67,7 @@ class CalibrationSet(Store):
             supervised_only: Add `token_mask`, the store's loss mask, so that the collectors skip prompts and
                 template tokens. The model still sees them.
 
-        Example:
+        Examples:
             >>> outputs = [model(**batch) for batch in rows.batches(8)]
         """
         made = self.dataloader(batch_size, sort=sort, width=width, labels=labels, supervised_only=supervised_only)
@@ -88,7 +88,7 @@ class CalibrationSet(Store):
             batch_size: Rows in a batch. The default needs no padding, which a quantiser might count as data.
             sort, width, labels, supervised_only: As for `batches`.
 
-        Example:
+        Examples:
             >>> llmcompressor.oneshot(model=model, recipe=recipe, dataset=rows.dataloader())
         """
         batch_size, lengths = check_integer("batch_size", batch_size), self.lengths()

@@ -35,7 +35,7 @@ def load_glue_local(task_name: str, base_path: BasePath = None, *, on_error: OnE
         base_path: A folder of task folders. After it come `GLUE_LOCAL_DIR`, `data/glue_data` and the hub.
         on_error: `"skip"` leaves out the bad lines of TSV files, and counts them in a warning.
 
-    Example:
+    Examples:
         >>> load_glue_local("sst2", "glue_data")["validation"][0]["sentence"]
     """
     splits = first_source(find_task(task_name), base_path, on_error)
@@ -64,7 +64,7 @@ def load_glue_split(
         max_seq_len: Every row is cut or padded to it.
         strict: Raise on a failure. By default the cause is logged, and the result is None.
 
-    Example:
+    Examples:
         >>> dev = load_glue_split("sst2", "validation", "google-bert/bert-base-uncased", strict=True)
     """
     try:
@@ -105,7 +105,7 @@ def get_calibration_dataloader(
         split: If the task has no such split, its first one is used, with a warning.
         strict: Make that an error.
 
-    Example:
+    Examples:
         >>> for batch in get_calibration_dataloader("sst2", tokenizer, num_samples=128):
         ...     model(**batch)
     """

@@ -22,7 +22,7 @@ class GlueMetric:
     Args:
         task_name: One of the nine tasks.
 
-    Example:
+    Examples:
         >>> GlueMetric("mrpc")([1, 0, 1, 1], [1, 0, 0, 1])
         {'accuracy': 0.75, 'f1': 0.8}
     """

@@ -48,7 +48,7 @@ def prepare_glue(
         on_error: `"skip"` leaves out bad lines, and counts them in a warning.
         options: Others of `prepare`, such as `overwrite`, `workers` or `quiet`.
 
-    Example:
+    Examples:
         >>> train = prepare_glue("mrpc", "data/mrpc-train", tokenizer="google-bert/bert-base-uncased")
         >>> loader = bw.Loader(bw.pad(train, 128, overflow="truncate"), 32, format="transformers")
     """
@@ -87,7 +87,7 @@ def load_glue_store(
         max_length: Longer rows are cut, and counted in a warning.
         special_tokens: Whether text that spells a control token stays `"text"`, or is to `"parse"` into it.
 
-    Example:
+    Examples:
         >>> sentences = load_glue_store("sst2", "google-bert/bert-base-uncased", max_length=128)
     """
     check_choice("special_tokens", special_tokens, ("text", "parse"))

@@ -42,7 +42,7 @@ class PreComputedTrainingDataset(IterableDataset[Any]):
         dataset: Sized and indexable, as a `GradientTrainingDataset` is.
         buffer_size: How many rows are computed ahead.
 
-    Example:
+    Examples:
         >>> for row in PreComputedTrainingDataset(GradientTrainingDataset(pairs, creator), buffer_size=2):
         ...     train(row["source"], row["target"])
     """

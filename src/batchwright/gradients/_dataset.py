@@ -57,7 +57,7 @@ class GradientTrainingDataset:
         cache_weights: Shell patterns for the parts of the creator's module that decide the gradients. Other parts may
             then be trained without emptying the cache. The default is the module's own `cache_weights`, or all of it.
 
-    Example:
+    Examples:
         >>> row = GradientTrainingDataset(pairs, ModelGradients(model), source="factual", target="diff")[0]
     """
 

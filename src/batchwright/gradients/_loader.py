@@ -41,7 +41,7 @@ class GradientLoader:
         regroup: Put the pairs into new batches in each epoch. False shuffles them once, so that a cache can hit.
         prefetch: Rows to compute ahead on a thread.
 
-    Example:
+    Examples:
         >>> loader = GradientLoader(GradientTrainingDataset(pairs, creator), 32, steps=1000)
         >>> for row in loader:
         ...     train(row["source"], row["target"])

@@ -46,7 +46,7 @@ class Pairs(Sequence[dict[str, Any]]):
     def to_store(self) -> Store:
         """The pairs as a store in memory, to split, filter or save. `StoredPairs` gives the items back.
 
-        Example:
+        Examples:
             >>> bw.copy(pairs.to_store(), "data/pairs")
         """
         return store_of(self.items)
@@ -75,7 +75,7 @@ def pairs_from_swaps(
         classes: The words of each label. A word then gives a pair for each class that it swaps into, as a neutral
             word does, and each item has an `alternative_label` too.
 
-    Example:
+    Examples:
         >>> classes = {1: "he", -1: "she", 0: "they"}
         >>> pairs_from_swaps(texts, {"he": "they", "she": "they"}, tokenizer, classes=classes)
     """
@@ -113,7 +113,7 @@ def pairs_from_sentences(
         labels: One for each pair; 1 by default.
         whole_sentence: Score a causal model on every word.
 
-    Example:
+    Examples:
         >>> pairs_from_sentences([("He lost his key.", "She lost her key.")], tokenizer)
     """
     builder = _Builder(tokenizer, objective, batch_size, max_length, whole_sentence)

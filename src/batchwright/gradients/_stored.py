@@ -65,7 +65,7 @@ class StoredPairs(Sequence[dict[str, Any]]):
         store: What `Pairs.to_store` gave, a copy of it that was opened again, or any view of these.
         batch_size: How many pairs make a row, in stored order. A `GradientLoader` makes its own batches.
 
-    Example:
+    Examples:
         >>> GradientTrainingDataset(StoredPairs(bw.open("data/pairs")), creator)
     """
 

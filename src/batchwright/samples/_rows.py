@@ -38,7 +38,7 @@ class RowSamples(Sequence[dict[str, Any]]):
         count: The number of samples. The default is all rows; a mixture needs it.
         keys: The only keys to keep.
 
-    Example:
+    Examples:
         >>> samples_generator(RowSamples(pad(store), 64, keys=["input_ids", "attention_mask"]), [1, 8])
     """
 
@@ -126,7 +126,7 @@ def measure_shapes(
         batch_sizes: The batch sizes that the model must serve.
         opt_batch_size: The usual one. The default is the middle of their range.
 
-    Example:
+    Examples:
         >>> measure_shapes(pad(store, 512, overflow="truncate"), [1, 32])["input_ids"].opt
     """
     samples = as_samples(pad(data) if isinstance(data, Store) else data)

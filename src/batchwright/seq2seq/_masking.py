@@ -33,7 +33,7 @@ class MaskingTokenizer:
         special_tokens: `"text"` keeps the spelling of a control token as text; `"parse"` makes it that token, as a
             prompt rendered by a chat template needs.
 
-    Example:
+    Examples:
         >>> MaskingTokenizer("openai-community/gpt2").train_input("Ann owes Bob. Who pays?", " Ann.", ["Bob"])
     """
 

@@ -51,7 +51,7 @@ class LoaderMixin(_Base):  # type: ignore[misc]
     Args:
         log_source_losses: Log the training loss of each source of a mixture, as `loss_<name>`.
 
-    Example:
+    Examples:
         >>> class DPOTrainer(LoaderMixin, trl.DPOTrainer):
         ...     pass
     """
@@ -219,6 +219,6 @@ class LoaderMixin(_Base):  # type: ignore[misc]
 class Trainer(LoaderMixin, transformers.Trainer):
     """`transformers.Trainer`, with loaders as `train_dataset` and `eval_dataset`.
 
-    Example:
+    Examples:
         >>> Trainer(model, arguments, train_dataset=Loader(pad(store, 128), 32, format="transformers")).train()
     """

@@ -42,7 +42,7 @@ class LLMLoader(Loader):
         format: `"jax"`, or `"numpy"` for code that puts batches on the devices itself.
         options: Those of `Loader` that decide order and placement, such as `seed`, `steps`, `shuffle` and `device`.
 
-    Example:
+    Examples:
         >>> batches = LLMLoader(bw.pack(store, 2048), 64, steps=10_000, device=sharding)
         >>> batch, state = next(batches), batches.get_state()
     """

@@ -52,7 +52,7 @@ def check_packing(model: Any, loader: Loader, *, max_tokens: int = 512, toleranc
         tolerance: The largest difference that passes. The default follows the size of the logits and the model's
             precision.
 
-    Example:
+    Examples:
         >>> result = check_packing(model, loader)
         >>> assert result.ok, result.advice
     """

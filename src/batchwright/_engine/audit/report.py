@@ -45,7 +45,7 @@ def report(
         samples: How many rows the page shows, with their targets marked.
         by: For a store: metadata fields, or `"label"`, by whose values to count documents and tokens.
 
-    Example:
+    Examples:
         >>> report(store, 2048, "store.html", by="lang")["duplicates"]
         >>> report(loader, out="run.html")["sources"]["web"]["passes"]
     """

@@ -39,7 +39,7 @@ def show(
         color: The marks need none. It is on by default in a terminal.
         file: Where to print, in place of standard output.
 
-    Example:
+    Examples:
         >>> show(pack(store, 512), [0, -1])
     """
     if not isinstance(data, Store | Dataset | Mixture | Loader):

@@ -21,7 +21,7 @@ def block_diagonal_mask(segment_ids: Any, *, causal: bool = True, key_segment_id
         key_segment_ids: For cross-attention, the encoder's `segment_ids`, with the decoder's as the first argument.
             That mask is never causal.
 
-    Example:
+    Examples:
         >>> block_diagonal_mask(np.array([[1, 1, 2]]), causal=False)[0, 0].astype(int).tolist()
         [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
     """
@@ -47,7 +47,7 @@ def flex_attention_mask(segment_ids: Any, *, causal: bool = True) -> Any:
         segment_ids: A batch's `segment_ids`, on the device of the model.
         causal: False lets a token attend to all of its document, as an encoder does.
 
-    Example:
+    Examples:
         >>> output = flex_attention(query, key, value, block_mask=flex_attention_mask(batch["segment_ids"]))
     """
     require("flex_attention_mask", "torch", "torch")

@@ -27,7 +27,7 @@ class MaskedLM:
         vocabulary_size: Random tokens lie below it. The default is that of the store's tokenizer.
         control_ids: The tokens to spare. The default is the tokenizer's special tokens.
 
-    Example:
+    Examples:
         >>> loader = Loader(pad(store, 512), 64, objective=MaskedLM(rate=0.3), format="transformers")
     """
 
@@ -69,7 +69,7 @@ class SpanCorruption:
         eos_id: The token that ends the labels. The default is that of the store's tokenizer.
         target_length: A constant width for the labels, as compiled models want. A row that needs more is an error.
 
-    Example:
+    Examples:
         >>> loader = Loader(pad(store, 512), 64, objective=SpanCorruption(rate=0.15, mean_span=3))
     """
 

@@ -20,7 +20,7 @@ def pair_log_probs(logits: Any, batch: Mapping[str, Any]) -> tuple[Any, Any]:
             `chosen_input_ids` and `rejected_input_ids` instead; give a tuple of the logits for both.
         batch: A batch of preference pairs, padded or packed, in the format `"transformers"` or `"torch"`.
 
-    Example:
+    Examples:
         >>> chosen, rejected = pair_log_probs(model(**batch).logits, batch)
     """
     require("pair_log_probs", "torch", "torch")

@@ -42,7 +42,7 @@ def export(
             `attention_mask` and `labels` that trainers take.
         overwrite: Replace what an earlier export wrote there.
 
-    Example:
+    Examples:
         >>> export(pack(store, 2048), "export/chat", format="datasets")
     """
     check_choice("format", format, get_args(ExportFormat))

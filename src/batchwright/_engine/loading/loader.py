@@ -64,7 +64,7 @@ class Loader:
         max_segments: The most documents in a packed row. It fixes the size of `cu_seq_lens`, for compiled models.
         local_attention: ModernBERT's `config.local_attention`, for a packed `MaskedLM` with `format="transformers"`.
 
-    Example:
+    Examples:
         >>> for batch in Loader(pack(store, 2048), 64, steps=10_000, format="transformers"):
         ...     model(**batch).loss.backward()
     """
@@ -217,7 +217,7 @@ class Loader:
         Args:
             weights: Shares of rows, by the source's name. A source that is not named, or has the weight 0, rests.
 
-        Example:
+        Examples:
             >>> loader.set_weights({"web": 0.5, "math": 0.5})
         """
         if not isinstance(self.data, Mixture):
@@ -251,7 +251,7 @@ class Loader:
                 saved row, with stages still counted from the run's start. Sources go on by name, and new ones begin
                 at their first row. A known name with other data is refused.
 
-        Example:
+        Examples:
             >>> loader.load_state_dict(checkpoint["loader"], allow_changes=True)
         """
         check_choice("allow_changes", allow_changes, (False, True))
@@ -290,7 +290,7 @@ class Loader:
         Args:
             source: The name of one of a mixture's sources.
 
-        Example:
+        Examples:
             >>> longer = pack(loader.unseen("web"), 8192)
         """
         return unseen_documents(self._cursor, source)
@@ -302,7 +302,7 @@ class Loader:
             document: Its index in the source's store.
             source: The name of one of a mixture's sources.
 
-        Example:
+        Examples:
             >>> loader.steps_of(store.find("the quick brown fox")[0].document)
         """
         return steps_holding(self._cursor, operator.index(document), source)

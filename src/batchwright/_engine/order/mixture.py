@@ -36,7 +36,7 @@ def mix(
             together, and higher values favour the small ones.
         max_passes: Refuse a run that would go through a source more often than this. A dict limits those it names.
 
-    Example:
+    Examples:
         >>> data = mix({"web": pack(web, 2048), "code": pack(code, 2048)}, weights={"web": 0.9, "code": 0.1})
     """
     if not isinstance(datasets, Mapping) or not datasets or not all(isinstance(name, str) for name in datasets):

@@ -21,7 +21,7 @@ class Stage:
         rows: The stage's length, in rows over all ranks. The last stage never ends, so it needs none.
         ramp: Move linearly from the weights of the stage before to these, over `rows` rows.
 
-    Example:
+    Examples:
         >>> stages = [Stage({"web": 1}, rows=640_000), Stage({"web": 1, "math": 1}, rows=64_000, ramp=True)]
     """
 

@@ -121,7 +121,7 @@ def prepare(
         part_bytes: The input that one task takes. It changes the shards, never the documents.
         quiet: No progress and no summary. Warnings are still issued.
 
-    Example:
+    Examples:
         >>> store = bw.prepare("web/*.jsonl.gz", "data/web", tokenizer="gpt2", metadata=["lang"], update=True)
     """
     check_choice("special_tokens", special_tokens, ("text", "parse"))

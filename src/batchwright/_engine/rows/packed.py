@@ -46,7 +46,7 @@ def pack(
             them from all over the store, which data that is sorted by topic or source needs.
         segment_multiple: Pad each document in a row to a multiple of this, as context parallelism needs.
 
-    Example:
+    Examples:
         >>> len(pack(from_tokens([[1, 2, 3], [4, 5], [6, 7, 8, 9]]), 5))
         2
     """

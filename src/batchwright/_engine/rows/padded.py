@@ -45,7 +45,7 @@ def pad(
         group_by_length: Sort each 2,048 rows of a loader's order by length, so that batches need little padding.
             A number takes the place of 2,048; make it about 50 global batches.
 
-    Example:
+    Examples:
         >>> Loader(pad(from_tokens([[1, 2, 3], [4]])), 2, shuffle=False)[0]["input_ids"].tolist()
         [[1, 2, 3], [4, 0, 0]]
     """

@@ -28,7 +28,7 @@ def windows(store: Store, length: int, *, stride: int | None = None, fixed_width
         stride: Tokens from the start of one window to the next, below `length`. The default is half of it.
         fixed_width: Make every batch `length` wide, as compiled models want.
 
-    Example:
+    Examples:
         >>> data = windows(from_tokens([[1, 2, 3, 4, 5, 6]]), 4, stride=2)
         >>> Loader(data, 2, shuffle=False)[0]["labels"].tolist()
         [[-100, 2, 3, 4], [-100, -100, 5, 6]]

@@ -25,7 +25,7 @@ def concat(stores: Iterable[Store]) -> Store:
     Args:
         stores: Stores or views, in order.
 
-    Example:
+    Examples:
         >>> both = bw.concat([web, books[:1000]])
     """
     if isinstance(stores, Store | str | Mapping) or not isinstance(stores, Iterable) or not (given := list(stores)):

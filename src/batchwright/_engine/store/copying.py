@@ -45,8 +45,8 @@ def copy(
         storage_options: For the fsspec file system of a URL.
         overwrite: Replace another store, or send again every file of this one.
 
-    Example:
-        batchwright.copy(store, "s3://corpora/web")
+    Examples:
+        >>> batchwright.copy(store, "s3://corpora/web")
     """
     documents = documents_of(store)
     check_choice("overwrite", overwrite, (False, True))

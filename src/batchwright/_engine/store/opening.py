@@ -48,8 +48,8 @@ def open_store(
         separator_begins: Whether the separator begins a document. By default it does so in llm.c's files, and ends
             one in all others.
 
-    Example:
-        store = batchwright.open("s3://corpora/web", stream=True)
+    Examples:
+        >>> store = batchwright.open("s3://corpora/web", stream=True)
     """
     check_choice("stream", stream, (False, True))
     if cache_bytes is not None and not stream:

@@ -115,7 +115,7 @@ class Store:
         Args:
             name: A field that `prepare(metadata=...)` kept, or a value such as `"label"`.
 
-        Example:
+        Examples:
             >>> good = store.select(store.metadata("score") > 0.5)
         """
         return field_array(self._documents, name)
@@ -127,7 +127,7 @@ class Store:
             chosen: Indices, in any order and with repeats, or a boolean for each document. A masked boolean, which a
                 comparison with a missing value gives, counts as False.
 
-        Example:
+        Examples:
             >>> short = store.select(store.lengths() <= 512)
         """
         return Store(view_of(self._documents, selection_of(chosen, len(self))))
@@ -142,7 +142,7 @@ class Store:
             by: A metadata field whose value decides the side, so that equal values stay together. A document that
                 lacks the value goes by its content.
 
-        Example:
+        Examples:
             >>> train, validation = store.split(0.01, seed=0)
         """
         train, held = split(self._documents, held_out, seed, by)
@@ -151,7 +151,7 @@ class Store:
     def deduplicate(self) -> "Store":
         """A view that keeps the first of equal documents. All columns and values count, and metadata does not.
 
-        Example:
+        Examples:
             >>> store.deduplicate().stats["duplicate_documents"]
         """
         return Store(deduplicate(self._documents))
@@ -164,7 +164,7 @@ class Store:
                 nothing, and are counted in the view's `stats["too_short_to_match"]`.
             n: How many tokens make a match.
 
-        Example:
+        Examples:
             >>> store.decontaminate(benchmark).stats["contaminated_documents"]
         """
         return Store(decontaminate(self._documents, documents_of(other, "other", may_be_empty=True), n))
@@ -177,7 +177,7 @@ class Store:
                 compared, so a text should begin and end where a word does.
             limit: The most hits to return, or None for all.
 
-        Example:
+        Examples:
             >>> [(hit.file, hit.record) for hit in store.find("the quick brown fox")]
         """
         return find(self._documents, text_or_ids, limit)
@@ -185,7 +185,7 @@ class Store:
     def left_out(self) -> Iterator[LeftOut]:
         """Every document that was left out on the way to this view, with its `file`, its `record` and the `reason`.
 
-        Example:
+        Examples:
             >>> [(gone.file, gone.record) for gone in store.deduplicate().left_out()]
         """
         return as_view(self._documents).left_out()
