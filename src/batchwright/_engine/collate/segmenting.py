@@ -15,15 +15,23 @@ def number_segments(counts: Array) -> Array:
 
 def segment_tokens(offsets: Array, lengths: Array, numbers: Array) -> tuple[Array, Array]:
     """Segment ids and positions, in the dtype of `numbers`, for segments that lie back to back from 0."""
-    positions = offsets[:-1].astype(numbers.dtype, copy=False).repeat(lengths)
-    counting = _counting(len(positions).bit_length(), numbers.dtype)
-    return numbers.repeat(lengths), np.subtract(counting[: len(positions)], positions, out=positions)
+    counting = _counting(int(offsets[-1]).bit_length(), numbers.dtype)
+    # One copy of ready-made runs takes a third of the time of repeating the starts and subtracting them.
+    positions = bytearray().join(map(counting.__getitem__, lengths.tolist()))
+    return numbers.repeat(lengths), np.frombuffer(positions, numbers.dtype)
 
 
-@lru_cache(maxsize=4)
-def _counting(bits: int, dtype: np.dtype[Any]) -> Array:
-    """`arange` costs more than the rest of the positions."""
-    return np.arange(1 << bits, dtype=dtype)
+class _Counting(dict[int, memoryview]):
+    """0, 1, ... up to each length, as views of one array."""
+
+    def __init__(self, bits: int, dtype: np.dtype[Any]) -> None:
+        self._numbers = np.arange(1 << bits, dtype=dtype).data
+
+    def __missing__(self, length: int) -> memoryview:
+        return self.setdefault(length, self._numbers[:length])
+
+
+_counting = lru_cache(maxsize=4)(_Counting)
 
 
 def segment_starts(segments: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
+from batchwright._engine.text.pipeline import tree_of
 
 # The library holds over 100 bytes for each character of a text, so a longer one is encoded in stretches.
 _STRETCH = 1 << 16
@@ -32,22 +33,26 @@ class _Outline(msgspec.Struct):
 class ReferenceEngine:
     name = "tokenizers"
 
-    def __init__(self, pipeline: str) -> None:
-        self.pipeline = pipeline
+    def __init__(self, pipeline: str, model: Any = None) -> None:
+        """`model` is the pipeline's model, if one is loaded already. Parsing it is most of the work."""
+        self.pipeline, self._model = pipeline, model
 
     @cached_property
     def backend(self) -> Any:
         from tokenizers import Tokenizer, models
 
-        if msgspec.json.decode(self.pipeline, type=_Outline).model.type != "Unigram":
+        model = self._model
+        if model is None and msgspec.json.decode(self.pipeline, type=_Outline).model.type != "Unigram":
             return Tokenizer.from_str(self.pipeline)
-        # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
-        tree = msgspec.json.decode(self.pipeline)
-        model, added = tree["model"], {token["content"]: token["id"] for token in tree["added_tokens"]}
+        tree = tree_of(self.pipeline)
+        if model is None:
+            # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
+            scores = [(piece, float(score)) for piece, score in tree["model"]["vocab"]]
+            model = models.Unigram(scores, tree["model"]["unk_id"], tree["model"].get("byte_fallback", False))
+        added = {token["content"]: token["id"] for token in tree["added_tokens"]}
         stand_in = {"type": "WordLevel", "vocab": added, "unk_token": ""}
         backend = Tokenizer.from_str(msgspec.json.encode(tree | {"model": stand_in}).decode())
-        scores = [(piece, float(score)) for piece, score in model["vocab"]]
-        backend.model = models.Unigram(scores, model["unk_id"], model.get("byte_fallback", False))
+        backend.model = model
         return backend
 
     def normalize(self, text: str) -> str:
