@@ -80,7 +80,9 @@ class WeightTracker:
         if tensors != self._tensors:
             self.changed = [now[0] for now, before in zip(tensors, self._tensors, strict=False) if now != before]
         self._seen, self._tensors = seen, tensors
-        layers = [[name, _class_name(part.__class__), part.extra_repr(), part.training] for name, part in modules.items()]
+        layers = [
+            [name, _class_name(part.__class__), part.extra_repr(), part.training] for name, part in modules.items()
+        ]
         return [tensors, layers, *map(self._settings_of, configured)]
 
     def forget(self, tensors: list[torch.Tensor]) -> None:
