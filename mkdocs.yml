@@ -30,5 +30,6 @@ nav:
   - Modules: [calibration.md, glue.md, gradients.md, samples.md, seq2seq.md, transforms.md]
   - Reference: [reference.md, api/batchwright.md, api/commands.md, api/batchwright.trainer.md, api/batchwright.dropin.md,
                 api/batchwright.calibration.md, api/batchwright.glue.md, api/batchwright.gradients.md,
-                api/batchwright.samples.md, api/batchwright.seq2seq.md, api/batchwright.transforms.md]
+                api/batchwright.samples.md, api/batchwright.seq2seq.md, api/batchwright.transforms.md,
+                api/batchwright.torchtitan.md]
   - Inside: [architecture.md, store-format.md, contributing.md]

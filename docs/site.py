@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 MODULES = [
     "batchwright",
     *(f"batchwright.{path.parent.name}" for path in ROOT.glob("src/batchwright/[a-z]*/__init__.py")),
+    *(f"batchwright.{path.stem}" for path in ROOT.glob("src/batchwright/[a-z]*.py")),
 ]
 
 
@@ -19,7 +20,6 @@ def on_files(files, config):
     pages = {"index.md": (ROOT / "README.md").read_text(), "contributing.md": (ROOT / "CONTRIBUTING.md").read_text()}
     pages = {name: _with_site_links(text) for name, text in pages.items()}
     pages |= {f"api/{name}.md": f"# {name}\n\n::: {name}\n" for name in MODULES if name != "batchwright.cli"}
-    pages["api/batchwright.dropin.md"] = "# batchwright.dropin\n\n::: batchwright.dropin\n"
     pages["api/commands.md"] = _commands()
     for name, text in pages.items():
         files.append(File.generated(config, name, content=text))
