@@ -31,7 +31,7 @@ from batchwright._engine.store.memory import from_tokens
 from batchwright._engine.store.opening import open_store as open
 from batchwright._engine.store.store import Store
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

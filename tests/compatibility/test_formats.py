@@ -1,10 +1,14 @@
 """Stores and states that earlier releases wrote must open whole, and give the same batches."""
 
 import json
+import shutil
+import warnings
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
+from compatibility import format_2
 
 import batchwright as bw
 
@@ -27,7 +31,7 @@ def loaders(folder):
 
 
 def as_lists(dicts):
-    return [{key: values.tolist() for key, values in entry.items()} for entry in dicts]
+    return [{key: np.asarray(values).tolist() for key, values in entry.items()} for entry in dicts]
 
 
 def content(store):
@@ -43,18 +47,34 @@ def content(store):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_released_stores_open_whole(folder):
     expected = json.loads((folder / "expected.json").read_text())["stores"]
-    for name, store in stores(folder).items():
-        store.verify()
+    for name in expected:
+        (store := bw.open(folder / name)).verify()
         assert content(store) == expected[name]
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_released_states_resume_with_the_same_batches(folder):
     expected = json.loads((folder / "expected.json").read_text())["loaders"]
-    for name, loader in loaders(folder).items():
+    made = loaders(folder) | (format_2.new_loaders(folder) if folder == format_2.FOLDER else {})
+    assert made.keys() == expected.keys()
+    for name, loader in made.items():
         loader.load_state_dict(expected[name]["state"])
         assert as_lists(islice(loader, 3)) == expected[name]["batches"] != []
 
 
-def test_a_released_format_is_there():
-    assert FOLDERS
+def test_views_hold_the_released_documents():
+    expected = json.loads((format_2.FOLDER / "expected.json").read_text())["views"]
+    assert {name: format_2.records_of(view) for name, view in format_2.views(format_2.FOLDER).items()} == expected
+
+
+@pytest.mark.parametrize("name", format_2.JOBS)
+def test_prepare_reuses_a_store_of_format_2_and_would_make_it_again(name, tmp_path):
+    shutil.copytree(format_2.FOLDER / name, tmp_path / "old" / name)
+    with warnings.catch_warnings(action="ignore"):
+        reused, fresh = (format_2.prepare(name, tmp_path / side) for side in ("old", "new"))
+    assert (reused.path / "manifest.json").read_bytes() == (format_2.FOLDER / name / "manifest.json").read_bytes()
+    assert content(fresh) == content(reused)
+
+
+def test_the_released_formats_are_there():
+    assert [folder.name for folder in FOLDERS] == ["format-1", "format-2"]
