@@ -53,6 +53,14 @@ class Ragged:
         values = np.concatenate(arrays, dtype=dtype, casting="unsafe") if len(arrays) else np.empty(0, dtype)
         return cls(values, offsets_of([len(array) for array in arrays]))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """The sequences of one or more parts, one part after another."""
+        if len(parts) == 1:
+            return parts[0]
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -69,13 +77,22 @@ class Ragged:
 
     def replace(self, indices: Array, others: "Ragged") -> "Ragged":
         """Return a copy in which the sequences at `indices` are `others`."""
-        both = Ragged(
-            np.concatenate([self.values, others.values]),
-            np.concatenate([self.offsets, others.offsets[1:] + self.offsets[-1]]),
-        )
+        both = Ragged.joined([self, others])
         chosen = np.arange(len(self))
         chosen[indices] = np.arange(len(self), len(both))
         return both.take(chosen)
+
+    def distinct(self) -> tuple["Ragged", Array]:
+        """Of sequences of bytes: each once, in the order of their first places, and each one's index among those."""
+        import pyarrow as pa
+
+        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.values)]
+        coded = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).dictionary_encode()
+        # By way of the buffers, since Arrow's own conversion imports pandas.
+        _, offsets, content = coded.dictionary.buffers()
+        borders = np.frombuffer(offsets, np.int64, len(coded.dictionary) + 1)
+        found = Ragged(np.frombuffer(content, np.uint8, borders[-1]), borders)
+        return found, np.frombuffer(coded.indices.buffers()[1], np.int32, len(self))
 
     def prepend(self, value: int) -> "Ragged":
         """Put `value` before every sequence."""

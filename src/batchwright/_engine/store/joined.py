@@ -140,6 +140,5 @@ def _in_order(parts: Sequence[tuple[Array, Ragged]]) -> Ragged:
     """Each part is some of a field's lines, and the places where they belong."""
     if len(parts) < 2:
         return parts[0][1] if parts else encode_values([])
-    content = np.concatenate([lines.values for _, lines in parts])
-    joined = Ragged(content, offsets_of(np.concatenate([lines.lengths for _, lines in parts])))
+    joined = Ragged.joined([lines for _, lines in parts])
     return joined.take(np.concatenate([places for places, _ in parts]).argsort())

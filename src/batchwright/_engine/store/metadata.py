@@ -44,16 +44,10 @@ def find_field(documents: StoredDocuments, name: object) -> Field:
 
 def distinct_values(documents: StoredDocuments, field: Field, group: range) -> tuple[list[Any], Array]:
     """The values that some documents have, and each document's index among them. Equal lines are decoded once."""
-    import pyarrow as pa
-
-    lines = _lines(documents, field, group)
-    buffers = [None, pa.py_buffer(lines.offsets), pa.py_buffer(lines.values)]
-    coded = pa.Array.from_buffers(pa.large_binary(), len(lines), buffers).dictionary_encode()
-    _, offsets, content = coded.dictionary.buffers()
-    distinct = Ragged(np.frombuffer(content, np.uint8), np.frombuffer(offsets, np.int64, len(coded.dictionary) + 1))
+    distinct, indices = _lines(documents, field, group).distinct()
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
         if len(values := decode_values(distinct)) == len(distinct):
-            return values, coded.indices.to_numpy()
+            return values, indices
     raise _unreadable(documents, field)
 
 

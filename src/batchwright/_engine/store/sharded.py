@@ -222,8 +222,8 @@ class ShardedDocuments(StoredDocuments):
 
     def _field(self, documents: Selection, role: Role, name: str) -> Ragged:
         series = self._series[role, name]
-        if isinstance(documents, range) and len(places := list(self._by_shard(documents))) == 1:
-            return self._slice(*places[0], series)[LINES]
+        if isinstance(documents, range) and documents:
+            return Ragged.joined([self._slice(*place, series)[LINES] for place in self._by_shard(documents)])
         shards, starts, stops = self._extents(numbers_of(documents), series)
         fetched = self._in_buffers(shards, starts, stops - starts, series, [LINES], scattered=False)
         reader = PieceReader(fetched, LINES, stops - starts, "uint8")

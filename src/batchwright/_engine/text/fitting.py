@@ -84,9 +84,8 @@ def _by_fast_route(tokenizer: Any, texts: Texts) -> Columns | None:
             return None
         encoder, bodies = Encoder(spec, "parse"), []
         for column in texts:
-            parts = [encoder.bodies(chunk, Ledger()) for (chunk,) in _in_chunks([column])]
-            values = np.concatenate([part.values for part in parts]).astype(np.int32)
-            bodies.append(Ragged(values, offsets_of(np.concatenate([part.lengths for part in parts]))))
+            ids = Ragged.joined([encoder.bodies(chunk, Ledger()) for (chunk,) in _in_chunks([column])])
+            bodies.append(Ragged(ids.values.astype(np.int32), ids.offsets))
         types = {} if framing.text_types is None else {TOKEN_TYPES: framing.token_types(bodies)}
         return {IDS: framing.ids(bodies), **types}
     return None

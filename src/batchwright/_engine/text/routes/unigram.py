@@ -96,8 +96,7 @@ class PlainUnigram:
     def __call__(self, words: Sequence[str]) -> Ragged:
         """An empty word gives ids that mean nothing."""
         parts = [self._segment(words[first : first + _WORDS_AT_ONCE]) for first in range(0, len(words), _WORDS_AT_ONCE)]
-        lengths = np.concatenate([part.lengths for part in parts])
-        return Ragged(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+        return Ragged.joined(parts)
 
     def _is_plain(self, word: str) -> bool:
         return word.isascii() and word.isprintable() and " " not in word and self._added.search(word) is None

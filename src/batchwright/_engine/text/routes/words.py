@@ -1,9 +1,8 @@
 """Encoding each distinct word once, for pipelines that never look across white space: BERT, T5, XLM-R."""
 
-import string
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain, count, islice
+from itertools import count, islice
 
 import numpy as np
 import regex
@@ -13,19 +12,19 @@ from batchwright._engine.text.literal import any_of
 from batchwright._engine.text.pipeline import Tree, kinds_of, steps_of
 from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.routes.base import Encode, encode_apart, redo
+from batchwright._engine.text.routes.splitting import split_words
 from batchwright._engine.text.routes.unigram import PlainUnigram
 
 # Steps that change a character, or a cluster of them, by itself alone.
 _LOCAL_NORMALIZERS = {"BertNormalizer", "Precompiled", "Lowercase", "StripAccents", "NFC", "NFD", "NFKC", "NFKD"}
 _SPACE_DROPPERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 _SPACES = (" ", "\t", "\n", "\r", "\r\n")
-# Python splits at these too, and normalizers delete them.
+# Words are split at these too, and normalizers delete them.
 _FALSE_SPACES = ("\v", "\f")
 # SentencePiece's normalizer works on grapheme clusters, and such a word forms one with the space beside it.
 _CLINGS = regex.compile(r"\A[\p{M}\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}]|\p{GCB=Prepend}\Z")
 _NEEDS_CONTEXT = np.iinfo(np.uint32).max  # In place of such a word's ids.
 
-_IS_PUNCTUATION = np.isin(np.arange(256), list(string.punctuation.encode()))
 # A full cache starts afresh. Frequent words are back at once, and it stays under about 100 MB.
 _MOST_WORDS, _MOST_BYTES = 1 << 19, 1 << 24
 _LONGEST_TEXT = 1 << 22
@@ -60,7 +59,8 @@ class WordCache:
         self._encode = encode
         self._clear()
 
-    def __call__(self, words: list[bytes]) -> Ragged:
+    def __call__(self, words: list[bytes], indices: Array) -> Ragged:
+        """The ids of the words at `indices`."""
         if len(self._numbers) > _MOST_WORDS or self._bytes > _MOST_BYTES:
             self._clear()
         known = len(self._numbers)
@@ -72,8 +72,8 @@ class WordCache:
             self._clear()  # It holds words whose ids it lacks.
             raise
         starts = self._ids.offsets[numbers]
-        lengths = self._ids.offsets[numbers + 1] - starts
-        return Ragged(self._ids.values[ranges(starts, lengths)], offsets_of(lengths))
+        lengths = (self._ids.offsets[numbers + 1] - starts)[indices]
+        return Ragged(self._ids.values[ranges(starts[indices], lengths)], offsets_of(lengths))
 
     def _learn(self, words: list[bytes]) -> None:
         joined = b" ".join(words)
@@ -115,10 +115,9 @@ class Words:
         return self._torn is not None and self._torn.search(text) is not None
 
     def _by_words(self, texts: Sequence[str]) -> Ragged:
-        contents = [text.encode() for text in texts]
-        words = list(map(bytes.split, _spread_punctuation(contents) if self._isolates_punctuation else contents))
-        of_words = self._cache(list(chain.from_iterable(words)))
-        ids = Ragged(of_words.values, of_words.offsets[offsets_of([len(own) for own in words])])
+        words = split_words(texts, isolate_punctuation=self._isolates_punctuation)
+        of_words = self._cache(words.distinct, words.indices)
+        ids = Ragged(of_words.values, of_words.offsets[words.firsts])
         return redo(ids, np.unique(ids.owners(np.flatnonzero(ids.values == _NEEDS_CONTEXT))), texts, self._reference)
 
     def _encode_words(self, words: Sequence[str]) -> Ragged:
@@ -133,13 +132,3 @@ class Words:
 
 def _mark_needing_context(words: Sequence[str]) -> Ragged:
     return Ragged(np.full(len(words), _NEEDS_CONTEXT, np.uint32), np.arange(len(words) + 1))
-
-
-def _spread_punctuation(contents: list[bytes]) -> list[bytes]:
-    """Put a space on each side of every ASCII punctuation mark."""
-    joined = np.frombuffer(b"".join(contents), np.uint8)
-    marks: Array = np.flatnonzero(_IS_PUNCTUATION[joined])
-    spread = np.insert(joined, np.stack([marks, marks + 1], axis=1).ravel(), ord(" ")).tobytes()
-    borders = offsets_of([len(content) for content in contents])
-    borders += 2 * marks.searchsorted(borders)
-    return list(map(spread.__getitem__, map(slice, borders[:-1].tolist(), borders[1:].tolist())))
