@@ -13,7 +13,9 @@ from benchmarks.corpus import corpus
 from benchmarks.harness import ROOT, SMOKE, WORK, Result
 
 GPT2 = "openai-community/gpt2"
-ROW, ROWS, MEGABYTES = 2048, 8, 2 if SMOKE else 40
+ROW, ROWS = 2048, 8
+# In megabytes. Only the last is read for a whole epoch.
+SIZES = (1, 2) if SMOKE else (2, 5, 10, 40)
 FOLDER = WORK / "zephon"
 
 
@@ -42,7 +44,7 @@ def zephon(tokenizer, folder):
     return batches
 
 
-def measure(side, folder):
+def measure(side, folder, until):
     """In the child: load the tokenizer and the library, then time the work alone."""
     from transformers import AutoTokenizer
 
@@ -51,29 +53,35 @@ def measure(side, folder):
     for ids in batches():
         first = first or time.perf_counter() - began
         rows += len(ids)
+        if until == "first":
+            break
     print(json.dumps({"first": first, "epoch": time.perf_counter() - began, "rows": rows}))
+
+
+def compared(work, own, peer):
+    return Result(work, f"{own:.2f} s", "Zephon 0.2.0", f"{peer:.2f} s", peer / own)
 
 
 def run():
     from benchmarks.bench_streaming import PEERS, install_peers
 
-    def timed(side):
+    def timed(side, until):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", PEERS)))}
-        command = [sys.executable, "-m", "benchmarks.bench_zephon", side, FOLDER / "raw"]
+        command = [sys.executable, "-m", "benchmarks.bench_zephon", side, FOLDER / "raw", until]
         return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
     if not install_peers():
         yield Result("Zephon", "not measured: it could not be installed")
         return
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    (FOLDER / "raw").mkdir(parents=True)
-    (FOLDER / "raw" / "web.jsonl").hardlink_to(corpus(MEGABYTES))
-    own, peer = timed("ours"), timed("zephon")
+    for megabytes in SIZES:
+        shutil.rmtree(FOLDER, ignore_errors=True)
+        (FOLDER / "raw").mkdir(parents=True)
+        (FOLDER / "raw" / "web.jsonl").hardlink_to(corpus(megabytes))
+        own, peer = (timed(side, "epoch" if megabytes == SIZES[-1] else "first") for side in ("ours", "zephon"))
+        yield compared(f"From {megabytes} MB to the first batch", own["first"], peer["first"])
     # Zephon leaves out its last chunk, which at the smoke size is a large share.
     assert SMOKE or abs(own["rows"] / peer["rows"] - 1) < 0.1, (own, peer)
-    for name, work in {"epoch": "one packed epoch", "first": "the first batch"}.items():
-        seconds = [f"{side[name]:.2f} s" for side in (own, peer)]
-        yield Result(f"From {MEGABYTES} MB to {work}", seconds[0], "Zephon 0.2.0", seconds[1], peer[name] / own[name])
+    yield compared(f"From {megabytes} MB to one packed epoch", own["epoch"], peer["epoch"])
     shutil.rmtree(FOLDER)
 
 

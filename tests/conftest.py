@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,9 +19,31 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# The files that take longest, which start first so that none is left to run alone at the end.
+_SLOW_FILES = {
+    "test_distributed.py",
+    "test_grain_pipelines.py",
+    "test_processes.py",
+    "test_ray.py",
+    "test_trainer_tasks.py",
+    "test_whole_runs.py",
+    "test_write_boundaries.py",
+}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _SLOW_FILES)
+    gc.freeze()  # Or every full collection would pass over all of torch, JAX and transformers.
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("BATCHWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+def private_cache(caches, monkeypatch):
+    monkeypatch.setenv("BATCHWRIGHT_CACHE", tempfile.mkdtemp(dir=caches))
 
 
 @pytest.fixture(scope="session")
@@ -36,4 +60,14 @@ def hub_tokenizer():
     """Load a tokenizer by name, once. Tests share it, so copy it before changing it."""
     from transformers import AutoTokenizer
 
-    return functools.cache(AutoTokenizer.from_pretrained)
+    load = functools.cache(AutoTokenizer.from_pretrained)
+
+    def as_loaded(name, **options):
+        tokenizer = load(name, **options)
+        # A call with padding or truncation leaves that setting in the backend, for whichever test comes next.
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            backend.no_padding()
+            backend.no_truncation()
+        return tokenizer
+
+    return as_loaded

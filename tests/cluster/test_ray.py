@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import PATH_WITH_TESTS
 from support.faults import namespace, prepare
 
 import batchwright as bw
@@ -21,8 +21,7 @@ def results(tmp_path_factory):
     script = [sys.executable, Path(__file__).with_name("scenarios.py"), folder, "isolated" if sandbox else "open"]
     # Ray's sockets need a shorter path than pytest's.
     with tempfile.TemporaryDirectory(dir="/tmp") as short, (folder / "log").open("w") as log:
-        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"RAY_TMPDIR": short, "PYTHONPATH": paths}
+        environment = os.environ | {"RAY_TMPDIR": short, "PYTHONPATH": PATH_WITH_TESTS}
         options = {"cwd": folder / "cwd", "env": environment, "stdout": log, "stderr": log, "timeout": 400}
         status = subprocess.run([*(sandbox or []), *script], **options).returncode
     assert status == 0, (folder / "log").read_text()

@@ -6,13 +6,12 @@ import sys
 
 import torch
 from runs import changing_job
-from support import ROOT, free_port, run_python
+from support import PATH_WITH_TESTS, ROOT, free_port, run_python
 
 
 def torchrun(ranks, *arguments):
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATH_WITH_TESTS}
     script = [f"--master-port={free_port()}", changing_job.__file__, *arguments]
     return run_python(*launch, *script, env=environment, check=False)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, free_port, run_python
+from support import PATH_WITH_TESTS, free_port, run_python
 from support.models import loss_alone, tiny_model
 from training import distributed_run
 
@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 def torchrun(ranks, folder, *jobs):
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATH_WITH_TESTS}
     script = [f"--master-port={free_port()}", HERE / "distributed_run.py", folder, *jobs]
     result = run_python(*launch, *script, env=environment, check="crash" not in jobs)
     assert "crash" not in jobs or "SIGKILL" in result.stderr, result.stderr

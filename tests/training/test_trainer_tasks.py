@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import ROOT, free_port, run_python
+from support import PATH_WITH_TESTS, free_port, run_python
 from support.models import weights
 from support.tasks import tiny
 from torch.nn import functional
@@ -34,8 +34,7 @@ def alone(tmp_path_factory):
 def on_two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    paths = os.pathsep.join(str(ROOT / part) for part in ("src", "tests"))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATH_WITH_TESTS}
     run_python(*launch, f"--master-port={free_port()}", task_runs.__file__, folder, env=environment, timeout=600)
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
 

@@ -143,10 +143,7 @@ class GradientLoader:
 
     def _slots(self) -> Array:
         """This rank's places in a global batch."""
-        (rank, world_size), size = self._ranks.resolve(), self.global_batch_size
-        if size % world_size:
-            raise ArgumentError(f"global_batch_size is {size}; use a multiple of the world size, {world_size}.")
-        return np.arange(rank * size // world_size, (rank + 1) * size // world_size)
+        return np.array(self._ranks.slots(self.global_batch_size))
 
     def _row(self, current: Pass, slots: Array, step: int) -> dict[str, Any]:
         return self.dataset._row_of(self._indices(current, slots, step), step)

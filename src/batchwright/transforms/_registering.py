@@ -12,7 +12,7 @@ T = TypeVar("T", bound=type)
 
 def registered(batch_class: T) -> T:
     """Every field of the dataclass is a leaf."""
-    # JAX 0.4.32 does not find the fields itself.
+    # JAX 0.4 does not find the fields itself.
     jax.tree_util.register_dataclass(batch_class, [field.name for field in dataclasses.fields(batch_class)], [])
     # A flax that does not fit the installed JAX fails with an AttributeError, and nobody can be using it.
     with suppress(ImportError, AttributeError):

@@ -36,9 +36,9 @@ _counting = lru_cache(maxsize=4)(_Counting)
 
 def segment_starts(segments: Any) -> Any:
     """True in the first column and wherever the number differs from its left neighbour. NumPy or JAX, traced too."""
-    library = segments.__array_namespace__()
+    library = np if isinstance(segments, np.ndarray) else segments.__array_namespace__()
     first = library.ones_like(segments[..., :1], dtype=bool)
-    return library.concat([first, segments[..., 1:] != segments[..., :-1]], axis=-1)
+    return library.concatenate([first, segments[..., 1:] != segments[..., :-1]], axis=-1)
 
 
 def infer_segments(opens: Array, real: Array) -> tuple[Array, Array]:

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.loading.batches import Batch, BatchBuilder, Counting
 from batchwright._engine.loading.cursor import Cursor
@@ -37,7 +36,7 @@ class Delivery:
 
     def check(self, sizes: BatchSizes, *, with_devices: bool) -> None:
         for stretch in sizes.stretches:
-            slots = self._slots(stretch.size, f" from step {stretch.step:,} on" if stretch.step else "")
+            slots = self.ranks.slots(stretch.size, f" from step {stretch.step:,} on" if stretch.step else "")
             if with_devices:
                 self.recipe.format_for(slots, stretch.size)
 
@@ -48,7 +47,7 @@ class Delivery:
     def positions(self, current: Pass, step: int) -> Array:
         """Those of this rank's rows."""
         [steps] = current.batches(step, step + 1)
-        return steps.positions(self._slots(steps.size), self.slot_key)
+        return steps.positions(self.ranks.slots(steps.size), self.slot_key)
 
     def count_targets(self, cursor: Cursor, first: int, stop: int) -> int:
         total = 0
@@ -79,23 +78,20 @@ class Delivery:
     def _built(self, stream: RowStream, current: Pass, first: int, stop: int, counting: Counting) -> Iterator[Built]:
         """Ranks and devices are looked up now, on the caller's thread. The batches are built as they are asked for."""
         stretches = [
-            (self.recipe.format_for(self._slots(steps.size), steps.size), self._builder(stream, current, steps), steps)
+            (
+                self.recipe.format_for(self.ranks.slots(steps.size), steps.size),
+                self._builder(stream, current, steps),
+                steps,
+            )
             for steps in current.batches(first, stop)
         ]
         return ((form, batch) for form, builder, steps in stretches for batch in builder.batches(steps, counting))
 
     def _builder(self, stream: RowStream, current: Pass, steps: Steps) -> BatchBuilder:
-        slots = self._slots(steps.size)
+        slots = self.ranks.slots(steps.size)
         self.ranks.warn_of_unjoined_tasks()
         planned_rows = current.sizes.rows_before(len(current))
         return self.recipe.builder(stream, slots, self.slot_key, steps.size // len(slots), planned_rows)
-
-    def _slots(self, size: int, when: str = "") -> range:
-        """This rank's rows of a global batch."""
-        rank, world_size = self.ranks.resolve()
-        if size % world_size:
-            raise ArgumentError(f"global_batch_size is {size}{when}; use a multiple of the world size, {world_size}.")
-        return range(rank * size // world_size, (rank + 1) * size // world_size)
 
 
 def _in_lists(items: Iterator[T], count: int) -> Iterator[list[T]]:

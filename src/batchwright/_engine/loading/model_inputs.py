@@ -1,5 +1,7 @@
 """The keys of a batch in the format `"transformers"`: exactly those that make a model's `forward` right."""
 
+import importlib.metadata
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +14,13 @@ from batchwright._engine.batch.pairs import COMPLETION_MASK
 from batchwright._engine.batch.tasks import Task
 from batchwright._engine.batch.whole import LABEL_MASK
 from batchwright._engine.core.contents import ANSWERS, IDS, IGNORE, LOSS_MASK, MAIN, TOKEN_TYPES, Track
-from batchwright._engine.core.errors import ArgumentError, warn
+from batchwright._engine.core.errors import ArgumentError, MissingExtraError, warn
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.rows import RowShape
 from batchwright._engine.loading.batches import NUM_PAIRS, ROW_MASK, Batch
 
 _ATTENTION, _POSITIONS = "attention_mask", "position_ids"
+_FIRST_TO_PACK = (4, 53, 1)
 
 
 def check_model_inputs(task: Task, shape: RowShape, tracks: Sequence[Track]) -> None:
@@ -26,9 +29,24 @@ def check_model_inputs(task: Task, shape: RowShape, tracks: Sequence[Track]) -> 
             "transformers' encoder-decoder models take one mask for both the encoder and the cross-attention, so the "
             "documents of a packed row would see each other. Use pad, or format='torch' with block_diagonal_mask."
         )
+    if shape.packed:
+        _check_transformers_keeps_documents_apart()
     known = (IDS, LOSS_MASK, TOKEN_TYPES)
     if unused := [track.key(column) for track in tracks for column in track.columns if column not in known]:
         warn(f"format='transformers' leaves out the stored columns {unused}. format='torch' keeps them.")
+
+
+def _check_transformers_keeps_documents_apart() -> None:
+    """Only its installed version is read, since importing it takes seconds."""
+    try:
+        installed = importlib.metadata.version("transformers")
+    except importlib.metadata.PackageNotFoundError:  # It is a checkout on the path.
+        return
+    if tuple(map(int, re.findall(r"\d+", installed)[:3])) < _FIRST_TO_PACK:
+        raise MissingExtraError(
+            f"transformers {installed} lets the documents of a packed row attend to each other. "
+            f"Run pip install 'transformers>={'.'.join(map(str, _FIRST_TO_PACK))}', or use pad."
+        )
 
 
 @dataclass(frozen=True)

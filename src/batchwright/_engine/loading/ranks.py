@@ -39,6 +39,13 @@ class Ranks:
             raise ArgumentError(f"rank is {rank} and world_size is {world_size}; use a rank below the world size.")
         return rank, world_size
 
+    def slots(self, size: int, when: str = "") -> range:
+        """This rank's places in a global batch of `size`. `when` tells an error's reader where that size holds."""
+        rank, world_size = self.resolve()
+        if size % world_size:
+            raise ArgumentError(f"global_batch_size is {size}{when}; use a multiple of the world size, {world_size}.")
+        return range(rank * size // world_size, (rank + 1) * size // world_size)
+
     def warn_of_unjoined_tasks(self) -> None:
         """The tasks of `srun` may be ranks of one job, or jobs of their own as in a sweep. Only the user knows."""
         tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")

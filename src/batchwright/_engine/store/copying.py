@@ -19,7 +19,6 @@ from batchwright._engine.store.places import Folder, Url, for_each, place_of
 from batchwright._engine.store.plan_copying import copy_plans
 from batchwright._engine.store.rewriting import write_store
 from batchwright._engine.store.store import Store, documents_of
-from batchwright._engine.store.streamed import StreamedDocuments
 from batchwright._engine.store.summing import lacks_sums, with_sums, without_sums
 
 
@@ -48,6 +47,8 @@ def copy(
     Examples:
         >>> batchwright.copy(store, "s3://corpora/web")
     """
+    from batchwright._engine.store.streamed import StreamedDocuments  # Workers start without asyncio.
+
     documents = documents_of(store)
     check_choice("overwrite", overwrite, (False, True))
     target = place_of("destination", destination, storage_options)

@@ -16,7 +16,6 @@ from batchwright._engine.store.megatron_index import pair_paths
 from batchwright._engine.store.places import Folder, Url, location_of, place_of
 from batchwright._engine.store.remote import open_url
 from batchwright._engine.store.store import Store
-from batchwright._engine.store.streamed import CACHE_BYTES, stream_url
 from batchwright._engine.store.token_files import Reading, TokenFileDocuments, describes_itself
 
 
@@ -54,7 +53,7 @@ def open_store(
     check_choice("stream", stream, (False, True))
     if cache_bytes is not None and not stream:
         raise ArgumentError("cache_bytes limits the cache of a streamed store; add stream=True, or leave it out.")
-    cache_bytes = check_integer("cache_bytes", CACHE_BYTES if cache_bytes is None else cache_bytes, 0, 2**50)
+    cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 0, 2**50)
     location = location_of("path", path, storage_options)
     place = without_secrets(location) if "://" in location else place_of("path", location, None)
     reading = Reading.of(dtype, separator, separator_begins)
@@ -76,6 +75,8 @@ def open_store(
     if str(place).endswith((".bin", ".idx")):
         raise ArgumentError(f"path is {place}; a Megatron pair is mapped in place, so download or mount it first.")
     if stream:
+        from batchwright._engine.store.streamed import stream_url  # Local jobs and workers start without asyncio.
+
         return Store(stream_url(location, storage_options or {}, cache_bytes))
     return Store(open_url(Url(location, storage_options or {})))
 

@@ -28,14 +28,15 @@ from batchwright._engine.store.sharded import LastExtents, ShardedDocuments
 from batchwright._engine.store.streamed_shards import StreamedShard, read_checked
 from batchwright._engine.store.suffixes import HASHES, RECORDS, SUMS, Series
 
-CACHE_BYTES = 2**30
+_CACHE_BYTES = 2**30
 _CACHE_FILE = "ranges.bin"
 _LOOKUP_BYTES_A_DOCUMENT = 20  # Its offset, and its share of a plan.
 
 Versions = Mapping[str, str | None]
 
 
-def stream_url(url: str, storage_options: Mapping[str, Any], cache_bytes: int = CACHE_BYTES) -> "StreamedDocuments":
+def stream_url(url: str, storage_options: Mapping[str, Any], cache_bytes: int | None = None) -> "StreamedDocuments":
+    cache_bytes = _CACHE_BYTES if cache_bytes is None else cache_bytes
     return StreamedDocuments(Address(url, storage_options), cache_bytes)
 
 
