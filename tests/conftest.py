@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", JAX_PLATFORMS="cpu")
 # Tests run two at a time, and tiny models only lose by threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+_STARTUP = str(Path(__file__).parent / "support" / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 for _name in ("RANK", "WORLD_SIZE"):
     os.environ.pop(_name, None)
 

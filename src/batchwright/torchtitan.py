@@ -2,12 +2,14 @@
 
 import importlib.util
 import json
+import math
 import os
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from batchwright._engine.core.checks import check_choice
+from batchwright._engine.core.checks import check_choice, check_integer
 from batchwright._engine.core.contents import IGNORE
 from batchwright._engine.core.errors import ArgumentError, MissingExtraError, brief, warn
 from batchwright._engine.loading.loader import Loader, cursor_of, recipe_of
@@ -45,8 +47,8 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         shuffle: Shuffle = True
         repeat: bool = True
         """False ends after one epoch, on all ranks at once. torchtitan's validator sets it."""
-        microbatches: int | None = None
-        """The most that a rank takes in the whole run. Only a mixture with `max_passes` needs it."""
+        tokens: int | None = None
+        """Where the repeating ends: the run's steps times the tokens of each. A mixture with `max_passes` needs it."""
         prefetch: int = 2
         allow_changes: bool = False
         """Accept the checkpoint of another mixture, as `Loader.load_state_dict` describes."""
@@ -71,20 +73,20 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             )
         self.max_num_documents = config.max_num_documents
         self._config, self._row_length = config, max_context_length
-        global_rows = rows * dp_world_size
-        steps = _ENDLESS_ROWS // global_rows if config.microbatches is None else config.microbatches
-        self.loader = Loader(
+        self._global_rows = rows * dp_world_size
+        self._make_loader = partial(
+            Loader,
             _data_of(config, max_context_length),
-            global_rows,
+            self._global_rows,
             seed=config.seed,
             shuffle=config.shuffle,
-            steps=steps if config.repeat else None,
             rank=dp_rank,
             world_size=dp_world_size,
             shift=True,
             format="torch",
             prefetch=config.prefetch,
         )
+        self.loader = self._make_loader(steps=self._steps_from(0, 0))
         if (task := recipe_of(self.loader).task) != "causal":
             raise ArgumentError(f"The data is for the task {task!r}; torchtitan takes texts, completions or chats.")
         _compare_tokenizers(self.loader, tokenizer)
@@ -107,12 +109,23 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
                 f"The checkpoint's loader state has the keys {brief(list(state_dict))}, so another loader saved it. "
                 "To take only its weights, exclude 'dataloader' from loading."
             )
+        state = json.loads(state_dict["batchwright"])
+        loader = self._make_loader(steps=self._steps_from(state["step"], state["row"]))
+        loader.load_state_dict(state, allow_changes=self._config.allow_changes)
         self.close()
-        self.loader.load_state_dict(json.loads(state_dict["batchwright"]), allow_changes=self._config.allow_changes)
+        self.loader = loader
 
     def close(self) -> None:
         if self._loop is not None:
             self._loop.close()
+
+    def _steps_from(self, step: int, row: int) -> int | None:
+        """Microbatches in the whole run, if the first `step` held `row` rows. They may have had another size."""
+        if not self._config.repeat:
+            return None
+        tokens = self._config.tokens
+        rows = _ENDLESS_ROWS if tokens is None else math.ceil(check_integer("tokens", tokens) / self._row_length)
+        return step + math.ceil(max(rows - row, 0) / self._global_rows)
 
     def _microbatch(self, batch: dict[str, torch.Tensor]) -> TokenizedTrainingMicrobatch:
         is_padding, positions = batch["segment_ids"] == 0, batch["position_ids"]

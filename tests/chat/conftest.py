@@ -17,7 +17,9 @@ def smol(hub_tokenizer):
 @pytest.fixture(scope="session")
 def trl_templates():
     """The templates that are installed with TRL, by name. Importing TRL itself would take seconds."""
-    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    if (trl := importlib.util.find_spec("trl")) is None:
+        pytest.skip("needs trl")
+    folder = Path(trl.origin).with_name("chat_templates")
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.jinja"))}
 
 

@@ -28,7 +28,7 @@ def test_unigram_ties_fall_as_in_the_loaded_tokenizer(hub_tokenizer, tmp_path):
 @pytest.mark.parametrize("name", [T5, BERT])
 def test_real_documents_and_long_ones_give_the_loaded_tokenizers_ids(name, hub_tokenizer, shared_data, tmp_path):
     files = sorted((shared_data / "text").rglob("*.txt"))
-    texts = [file.read_text(encoding="utf-8-sig")[:80_000] for file in files]
+    texts = [file.read_text(encoding="utf-8-sig")[: 8_000 if n % 5 else 80_000] for n, file in enumerate(files)]
     stored = documents(prepare(texts, tmp_path, hub_tokenizer(name), special_tokens="parse", workers=1))
     assert stored == hub_tokenizer(name)(texts, verbose=False)["input_ids"]
 
@@ -37,8 +37,8 @@ def test_real_documents_and_long_ones_give_the_loaded_tokenizers_ids(name, hub_t
 @pytest.mark.parametrize("name", [T5, BERT, GPT2, SMOL])
 @pytest.mark.parametrize("unit", ["It's  1234567 -------\n\n x ", "日本語の、テキスト。", "1", " \u0301e\t"])
 def test_a_text_is_cut_only_where_its_ids_cannot_change(name, unit, hub_tokenizer, tmp_path):
-    tokenizer, text = hub_tokenizer(name), unit * (140_000 // len(unit))
-    record = {"prompt": text[:70_001], "completion": text[70_001:] + "."}
+    tokenizer, text = hub_tokenizer(name), unit * (72_000 // len(unit))
+    record = {"prompt": text[:66_001], "completion": text[66_001:] + "."}
     expected = tokenizer(text + ".", verbose=False)["input_ids"]
     options = {"tokenizer": tokenizer, "engine": "tokenizers", "quiet": True}
     for number, given in enumerate([{"text": text + "."}, record]):

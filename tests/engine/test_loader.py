@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import write_jsonl
+from support import run_python, write_jsonl
 from support.faults import data_files
 
 import batchwright as bw
@@ -303,3 +303,15 @@ def test_concat_warns_when_it_cuts_documents_that_have_a_mask():
         bw.pack(store, 4, method="concat")
     with warnings.catch_warnings(action="error"):
         bw.pack(store, 4, method="concat", overflow="split")
+
+
+LEFT_OPEN = """
+import atexit, threading, batchwright as bw
+atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))  # This one runs last.
+batches = iter(bw.Loader(bw.pad(bw.from_tokens([[1]] * 99)), 1, prefetch=2))
+next(batches)
+"""
+
+
+def test_an_open_loops_thread_ends_before_python_does():
+    assert run_python("-c", LEFT_OPEN).stdout.strip() == "['MainThread']"

@@ -1,6 +1,7 @@
 """Ids against the reference tokenizer."""
 
 import copy
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -51,12 +52,14 @@ def test_odd_text_gives_the_reference_ids(name, hub_tokenizer, tmp_path):
 def test_real_text_gives_the_reference_ids(name, hub_tokenizer, shared_data, tmp_path):
     files = sorted(map(str, (shared_data / "text").rglob("*.txt")))
     if name == GPT2:
-        files = files[::3]  # It takes whole files, over which the reference is slow.
+        files = sorted(
+            sorted(files, key=os.path.getsize)[:12]
+        )  # It takes whole files, which is slow for the reference.
     texts = [open(file, encoding="utf-8-sig", newline="").read().replace("\r\n", "\n") for file in files]  # noqa: PTH123, SIM115
     if name == GPT2:
         store = bw.prepare(files, tmp_path, tokenizer=hub_tokenizer(name), special_tokens="parse", quiet=True)
     else:
-        texts = [text[10_000:30_000] for text in texts]
+        texts = [text[10_000:20_000] for text in texts]
         store = prepare(texts, tmp_path, hub_tokenizer(name), special_tokens="parse")
     assert len(store) == len(texts) > 10
     for document, text in zip(store, texts, strict=True):

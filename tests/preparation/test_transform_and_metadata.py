@@ -196,3 +196,9 @@ def test_labels_are_numbered_over_all_shards_or_as_given(tmp_path):
         run("lacking", label_names=["dog", "ant"])
     with pytest.raises(bw.StoreError, match="another label_names"):
         run("found", label_names=["dog", "cat", "ant"])
+
+
+def test_a_transform_keeps_the_spelling_of_a_tables_numbers(tmp_path):
+    (tmp_path / "in.csv").write_text("text,version\na,1.1\nb,1.10\n")
+    options = {"tokenizer": "bytes", "metadata": ["version"], "transform": dict, "transform_version": "1"}
+    assert bw.prepare(tmp_path / "in.csv", tmp_path / "out", **options).metadata("version").tolist() == ["1.1", "1.10"]

@@ -3,6 +3,7 @@ import gzip
 import os
 import random
 import shutil
+import warnings
 
 import pytest
 from compatibility import released
@@ -142,3 +143,33 @@ def test_an_update_never_mixes_settings(source, tmp_path):
     with pytest.raises(bw.StoreError, match="another special_tokens"):
         prepare(source, tmp_path / "out", update=True, special_tokens="parse")
     assert not before & shards(prepare(source, tmp_path / "out", update=True, special_tokens="parse", overwrite=True))
+
+
+def test_an_update_says_what_it_removes_and_never_removes_all(source, tmp_path):
+    out = tmp_path / "out"
+    prepare(source, out)
+    (source / "000.jsonl").unlink()
+    with pytest.warns(bw.BatchwrightWarning, match=r"removes 3 documents of 1 file .*000\.jsonl"):
+        prepare(source, out, update=True)
+    write_corpus(tmp_path / "other.jsonl", 1)
+    for other in (tmp_path / "other.jsonl", [{"text": "a"}]):
+        with pytest.raises(bw.StoreError, match="would keep none of its files"):
+            prepare(other, out, update=True)
+    assert len(bw.open(out)) == 33
+    assert len(prepare(tmp_path / "other.jsonl", out, update=True, overwrite=True)) == 1
+
+
+def test_an_update_says_when_classes_get_other_numbers(tmp_path):
+    files = [write_jsonl(tmp_path / f"{name}.jsonl", [{"text": "a", "label": name}]) for name in "aczb"]
+    prepare(files[:2], tmp_path / "out", schema="classification")
+    with warnings.catch_warnings(action="error"):
+        prepare(files[:3], tmp_path / "out", schema="classification", update=True)
+    with pytest.warns(bw.BatchwrightWarning, match="numbers the classes anew"):
+        prepare(files, tmp_path / "out", schema="classification", update=True)
+
+
+@pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")
+def test_an_update_without_a_version_follows_a_renamed_file(source, tmp_path):
+    prepare(source, tmp_path / "out", transform=dict)
+    (source / "000.jsonl").rename(source / "001.jsonl")
+    assert prepare(source, tmp_path / "out", transform=dict, update=True).origin(0).file.endswith("001.jsonl")

@@ -184,3 +184,8 @@ def test_a_job_that_stalls_just_before_it_publishes_loses_no_file(word, memory, 
 
     monkeypatch.setattr(RemoteDirectory, "write", write_late)
     assert texts(prepare([{"text": "same"}], memory)) == texts_at(memory) == ["same"]
+
+
+def test_a_url_that_would_be_deleted_from_as_a_pattern_is_refused():
+    with pytest.raises(bw.ArgumentError, match=r"web\[1\]; give a URL without"):
+        bw.prepare([{"text": "a"}], "memory://patterns/web[1]", tokenizer="bytes")

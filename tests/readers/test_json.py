@@ -125,3 +125,13 @@ def test_published_files(shared_data, read_path):
         assert read_path(path).values == json.loads(path.read_bytes())
     path = shared_data / "pairs" / "blimp_anaphor_gender_agreement.jsonl"
     assert read_path(path, part_bytes=50_000).values == list(map(json.loads, path.read_bytes().splitlines()))
+
+
+def test_a_record_with_a_list_of_records_is_no_wrapper(read):
+    record = {"source": "Welt", "target": "World", "others": [{"source": "Erde", "target": "Earth"}]}
+    assert read("a.json", json.dumps(record)).values == [record]
+
+
+def test_words_beside_a_guessed_list_of_records_are_counted_as_unread(read):
+    content = json.dumps({"version": "v1.2", "title": "Alice met Bob", "entities": [{"text": "Alice"}]})
+    assert read("a.json", content).counts["unread_keys"] == 1

@@ -230,3 +230,9 @@ def test_rows_between_stray_quotation_marks_are_counted(read, table):
 def test_texts_of_several_lines_are_no_merged_rows(read):
     table = 'id,text\n1,"Hello\nyes, sir"\n2,"One,\ntwo"\n3,"a\n\nb"\n'
     assert not read("a.csv", table).counts["merged_rows"]
+
+
+def test_a_header_with_a_gap_is_known_by_a_column_that_the_user_named(tmp_path):
+    (tmp_path / "a.csv").write_text("Opinion,,Stars\n" + "good one,x,five\nbad one,y,one\n" * 3)
+    store = bw.prepare(tmp_path / "a.csv", tmp_path / "out", tokenizer="bytes", columns={"text": "Opinion"})
+    assert len(store) == 6

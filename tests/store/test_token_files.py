@@ -97,3 +97,15 @@ def test_files_that_do_not_add_up_are_refused(tmp_path):
         (tmp_path / "0.ds.index").write_bytes(np.array(index, "<u8").tobytes())
         with pytest.raises(bw.StoreError, match=problem):
             bw.open(tmp_path / "0.ds")
+
+
+def test_wide_ids_that_are_read_as_narrow_ones_are_warned_of(tmp_path):
+    np.array([5, 600, 50256, 70_000, 50256], "<u4").tofile(tmp_path / "wide.bin")
+    with pytest.warns(bw.BatchwrightWarning, match="Is dtype 'uint32'"):
+        bw.open(tmp_path / "wide.bin", dtype="uint16", separator=50256)
+
+
+def test_an_array_of_rows_is_refused(tmp_path):
+    np.save(tmp_path / "rows.npy", np.ones((2, 3), "int32"))
+    with pytest.raises(bw.StoreError, match=r"shape \(2, 3\).*from_tokens"):
+        bw.open(tmp_path / "rows.npy", separator=1)

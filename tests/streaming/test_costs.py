@@ -103,6 +103,16 @@ def test_a_plan_made_from_a_streamed_store_is_copied_to_it(local, tmp_path, monk
     assert run_of(bw.pack(bw.open(url, stream=True), 256)) == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*no block checksums")
+def test_a_released_stores_plan_without_sums_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "SAVE_ABOVE_DOCUMENTS", 0)
+    shutil.copytree(RELEASED / "text", tmp_path / "old")
+    expected = run_of(bw.pack(bw.open(tmp_path / "old"), 8))
+    assert [path.unlink() for path in (tmp_path / "old").glob("build-*/plans/*/*.sums")]
+    with served(tmp_path / "old") as server:
+        assert run_of(bw.pack(bw.open(server.url, stream=True), 8)) == expected
+
+
 def test_a_damaged_plan_is_neither_used_nor_copied(planned, tmp_path):
     [path] = planned.path.glob("build-*/plans/*/shared_documents")
     path.write_bytes(path.read_bytes()[::-1])

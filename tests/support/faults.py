@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -90,6 +91,15 @@ def fail_at_each_write(call, template, fault):
     return [Path(f"{template}-{number}") for number in range(int(result.stdout))]
 
 
+def _copy_template(template, out):
+    if Path(template).exists():
+        shutil.copytree(template, out)
+
+
+def _run(call, out):
+    eval(call, {"bw": bw, "prepare": prepare, "out": out})
+
+
 def _run_with_fault(call, out, fault, at):
     writes = itertools.count()
 
@@ -105,7 +115,7 @@ def _run_with_fault(call, out, fault, at):
     threading.setprofile(watch)
     sys.setprofile(watch)
     try:
-        eval(call, {"bw": bw, "prepare": prepare, "out": out})
+        _run(call, out)
     except (bw.BatchwrightError, KeyboardInterrupt) as error:
         assert fault == "ctrl-c" or "No space left" in str(error), error
         return _REFUSED
@@ -113,16 +123,12 @@ def _run_with_fault(call, out, fault, at):
 
 
 def _main(call, template, fault):
-    # Loaded once here, and not again in each child.
-    import concurrent.futures.thread  # noqa: F401
-
-    import filelock  # noqa: F401
-    import fsspec  # noqa: F401
-
+    # A run without a fault loads all modules here, and not again in each child.
+    with tempfile.TemporaryDirectory() as scratch:
+        _copy_template(template, out := f"{scratch}/out")
+        _run(call, out)
     for at in itertools.count():
-        out = f"{template}-{at}"
-        if Path(template).exists():
-            shutil.copytree(template, out)
+        _copy_template(template, out := f"{template}-{at}")
         if (child := os.fork()) == 0:
             try:
                 os._exit(_run_with_fault(call, out, fault, at))

@@ -117,6 +117,14 @@ def test_a_second_loop_goes_on_and_a_mixture_may_change(store):
     assert resumed.loader.step == 5 and np.max(inputs(resumed, 3)) <= 45
 
 
+def test_a_run_of_so_many_tokens_keeps_its_length_on_more_ranks(store):
+    config = DataLoader.Config(data=store.path, tokens=40 * CONTEXT)
+    first, resumed = build(config), build(config, 0, 4)
+    assert len(inputs(first, 12)) == 12
+    resumed.load_state_dict(first.state_dict())
+    assert len(inputs(resumed)) == (40 - 12 * 2) // (4 * 2)
+
+
 def test_one_epoch_ends_on_all_ranks_at_once(store):
     ranks = [list(build(DataLoader.Config(data=store.path, repeat=False), rank, 4, rows=3)) for rank in range(4)]
     assert len(set(map(len, ranks))) == 1
@@ -152,5 +160,5 @@ def test_a_tokenizer_of_another_size_is_warned_of(tmp_path):
 
 
 def test_the_released_settings_keep_their_names_and_defaults():
-    released = {"seed": 0, "shuffle": True, "repeat": True, "microbatches": None, "prefetch": 2, "allow_changes": False}
+    released = {"seed": 0, "shuffle": True, "repeat": True, "tokens": None, "prefetch": 2, "allow_changes": False}
     assert released.items() <= DataLoader.Config(data="web").to_dict().items()

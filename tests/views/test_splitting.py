@@ -73,3 +73,9 @@ def test_splitting_a_side_again_with_its_seed_is_noticed():
 def test_a_split_that_cannot_work_says_why(store, arguments, message):
     with pytest.raises(bw.BatchwrightError, match=message):
         store.split(**arguments)
+
+
+def test_documents_that_gained_a_mask_are_split_with_a_warning():
+    plain, masked = bw.from_tokens([[n] for n in range(50)]), bw.from_tokens([[1, 2]], loss_masks=[[0, 1]])
+    with pytest.warns(bw.BatchwrightWarning, match="split each store first"):
+        bw.concat([plain, masked]).split(0.5)

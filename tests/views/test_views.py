@@ -234,3 +234,12 @@ def test_long_work_shows_progress_on_a_terminal_only(is_terminal, monkeypatch):
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     bw.from_tokens(LISTS).find([9])
     assert ("Searching" in screen.getvalue()) == is_terminal == bool(screen.getvalue())
+
+
+def test_a_condition_on_a_missing_value_is_warned_of_until_it_is_settled(tmp_path):
+    records = [{"text": "a", "x": 1, "y": 1}, {"text": "b", "y": 1}, {"text": "c", "x": 1}]
+    store = bw.prepare(records, tmp_path, tokenizer="bytes", metadata=["x", "y"], quiet=True)
+    x, y = store.metadata("x") > 0, store.metadata("y") > 0
+    with pytest.warns(bw.BatchwrightWarning, match="leaves out 2 documents for which the condition uses a missing"):
+        assert len(store.select(x | y)) == 1
+    assert len(store.select(x.filled(False) | y.filled(False))) == 3

@@ -26,6 +26,8 @@ def export(
     storage_options: StorageOptions = None,
 ) -> None:
     """Write a store as a Megatron .bin/.idx pair, as Parquet, or as a folder for the datasets library."""
+    if overflow and length is None:
+        raise batchwright.ArgumentError(f"--overflow is {overflow}, but there are no rows; give --length too.")
     store = open_store(path, storage_options)
     format = format or ("parquet" if out.lower().endswith(".parquet") else "megatron")
     data = store if length is None else batchwright.pack(store, length, overflow=overflow)

@@ -23,14 +23,14 @@ def computed_ahead(compute: Callable[[int], Any], numbers: Iterable[int], ahead:
                 return
             yield compute(number)
 
-    with closing(prefetched(rows(), ahead)) as ready:
-        try:
-            for row in ready:
-                room.release()
-                yield row
-        finally:
-            stopped.set()
+    def stop() -> None:
+        stopped.set()
+        room.release()
+
+    with closing(prefetched(rows(), ahead, stop)) as ready:
+        for row in ready:
             room.release()
+            yield row
 
 
 class PreComputedTrainingDataset(IterableDataset[Any]):

@@ -65,7 +65,7 @@ def as_truth(value: Any) -> bool | None:
 
 def permits_training(name: str, value: Any) -> bool:
     """Whether a mark only says what happens anyway."""
-    return as_truth(value) is (stem(name) not in FORBIDS)
+    return as_truth(value) is (stem(name) not in {*FORBIDS, "mask", "ignore"})
 
 
 def kind_of_cells(cells: Sequence[Any]) -> Kind | None:

@@ -26,7 +26,8 @@ _NAMES: dict[Kind, str] = {
     "chattemplatekwargs",
     "rejected": "rejected rejectedresponse rejectedmessages rejectedanswer responserejected nonpreferredoutput",
     "label": "labels class classlabel goldlabel sentiment nertags " + " ".join(VERDICTS),
-    "mark": " ".join(PERMITS | WEIGHTS | FORBIDS) + " completionmask assistantmasks",
+    "mark": " ".join(PERMITS | WEIGHTS | FORBIDS) + " completionmask assistantmasks mask ignore hasloss "
+    "trainonturn outputwithloss traindetail trainingdetail",
     "speaker": "role speaker from sender",
     "border": "seqlengths seqlens sequencelengths positionids cuseqlens segmentids documentlengths doclens",
     "media": "image images imageurl imageurls imagepath imagepaths img pixelvalues audio audios audiourl audiopath "

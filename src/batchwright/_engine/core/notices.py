@@ -200,7 +200,8 @@ class Notice(StrEnum):
     UNUSED_LABELS = (
         "unused_labels",
         "[record has|records have] a label in <names>, which was left out. To train on labels, use "
-        "schema='classification'. If it says whether an answer is good, give columns={'label': <first>}" + _OR_LEAVE_IT,
+        "schema='classification'. If it says whether a lone answer is good, give columns={'label': <first>}"
+        + _OR_LEAVE_IT,
     )
     UNUSED_MARKS = (
         "unused_marks",

@@ -52,6 +52,8 @@ def export(
     documents = store.store if isinstance(store, Dataset) else store
     if len(documents_of(documents)) == 0:
         raise ArgumentError(f"The store has no documents to export: {documents.stats}.")
+    if len(store) == 0:
+        raise ArgumentError(f"The data has no rows to export: {store.stats}. Raise the length, or change overflow.")
     files = _files(path, format)
     for file in files:
         _check_replaceable(file, format, overwrite)

@@ -42,6 +42,11 @@ class Cursor:
         """Where the next loop begins. Unlike `position`, no peek moves it."""
         return self.position if self._has_ended else self.current.position(self.anchor)
 
+    @property
+    def may_have_peeked(self) -> bool:
+        """One batch was taken by a loop that has closed. Perhaps only this rank took it."""
+        return self._leader is None and self.step == self.anchor + 1
+
     def at_epoch(self, epoch: int) -> "Cursor":
         return Cursor(self.stream, self.current.starting_at(Position(epoch)), 0)
 

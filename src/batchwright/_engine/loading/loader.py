@@ -224,6 +224,12 @@ class Loader:
             raise ArgumentError("This loader has one dataset, and so no weights; give it a mix of several.")
         cursor, checked = self._cursor, check_weights(weights)
         check_names("weights", checked, cursor.stream.names)
+        if cursor.may_have_peeked:
+            raise ArgumentError(
+                f"Batch {cursor.anchor:,} was taken, but the next loop begins with it again, so it is unclear from "
+                f"where the weights hold. First call seek({cursor.anchor}) if that was only a look, "
+                f"or else seek({cursor.step})."
+            )
         stream = cursor.stream.on(cursor.stream.course.with_weights(checked, cursor.position.row))
         check_passes(stream, cursor.current.start_of(len(self)))
         cursor.stream = stream

@@ -1,16 +1,20 @@
 """The store that a job finds in its place: whether it is reused, compared, updated or replaced."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
-from batchwright._engine.core.errors import StoreError, warn
+from batchwright._engine.core.errors import StoreError, brief, counted, warn
 from batchwright._engine.core.hashing import hash_chunks
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.preparation.fixes import doubts, missed_fixes
 from batchwright._engine.preparation.output import Output
 from batchwright._engine.preparation.reuse import Request, changed_settings, why_unknown
+from batchwright._engine.preparation.sampling import MEMORY
 from batchwright._engine.preparation.update import Inheritance
 from batchwright._engine.store.manifest import Manifest
 from batchwright._engine.store.suffixes import LINES, series_of
+from batchwright._engine.store.writer import encodable
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,32 @@ class Policy:
         is_alike = (old.fingerprint, old.contents) == (made.fingerprint, made.contents)
         if is_alike and self._metadata_hash(old) == self._metadata_hash(made):
             # Otherwise the new store knows more: what it came from, or what was left out this time.
-            return not self.request.is_repeatable and old.summary.counts == made.summary.counts
+            knows_as_much = old.summary.counts == made.summary.counts and not self._has_new_inputs(old.job)
+            return knows_as_much and not self.request.is_repeatable
         if not self.overwrite and not self.update:
             raise self._in_the_way(f"this job gave other documents (it was run, since {existing.unknown})")
         return False
+
+    def warn_of_changes(self, old: Manifest, made: Manifest) -> None:
+        """What an update does besides adding documents."""
+        files = self._files()
+        if removed := {file: count for file, count in _documents_by_file(old).items() if file not in files}:
+            warn(
+                f"The update of {self.output} removes {counted(sum(removed.values()), 'document')} of "
+                f"{counted(len(removed), 'file')} that the inputs no longer hold: {brief(list(removed), 200)}."
+            )
+        for then, now in zip(old.contents.values, made.contents.values, strict=False):
+            if then.names and now.names and now.names[: len(then.names)] != then.names:
+                warn(
+                    f"The update of {self.output} numbers the classes anew: {brief(then.names, 200)} become "
+                    f"{brief(now.names, 200)}. To keep a model's numbers, give label_names and overwrite."
+                )
+
+    def _has_new_inputs(self, job: dict[str, Any]) -> bool:
+        return len({job.get("inputs"), self.request.inputs.identity} - {None}) > 1
+
+    def _files(self) -> set[str]:
+        return {encodable(source.path) for source in self.request.inputs.sources} or {MEMORY}
 
     def _judged(self, manifest: Manifest) -> Existing:
         request, job = self.request, manifest.job
@@ -75,10 +101,11 @@ class Policy:
             job = fix.translate(job, request)
         if "settings" not in job:
             raise self._in_the_way("there is no telling what it was made from")
-        identities = {job.get("inputs"), request.inputs.identity}
-        has_new_inputs = len(identities - {None}) > 1
+        has_new_inputs = self._has_new_inputs(job)
         if has_new_inputs and not self.update:
             raise self._in_the_way("the inputs have changed since", "update to bring it up to date, use ")
+        if self.update and (stored := _documents_by_file(manifest)) and self._files().isdisjoint(stored):
+            raise self._in_the_way("an update would keep none of its files. To add files, give the old ones too")
         has_skipped = manifest.summary.counts.get(Notice.SKIPPED_RECORDS)
         # Changed files may have been repaired, and a bad record that is left will raise.
         if has_skipped and request.recipe.on_error == "raise" and not has_new_inputs:
@@ -107,3 +134,10 @@ class Policy:
         suffixes = [series["metadata", field.name].columns[LINES][0] for field in manifest.contents.metadata]
         names = (f"{shard.name}.{suffix}" for suffix in suffixes for shard in manifest.shards)
         return hash_chunks(directory.read(name) or b"" for name in names)
+
+
+def _documents_by_file(manifest: Manifest) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for run in (run for shard in manifest.shards for run in shard.runs):
+        counts[run.file] += run.documents
+    return counts

@@ -82,6 +82,8 @@ class Preparation:
             if existing.manifest and (existing.is_current or policy.keeps(existing, manifest)):
                 output.discard(build)
                 return _Outcome(existing.manifest, "kept, as this job gave the same")
+            if existing.manifest and policy.update:
+                policy.warn_of_changes(existing.manifest, manifest)
             output.publish(manifest)
         except BaseException as error:
             twins = self._made_by_a_twin(found) if isinstance(error, StoreError) else None

@@ -10,6 +10,7 @@ Of two jobs that do so at the same time, at least one sees the other's first ste
 """
 
 import random
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -18,7 +19,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from batchwright._engine.core.errors import StoreError, warn
+from batchwright._engine.core.errors import ArgumentError, StoreError, warn
+from batchwright._engine.core.urls import without_secrets
 from batchwright._engine.io.store_names import MANIFEST, new_build_name
 from batchwright._engine.preparation.build import JOB, Build, Job
 from batchwright._engine.preparation.directories import RemoteDirectory
@@ -33,6 +35,9 @@ _PAUSES = (0.5, 1.0, 2.0, 4.0)  # The longest waits for another job's claim to g
 
 class UrlOutput(Output):
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
+        if re.search(r"[*?[]", (name := without_secrets(url)).rpartition("://")[2].partition("/")[2]):
+            # fsspec would take the path for a pattern when it deletes.
+            raise ArgumentError(f"out is {name}; give a URL without *, ? or [ in its path.")
         self._url, self._storage_options = url, storage_options
         self.root = RemoteDirectory(url, storage_options)
 

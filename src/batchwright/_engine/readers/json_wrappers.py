@@ -24,11 +24,13 @@ _KEY = re.compile(rb'\s*("[^"\\]*+(?:\\.[^"\\]*+)*+")\s*:', re.S)
 _LONGEST_KEY, _MOST_NAMES, _SHORT_VALUE, _DEEPEST = 1 << 16, 50, 80, 3
 _LIST_OF_RECORDS = re.compile(rb"\s*\[\s*(?:\[\s*)?\{")
 _HOLDS_LIST_OF_RECORDS = re.compile(b":" + _LIST_OF_RECORDS.pattern)
+_WORDS = re.compile(rb'\s*"[^"]*\S [^"\s]')
 _SEVERAL_LINES = re.compile(rb"[^\n]*\}\s*\n\{")
 # An object with one of these is a record itself, whatever lists it holds.
 _RECORD_KEYS = {
     *("text", "content", "contents", "messages", "conversations", "conversation", "chosen"),
     *("prompt", "question", "instruction", "input", "inputids", "tokens", "tokenids"),
+    *("sentence", "premise", "review", "article", "body", "label", "target", "tgt"),
 }
 
 
@@ -111,8 +113,9 @@ def _values_of(chunks: Iterable[bytes], key: str, ledger: Ledger, is_guess: bool
 
 
 def _note_unread(member: _Member, ledger: Ledger, is_guess: bool) -> None:
-    """A version or a count is only named. Anything longer may be data, unless the user chose the key."""
-    matters = is_guess and (member.size > _SHORT_VALUE or _LIST_OF_RECORDS.match(member.start) is not None)
+    """A version or a count is only named. Words, or anything long, may be data, unless the user chose the key."""
+    holds_data = _LIST_OF_RECORDS.match(member.start) or _WORDS.match(member.start)
+    matters = is_guess and (member.size > _SHORT_VALUE or holds_data is not None)
     ledger.ignore("wrapper", member.key, Notice.UNREAD_KEYS if matters else None)
     ledger.count(Notice.UNREAD_KEYS, matters)
 

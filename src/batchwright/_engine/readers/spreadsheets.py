@@ -105,7 +105,7 @@ def _records(rows: Iterator[Row], options: ReadOptions, ledger: Ledger) -> Itera
     if options.header_line == 0:
         header = [""] * len(top[0][1])
     else:
-        titles = 0 if options.header_line else header_index(top)
+        titles = 0 if options.header_line else header_index(top, options.named_columns)
         ledger.count(Notice.TITLE_ROWS, titles)
         header, top = top[titles][1], top[titles + 1 :]
     names = column_names(header, ledger)

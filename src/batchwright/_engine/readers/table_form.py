@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -44,7 +45,7 @@ def find_form(window: list[str], default: str, options: ReadOptions) -> TableFor
     text = "".join(window)
     given = options.delimiter or (hint and hint[1])
     candidates = [
-        _try(window, Dialect(delimiter, quoted, spaced), options.header_line is None)
+        _try(window, Dialect(delimiter, quoted, spaced), options)
         for delimiter in given or dict.fromkeys([default, *(own for own in _DELIMITERS if own in text)])
         for quoted in _quotings(delimiter, options)
         for spaced in ((False, True) if delimiter not in " \t" and f"{delimiter} " in text else (False,))
@@ -100,7 +101,7 @@ def _quotings(delimiter: str, options: ReadOptions) -> tuple[bool, ...]:
     return (options.quoting == "csv",)
 
 
-def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tuple[float, ...], TableForm]:
+def _try(window: list[str], dialect: Dialect, options: ReadOptions) -> tuple[tuple[float, ...], TableForm]:
     """The form under one dialect, and how convincing it is."""
     rows: list[Row] = []
     for number, row in RowReader(Lines(window), dialect):
@@ -110,7 +111,7 @@ def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tup
                 break
     if not rows:
         return (0,), TableForm(dialect, len(window) + 1)
-    index = header_index(rows) if may_have_title else 0
+    index = header_index(rows, options.named_columns) if options.header_line is None else 0
     (number, header), body = rows[index], [cells for _, cells in rows[index + 1 :]]
     fit = 1 - _misfits(body, len(header)) / max(len(body), 1)
     is_table = len(header) > 1 and fit >= 0.5
@@ -123,13 +124,15 @@ def _try(window: list[str], dialect: Dialect, may_have_title: bool) -> tuple[tup
     return score, TableForm(dialect, number, index)
 
 
-def header_index(rows: list[Row]) -> int:
+def header_index(rows: list[Row], named: Collection[str] = ()) -> int:
     """Titles, export details and group names have fewer cells than the table, or stand apart from it."""
     width = max(Counter(len(cells) for _, cells in rows).items(), key=lambda item: item[::-1])[0]
     later = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]
     # The first column may be an unnamed index.
     used = [column for column in range(width > 1, width) if any(cells[column].strip() for cells in later)]
     top = rows[:_MOST_TITLE_ROWS]
+    if len(top[0][1]) == width and any(column_key(cell) in named for cell in top[0][1]):
+        return 0  # The user has named one of its columns.
     least = max(used, default=min(width - 1, 1)) + 1
     full = [len(cells) >= least and all(cells[column].strip() for column in used) for _, cells in top]
     usual = [index for index, (_, cells) in enumerate(top) if has_usual_name(cells)]

@@ -85,10 +85,11 @@ AUTOMATIC = (
         _JOINED,
         {"prompt": ("prompt",), "completion": ("completion", "response")},
         _CONTEXT,
-        {"prompt": ("question", "input"), "completion": ("answer", "output"), **_VERDICT},
+        {"prompt": ("question", "input"), "completion": ("answer", "output"), "history": ("history",), **_VERDICT},
     ),
     RoleSet(("text",), {"text": ("text", "content")}),
     RoleSet(("chat",), {"prompt": ("input",), "completion": ("output",)}, _RESPONSES, _VERDICT, proven="prompt"),
+    RoleSet(("chat",), {"prompt": ("input",), "completion": ("output",)}, _RESPONSES, _VERDICT, proven="completion"),
     RoleSet(("chat",), {"messages": ("contents", "input")}, _RESPONSES, _VERDICT, proven="messages"),
 )
 _LABELLED: Roles = {LABEL: LABELS}

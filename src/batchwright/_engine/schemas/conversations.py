@@ -45,7 +45,8 @@ def read_question(record: dict[Any, Any], columns: Mapping[str, str]) -> Convers
         return conversation
     value, addition = get_field(record, column), _optional_text(record, columns, "input")
     transcript = _as_open_transcript(value) if "prompt" in columns else None
-    if (messages := transcript or as_messages(value)) is not None:
+    is_plain_instruction = "instruction" in columns and isinstance(value, str)
+    if not is_plain_instruction and (messages := transcript or as_messages(value)) is not None:
         conversation.is_transcript = transcript is not None
         conversation.extend(messages, trained=False)
         if addition and not any(addition in text_of(message) for message in conversation.messages):
@@ -63,13 +64,17 @@ def read_question(record: dict[Any, Any], columns: Mapping[str, str]) -> Convers
 
 
 def add_answer(conversation: Conversation, value: Any, column: str, *, after_messages: bool = False) -> None:
-    """An object that is no message is an answer in JSON."""
+    """An object that is no message, or a list of such, is an answer in JSON."""
     if (messages := as_messages(value) if after_messages else as_reply(value)) is not None:
+        asked = len(conversation.messages)
         conversation.extend(messages)
+        if conversation.messages[asked : 2 * asked] == conversation.messages[:asked]:  # It repeats the prompt.
+            conversation.remove(asked, 2 * asked)
         return
     if after_messages and is_damaged(value):
         raise ValueError(f"column {column!r} holds {brief(value)}, a list of messages that is cut off or malformed")
-    text = to_json(plain(value)) if isinstance(value, Mapping) else as_text(value, column, numbers=True)
+    is_data = isinstance(value, Mapping) or (not isinstance(value, str) and as_messages(value))
+    text = to_json(plain(value)) if is_data else as_text(value, column, numbers=True)
     # In a transcript, a space parts the reply from its speaker.
     conversation.say("assistant", text.strip() if conversation.is_transcript else text, trained=True)
 

@@ -11,6 +11,7 @@ from batchwright._engine.schemas.base import get_field, optional_field
 from batchwright._engine.schemas.conversations import add_answer, message_list, read_question, with_context
 from batchwright._engine.text.chat.messages import Conversation, text_of
 from batchwright._engine.text.chat.spellings.cells import as_messages, as_transcript, is_damaged
+from batchwright._engine.text.chat.template import Message
 
 
 def read_pair(record: dict[Any, Any], columns: Mapping[str, str], counts: Ledger) -> list[Conversation]:
@@ -86,13 +87,16 @@ def _add_what_they_lack(
     column = columns.get("instruction") or columns.get("prompt")
     if column is None or optional_field(record, column) is None:
         return
-    said = "\n".join(text_of(message) for side in sides for message in side.messages)
+    history = {"history": columns["history"]} if "history" in columns else {}
     try:
-        prompt = read_question(record, {"prompt": column})
+        prompt = read_question(record, {"prompt": column} | history)
     except ValueError:
         prompt = Conversation()
         prompt.say("user", str(get_field(record, column)))
-    lacking = [index for index, message in enumerate(prompt.messages) if text_of(message).strip() not in said]
+    lacking = [index for index, message in enumerate(prompt.messages) if not _is_said(message, sides)]
+    addition = optional_field(record, columns.get("input"))
+    if isinstance(addition, str) and not _is_said({"role": "user", "content": addition}, sides):
+        _count_unused(columns["input"], counts)
     for side in sides:
         side.variables = prompt.variables | side.variables
     if not lacking:
@@ -100,8 +104,19 @@ def _add_what_they_lack(
     has_system = any(side.messages[0]["role"] == "system" for side in sides)
     earlier = prompt.prompt(lacking[-1] + 1)
     if has_system or earlier.messages[-1]["role"] == "user":
-        counts.ignore("column", column, Notice.UNUSED_TEXTS)
-        counts.count(Notice.UNUSED_TEXTS)
+        _count_unused(column, counts)
         return
     for side in sides:
         side.prepend(earlier)
+
+
+def _is_said(message: Message, sides: list[Conversation]) -> bool:
+    """Before the answers, which may quote it. A reply counts only as a reply, and a prompt only as a prompt."""
+    is_reply = message["role"] == "assistant"
+    context = (own for side in sides for own in side.messages[:-1] if (own["role"] == "assistant") == is_reply)
+    return text_of(message).strip() in "\n".join(map(text_of, context))
+
+
+def _count_unused(column: str, counts: Ledger) -> None:
+    counts.ignore("column", column, Notice.UNUSED_TEXTS)
+    counts.count(Notice.UNUSED_TEXTS)

@@ -88,10 +88,14 @@ class JoinedDocuments(StoredDocuments):
     def hashes_at(self, documents: Selection) -> Array:
         hashes, numbers = np.empty((len(documents), 2), np.uint64), numbers_of(documents)
         for parent, places, local in self._by_parent(documents):
-            # A document that gains a loss mask gets another hash.
-            is_unchanged = parent.contents.column_types.keys() == self.contents.column_types.keys()
-            hashes[places] = parent.hashes_at(local) if is_unchanged else self.compute_hashes(numbers[places])
+            hashes[places] = (
+                self.compute_hashes(numbers[places]) if self.adds_mask_to(parent) else parent.hashes_at(local)
+            )
         return hashes
+
+    def adds_mask_to(self, parent: StoredDocuments) -> bool:
+        """Its documents then have other hashes here."""
+        return parent.contents.column_types.keys() != self.contents.column_types.keys()
 
     def verify(self) -> None:
         for parent in self.parents:

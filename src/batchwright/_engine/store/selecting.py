@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.documents import Selection
-from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted
+from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, counted, warn
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.store.columns import as_numbers
 
@@ -44,6 +44,11 @@ def _as_array(chosen: Any) -> Array:
     if isinstance(chosen, np.ma.MaskedArray):
         if chosen.dtype.kind != "b" and np.ma.is_masked(chosen):
             raise ArgumentError("Some of the indices to select are masked; leave them out, as .compressed() does.")
+        if unknown := int(np.ma.count_masked(chosen)):
+            warn(
+                f"select leaves out {counted(unknown, 'document')} for which the condition uses a missing value, even "
+                "where its other parts hold. Settle each part with .filled(False) or .filled(True)."
+            )
         chosen = chosen.filled(False)
     try:
         array = as_numbers(list(chosen) if isinstance(chosen, Iterator) else chosen)

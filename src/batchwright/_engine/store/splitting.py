@@ -17,9 +17,10 @@ from batchwright._engine.core.permutation import derive_keys, make_key
 from batchwright._engine.core.progress import progress
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.store.base import StoredDocuments
+from batchwright._engine.store.joined import JoinedDocuments
 from batchwright._engine.store.metadata import distinct_values, find_field
 from batchwright._engine.store.numbering import groups_of
-from batchwright._engine.store.view import ViewDocuments, view_of
+from batchwright._engine.store.view import ViewDocuments, as_view, view_of
 
 _LOTS = 2**64
 _NO_CHANCE = 1e-9
@@ -30,6 +31,8 @@ def split(
 ) -> tuple[ViewDocuments, ViewDocuments]:
     is_count = _is_count(held_out, len(documents))
     seed = check_integer("seed", seed, None)
+    if by is None:
+        _warn_of_added_masks(as_view(documents).source)
     lots = _draw_lots(documents, seed, by)
     is_held = _lowest(lots, int(held_out)) if is_count else lots < np.uint64(int(float(held_out) * _LOTS))
     if not is_count and _were_split_before(lots):
@@ -46,6 +49,14 @@ def split(
     del lots
     train, held = (view_of(documents, np.flatnonzero(own), Notice.OTHER_SIDE_DOCUMENTS) for own in (~is_held, is_held))
     return train, held
+
+
+def _warn_of_added_masks(source: StoredDocuments) -> None:
+    if isinstance(source, JoinedDocuments) and any(map(source.adds_mask_to, source.parents)):
+        warn(
+            "concat gave some of these documents a loss mask, so they fall on other sides than in a split of their "
+            "own store. To keep an earlier validation set, split each store first, and join the sides."
+        )
 
 
 def _is_count(held_out: object, documents: int) -> bool:

@@ -125,7 +125,7 @@ class Store:
 
         Args:
             chosen: Indices, in any order and with repeats, or a boolean for each document. A masked boolean, which a
-                comparison with a missing value gives, counts as False.
+                comparison with a missing value gives, counts as False, with a warning.
 
         Examples:
             >>> short = store.select(store.lengths() <= 512)

@@ -27,6 +27,7 @@ from batchwright._engine.store.remote import no_store_at
 from batchwright._engine.store.sharded import LastExtents, ShardedDocuments
 from batchwright._engine.store.streamed_shards import StreamedShard, read_checked
 from batchwright._engine.store.suffixes import HASHES, RECORDS, SUMS, Series
+from batchwright._engine.store.summing import lacks_sums
 
 _CACHE_BYTES = 2**30
 _CACHE_FILE = "ranges.bin"
@@ -97,6 +98,8 @@ class StreamedDocuments(ShardedDocuments):
         return path
 
     def plan_folders(self) -> list[PlanFolder]:
+        if lacks_sums(self.manifest):  # Release 0.1's plans have none either.
+            return [self.local_plans]
         return [self.local_plans, PlanAtUrl(self._reader, f"{self.manifest.folder}/{PLANS}")]
 
     def traffic(self) -> Sequence[Traffic]:

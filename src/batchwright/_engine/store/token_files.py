@@ -18,7 +18,7 @@ from batchwright._engine.core.ragged import Array
 from batchwright._engine.store.columns import ID_LIMIT
 from batchwright._engine.store.mapped import MappedColumn, MappedDocuments, map_bytes
 
-_AT_ONCE = 1 << 22
+_AT_ONCE, _SAMPLE = 1 << 22, 1 << 12
 _TYPES = ("uint16", "uint32", "int32")
 _LLMC_HEADER_BYTES = 1024
 # By magic number and version: the type of the ids, and the token that begins each document (GPT-2's, Llama 3's).
@@ -76,6 +76,8 @@ class TokenFileDocuments(MappedDocuments):
             self.summary = replace(self.summary, supervised_tokens=int(counted[0]))
         if self._index is None and len(self) == 1 and self._separator not in (self._ids[0], self._ids[-1]):
             warn(f"{self.path} never holds the separator {self._separator}, so it is one document. Is dtype right?")
+        elif given.dtype == "uint16" and _look_like_halves(self._ids[:_SAMPLE]):
+            warn(f"Every second id of {self.path} is nearly 0, as in a file of 32-bit ids. Is dtype 'uint32'?")
 
     def _find_ids(self, given: Reading) -> MappedColumn:
         """Also settles the separator."""
@@ -113,6 +115,11 @@ class TokenFileDocuments(MappedDocuments):
             raise self._broken(str(error)) from None
         if array.dtype not in [np.dtype(name).newbyteorder("<") for name in _TYPES] or not array.flags.c_contiguous:
             raise self._broken(f"it holds {array.dtype.str}, where ids are {' or '.join(_TYPES)}, in C order")
+        if array.ndim != 1:
+            raise StoreError(
+                f"{self.path} holds an array of shape {array.shape}, and a token file is flat. If each row is a "
+                "document, use from_tokens(numpy.load(path))."
+            )
         return array.dtype.name, array.offset, array.size
 
     def _checked_mask(self, path: Path) -> MappedColumn:
@@ -157,6 +164,11 @@ class TokenFileDocuments(MappedDocuments):
 
     def _broken(self, problem: str) -> StoreError:
         return StoreError(f"The token file {self.path} cannot be used: {problem}. Restore it, or check dtype.")
+
+
+def _look_like_halves(ids: Array) -> bool:
+    """No vocabulary has 2^20 tokens, so the high half of each id is below 16."""
+    return len(ids) >= 8 and ids[1::2].max() < 16 <= ids[::2].max()
 
 
 def _llmc_format(path: Path) -> tuple[str, int] | None:

@@ -21,7 +21,7 @@ from batchwright._engine.store.manifest import FileRun, ShardEntry, stored_dtype
 from batchwright._engine.store.suffixes import HASHES, RECORDS, SKIPPED, SUMS, columns_in, series_of
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """A file's name, or a quoted record, may hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
@@ -74,7 +74,7 @@ class ShardWriter:
 
     def begin_run(self, file: str) -> None:
         """Start on the documents of another input file."""
-        self._runs.append(FileRun(_encodable(file), 0))
+        self._runs.append(FileRun(encodable(file), 0))
 
     def append(self, chunk: Chunk, records: Array, runs: Array | None = None) -> None:
         """`records` holds each document's line or row in its file, and `runs` its run, where that is not the last."""
@@ -96,7 +96,7 @@ class ShardWriter:
             self._runs[run] = FileRun(self._runs[run].file, self._runs[run].documents + documents)
 
     def note_skipped(self, record: int, reason: str, run: int | None = None) -> None:
-        entry = [self.run if run is None else run, record, _encodable(reason)]
+        entry = [self.run if run is None else run, record, encodable(reason)]
         self._file(SKIPPED).write(msgspec.json.encode(entry) + b"\n")
 
     def finish(self) -> ShardEntry:

@@ -1,5 +1,6 @@
 """`Conversation`: messages and tools as chat templates read them, and which of them are targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -88,17 +89,27 @@ class Conversation:
         shift = len(earlier.messages)
         self.messages[:0] = earlier.messages
         self.is_plain &= earlier.is_plain
-        self.trained = [index + shift for index in self.trained]
-        self.partly = {
-            index + shift: own._replace(excerpts=[each._replace(message=index + shift) for each in own.excerpts])
-            for index, own in self.partly.items()
-        }
+        self._renumber(lambda index: index + shift)
+
+    def remove(self, start: int, stop: int) -> None:
+        """Take out some messages."""
+        del self.messages[start:stop]
+        self._renumber(lambda index: index if index < start else None if index < stop else index - (stop - start))
 
     def prompt(self, length: int) -> "Conversation":
         """A copy of the first messages, without targets."""
         findings = replace(self.findings, leftovers=list(self.findings.leftovers))
         messages, variables = self.messages[:length], dict(self.variables)
         return replace(self, messages=messages, trained=[], variables=variables, partly={}, findings=findings)
+
+    def _renumber(self, new_index: Callable[[int], int | None]) -> None:
+        """The targets follow their messages. None is for one that is gone."""
+        self.trained = [index for index in map(new_index, self.trained) if index is not None]
+        self.partly = {
+            index: own._replace(excerpts=[each._replace(message=index) for each in own.excerpts])
+            for old, own in self.partly.items()
+            if (index := new_index(old)) is not None
+        }
 
     def _add_request(self, fields: dict[str, Any], trained: bool) -> None:
         messages, system, tools = (take(fields, REQUEST_KEYS[role]) for role in ("messages", "system", "tools"))
@@ -127,8 +138,7 @@ class Conversation:
         self.is_plain &= len(message) == 2 and type(message.get("content")) is str
         if not trained or turn.role != "assistant":
             return
-        marks = {piece.trained for piece in (*turn.texts, *turn.reasoning) if piece.text}
-        marks |= {call.trained for call in turn.calls}
+        marks = turn.marks()
         if any(marks) if marks else turn.trained:
             self.trained.append(index)
         if len(marks) > 1:

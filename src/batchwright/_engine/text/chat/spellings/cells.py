@@ -17,7 +17,7 @@ _SAYS = {
     "type": {"content", "tool_calls"},
 }
 _OPENS_TRANSCRIPT = re.compile(r"\s*+(### ?)?(?:System|Human|User):")
-_USER_HEADER = re.compile(r"\b(Human|User):")
+_USER_HEADER = re.compile(r"(?:^|###) *(Human|User):", re.M)
 
 
 def as_messages(value: Any) -> list[Any] | None:
@@ -34,11 +34,13 @@ def as_messages(value: Any) -> list[Any] | None:
 
 
 def as_reply(value: Any) -> list[Any] | None:
-    """Like `as_messages`, for the answer to a plain prompt. A text that begins with another's turn is only text."""
+    """Like `as_messages`, for the answer to a plain prompt, which may be data that only resembles messages."""
     messages = as_messages(value)
-    if messages and isinstance(value, str) and _speaker(messages[0], strict=True) != "assistant":
-        return None
-    return messages
+    if not messages:
+        return messages
+    if isinstance(value, str):  # A text that begins with another's turn is only text.
+        return messages if _speaker(messages[0], strict=True) == "assistant" else None
+    return None if all(map(_is_data, messages)) else messages
 
 
 def is_damaged(value: Any) -> bool:
@@ -83,6 +85,12 @@ def as_transcript(value: Any) -> list[Message] | None:
     turns = zip(pieces[::2], pieces[1::2], strict=True)
     messages = [{"role": role_named(speaker), "content": said.strip()} for speaker, said in turns]
     return messages if any(message["role"] == "assistant" for message in messages) else None
+
+
+def _is_data(item: Any) -> bool:
+    if not isinstance(item, dict) or request_in(item) or _speaker(item, strict=True):
+        return False
+    return not role_named(item.get("role") or item.get("from")) and str(item.get("type")) not in table.PART_TYPES
 
 
 def _parsed(text: str) -> Any:

@@ -92,6 +92,9 @@ def _read_message(raw: dict[str, Any], findings: Findings) -> list[Turn]:
     elif not (turn.calls or raw.keys() & table.CONTENT_KEYS or fields.keys() & REASONING_FIELDS):
         raise ChatError(f"has no 'content'; its keys are {brief(list(raw))}")
     _keep_others(turn, fields, findings)
+    turn.fragment |= bool(turn.calls or turn.reasoning) and not any(piece.text for piece in turn.texts)
+    if turn.marks() - {turn.trained}:
+        turn.mark_reasoning()
     return answers if answers and not (turn.texts or turn.calls or turn.reasoning) else [*answers, turn]
 
 

@@ -67,13 +67,23 @@ class Turn:
         only_reasoned = self.fragment and not (self.texts or self.calls)
         return only_reasoned or later.fragment
 
+    def marks(self) -> set[bool]:
+        """Whether each text and call is a target."""
+        marks = {piece.trained for piece in (*self.texts, *self.reasoning) if piece.text}
+        return marks | {call.trained for call in self.calls}
+
+    def mark_reasoning(self) -> None:
+        """Make reasoning that came under a key a piece, which keeps this turn's mark among pieces with others."""
+        name = next((name for name in REASONING_FIELDS if self.others.get(name)), None)
+        if name and isinstance(self.others[name], str):
+            self.reasoning = [Piece(self.others.pop(name), self.trained)]
+
     def absorb(self, later: "Turn") -> None:
+        self.mark_reasoning()
+        later.mark_reasoning()
         self.texts, self.reasoning = _joined(self.texts, later.texts), _joined(self.reasoning, later.reasoning)
         self.calls += later.calls
         self.in_parts |= later.in_parts
-        for name in REASONING_FIELDS:
-            if name in self.others and name in later.others:
-                self.others[name] = f"{self.others[name]}\n\n{later.others[name]}"
         self.others = later.others | self.others
 
     def message(self) -> Message:

@@ -31,19 +31,22 @@ def add_content(turn: Turn, content: Any, findings: Findings) -> list[Turn]:
         turn.texts.append(Piece(content, turn.trained))
         return []
     parts = content if isinstance(content, list) else [content]
-    if turn.role == "tool" and not all(map(_is_written_for_a_model, parts)):
+    is_list_of_values = len(parts) > 1 and all(isinstance(part, str) for part in parts)
+    if turn.role == "tool" and (is_list_of_values or not all(map(_is_written_for_a_model, parts))):
         findings.leave("content part", {name: part for part in parts if (name := _medium(part))})
         turn.texts.append(Piece(to_json(content), turn.trained))
         return []
     if not parts:
         turn.texts.append(Piece("", turn.trained))
-    answers = [answer for part in parts if (answer := _add_part(turn, part, findings))]
+    # LangChain lists a call both in the content and beside it.
+    listed = [call.fields["id"] for call in turn.calls if call.fields.get("id")]
+    answers = [answer for part in parts if (answer := _add_part(turn, part, findings, listed))]
     # Some templates print a list of one text otherwise than the text. A list that was written for them stays one.
     turn.in_parts = bool(parts) and turn.in_parts and all(map(_is_for_templates, parts))
     return answers
 
 
-def _add_part(turn: Turn, part: Any, findings: Findings) -> Turn | None:
+def _add_part(turn: Turn, part: Any, findings: Findings, listed_calls: list[Any]) -> Turn | None:
     kind = kind_of(part)
     if kind is None:
         raise ChatError(f"holds {brief(part)}, which is not text")
@@ -64,10 +67,8 @@ def _add_part(turn: Turn, part: Any, findings: Findings) -> Turn | None:
         for text in _reasoning_texts(take(fields, ("reasoningContent", *table.REASONING_KEYS)), findings):
             turn.reasoning.append(Piece("\n\n" + text if turn.reasoning else text, trained))
     elif kind is Part.CALL:
-        known = [call.fields.get("id") for call in turn.calls if "id" in call.fields]
-        # LangChain lists a call both in the content and beside it.
         calls = read_calls(_payload(fields, kind), findings, trained=trained)
-        turn.calls += [call for call in calls if call.fields.get("id") not in known]
+        turn.calls += [call for call in calls if call.fields.get("id") not in listed_calls]
     elif kind is Part.RESULT:
         answer = _read_answer(_payload(fields, kind), findings)
     elif "type" in fields:
@@ -105,7 +106,8 @@ def _read_answer(payload: Any, findings: Findings) -> Turn:
     content = take(fields, table.RESULT_KEYS)
     if is_gemini and isinstance(content, dict):
         content = _without_table_nulls(content, findings)
-        content = content["output"] if content.keys() == {"output"} else to_json(content)
+        content = content["output"] if content.keys() == {"output"} else content
+        content = content if isinstance(content, str | None) else to_json(content)
     named = {"tool_call_id": take(fields, table.CALL_ID_KEYS), "name": fields.pop("name", None)}
     answer = Turn("tool", others=present(named))
     if isinstance(content, list):

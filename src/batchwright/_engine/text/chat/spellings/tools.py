@@ -86,7 +86,7 @@ def _definitions(tools: Any) -> Iterator[dict[str, Any]]:
             rest = {key: value for key, value in present(tool).items() if key not in table.TOOL_SETTINGS}
             yield from _definitions(take(rest, table.TOOL_LIST_KEYS) or [])
             if rest:
-                yield _as_function(rest)
+                yield _as_function(rest) if "name" in rest else rest
 
 
 def _flat_function(tool: dict[str, Any]) -> dict[str, Any]:
