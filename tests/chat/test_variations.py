@@ -16,6 +16,10 @@ def printed(prepare, tiny):
     return lambda record: text_of(tiny, prepare([record], chat_template=PRINTS_ALL)[0])
 
 
+def turns(*texts):
+    return chat(*texts)["messages"]
+
+
 def use(name, id):
     return {"type": "tool_use", "id": id, "name": name, "input": {}}
 
@@ -61,7 +65,7 @@ def test_a_tools_list_of_values_is_json(printed):
 
 
 def test_a_makers_own_tool_is_no_function(printed):
-    assert printed({"messages": chat("q", "a"), "tools": [{"googleSearch": {}}]}).startswith('[{"googleSearch": {}}]')
+    assert printed({"messages": turns("q", "a"), "tools": [{"googleSearch": {}}]}).startswith('[{"googleSearch": {}}]')
 
 
 @pytest.mark.parametrize(
@@ -85,14 +89,14 @@ def test_a_mark_that_is_not_obeyed_is_a_warning(mark, prepare):
 
 @pytest.mark.parametrize("prompt", ["q", [user("q")]])
 def test_an_answer_that_repeats_its_prompt_holds_it_once(prompt, prepare):
-    store = prepare([{"prompt": prompt, "completion": chat("q", "a")}])
-    assert store.fingerprint == prepare([{"messages": chat("q", "a")}]).fingerprint
+    store = prepare([{"prompt": prompt, "completion": turns("q", "a")}])
+    assert store.fingerprint == prepare([{"messages": turns("q", "a")}]).fingerprint
 
 
 def test_responses_with_a_text_as_input(prepare):
     output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]}]
     store = prepare([{"instructions": "s", "input": "q", "output": output}])
-    assert store.fingerprint == prepare([{"messages": [system("s"), *chat("q", "a")]}]).fingerprint
+    assert store.fingerprint == prepare([{"messages": [system("s"), *turns("q", "a")]}]).fingerprint
 
 
 def test_a_system_text_may_mention_a_speaker(prepare, tiny):
@@ -102,12 +106,12 @@ def test_a_system_text_may_mention_a_speaker(prepare, tiny):
 
 def test_a_chosen_chat_takes_the_history_beside_a_prompt(prepare):
     store = prepare([{"prompt": "q", "response": "a", "history": [["p", "b"]]}], schema="chat")
-    assert store.fingerprint == prepare([{"messages": chat("p", "b", "q", "a")}]).fingerprint
+    assert store.fingerprint == prepare([{"messages": turns("p", "b", "q", "a")}]).fingerprint
 
 
 def test_whole_sides_lose_no_context_in_silence(prepare, tiny):
-    sides = {"chosen": chat("Hi again. Say Hello", "g"), "rejected": chat("Hi again. Say Hello", "Be brief")}
-    earlier = [system("Be brief"), *chat("Hi", "Hello")]
+    sides = {"chosen": turns("Hi again. Say Hello", "g"), "rejected": turns("Hi again. Say Hello", "Be brief")}
+    earlier = [system("Be brief"), *turns("Hi", "Hello")]
     store = prepare([{"prompt": [*earlier, sides["chosen"][0]], **sides}])
     assert store.fingerprint == prepare([{side: earlier + own for side, own in sides.items()}]).fingerprint
     store = prepare([{"instruction": "Hi again. Say Hello", "input": "Context", "history": [["p", "Past"]], **sides}])

@@ -19,7 +19,7 @@ def test_unigram_ties_fall_as_in_the_loaded_tokenizer(hub_tokenizer, tmp_path):
     texts = ["-" * length for length in range(1, 40)] + ["a </s> -------"]
     with pytest.warns(bw.BatchwrightWarning, match="control token"):
         stored = documents(prepare(texts, tmp_path, hub_tokenizer(T5)))
-    assert stored[6] == [3, 18, 14817, 14817, 1]
+    assert sorted(stored[6]) == [1, 3, 18, 14817, 14817]  # Three orders of these tie.
     assert stored[:-1] == hub_tokenizer(T5)(texts[:-1])["input_ids"]
     assert stored[-1][-5:] == stored[6]
 

@@ -195,7 +195,7 @@ def test_only_old_unfinished_files_are_removed(cached, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_two_processes_share_a_folder_while_both_evict(cached):
-    dataset = cached([pair(float(n), 2.0 * n) for n in range(4)], cache_max_bytes=10_000)
+    dataset = cached([pair(float(n), 2.0 * n) for n in range(4)], cache_max_bytes=8_000)
 
     def read():
         for index in [0, 1, 0, 2, 0, 3] * 15:

@@ -130,11 +130,13 @@ def test_what_cannot_be_taken_over_is_made_again_with_the_reason(source, tmp_pat
 
 
 def test_a_released_store_is_reused_or_made_again_with_the_reason(tmp_path):
-    out = shutil.copytree(released.FOLDER / "text", tmp_path / "text")
+    shutil.copytree(released.FOLDER / "text", tmp_path / "text")
     assert shards(released.prepare("text", tmp_path, update=True)) == shards(bw.open(released.FOLDER / "text"))
-    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "new"}])
+    out = shutil.copytree(released.FOLDER / "file", tmp_path / "file")
+    released.move_input(out, source := tmp_path / "notes.csv")
+    source.write_text("id;text\n1;new\n")
     with pytest.warns(bw.BatchwrightWarning, match="every file again.*earlier release"):
-        assert texts(prepare(source, out, update=True)) == ["new"]
+        assert texts(prepare(source, out, update=True, delimiter=";")) == ["new"]
 
 
 def test_an_update_never_mixes_settings(source, tmp_path):

@@ -74,7 +74,7 @@ if len(sys.argv) > 1:
     local = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
     jax.distributed.initialize(address, 2, int(sys.argv[2]), **local)
 assert jax.device_count() == 4
-sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "data"), jax.P("data"))
+sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "data"), jax.sharding.PartitionSpec("data"))
 data = bw.pad(bw.from_tokens([[n] * (1 + n % 7) for n in range(1, 30)]))
 loader = bw.Loader(data, 8, format="jax", device=sharding, shift=True, with_num_targets=True)
 assert loader.world_size == jax.process_count()
@@ -87,14 +87,14 @@ for batch, expected in zip(loader, bw.Loader(data, 8, shift=True, with_num_targe
 with pytest.raises(bw.BatchwrightError, match="does not fit 6 rows"):
     bw.Loader(data, 6, format="jax", device=sharding)
 if jax.process_count() > 1:
-    backwards = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[::-1]), "data"), jax.P("data"))
+    backwards = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()[::-1]), "data"), sharding.spec)
     with pytest.raises(bw.BatchwrightError, match="Order the mesh"):
         bw.Loader(data, 8, format="jax", device=backwards)
 """
 
 
 def test_jax_on_four_devices_gets_the_same_global_batches():
-    run_python("-c", JAX_JOB, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
+    run_python("-c", JAX_JOB, env=os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"})
 
 
 def test_jax_on_two_processes_gets_the_same_global_batches():

@@ -156,10 +156,16 @@ def test_token_types_reach_a_model_and_other_columns_are_warned_of():
     assert (batch["token_type_ids"].tolist(), batch["token_type_ids"].dtype) == ([[0, 0, 1], [1, 0, 0]], torch.int64)
 
 
-@pytest.mark.parametrize(("version", "is_refused"), [("4.52.4", True), ("4.53.0", True), ("4.100.0.dev0", False)])
-def test_packing_is_refused_for_a_transformers_that_would_leak(version, is_refused, monkeypatch):
+@pytest.mark.filterwarnings("error::batchwright.BatchwrightWarning")
+@pytest.mark.parametrize("version", ["4.52.4", "4.53.0", "4.100.0.dev0", "5.0.0rc1"])
+def test_packing_is_refused_or_warned_of_for_a_transformers_that_leaks(version, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: version)
     store = bw.from_tokens([[1, 2], [3]])
     assert bw.Loader(bw.pad(store), 2, format="transformers")[0]["input_ids"].shape == (2, 2)
-    with pytest.raises(bw.MissingExtraError, match=r"transformers>=4\.53\.1") if is_refused else nullcontext():
+    outcomes = {
+        "4.5": pytest.raises(bw.MissingExtraError, match=r"transformers>=4\.53\.1"),
+        "4.1": pytest.warns(bw.BatchwrightWarning, match="check_packing"),
+        "5.0": nullcontext(),
+    }
+    with outcomes[version[:3]]:
         assert bw.Loader(bw.pack(store, 4), 1, format="transformers")[0]["input_ids"].shape == (1, 4)

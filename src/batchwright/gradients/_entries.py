@@ -13,7 +13,6 @@ from typing import IO
 
 import msgspec
 import torch
-from torch.utils.serialization import config as serialization
 
 from batchwright._engine.core.hashing import new_checksum
 
@@ -34,8 +33,12 @@ _NOTES = msgspec.json.Decoder(_Note)
 
 def write_entry(file: IO[bytes], gradient: torch.Tensor) -> None:
     gradient = gradient.detach().cpu()
-    with serialization.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+    users_choice = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
         torch.save(gradient, file)
+    finally:
+        torch.serialization.set_crc32_options(users_choice)
     is_plain = gradient.layout == torch.strided and gradient.is_contiguous() and not gradient.is_conj()
     if is_plain and 0 < gradient.nbytes == gradient.untyped_storage().nbytes():
         file.flush()

@@ -132,7 +132,7 @@ def _filler(config: InputConfig, generator: torch.Generator) -> _Filler:
         # The default bounds, 0 and 1, should give both values.
         return lambda values: values.random_(int(low > 0), int(high > 0) + 1, generator=generator)
     if dtype.is_floating_point or dtype.is_complex:
-        return lambda values: values.fill_(low) if low == high else values.uniform_(low, high, generator=generator)
+        return lambda values: values.fill_(low) if low == high else _uniform(values, low, high, generator)
     first, last = (math.ceil(low), math.floor(high)) if low == high else (math.ceil(low), math.ceil(high) - 1)
     limits = torch.iinfo(dtype)
     if not limits.min <= first <= last <= limits.max:
@@ -141,3 +141,9 @@ def _filler(config: InputConfig, generator: torch.Generator) -> _Filler:
             f"which runs from {limits.min} to {limits.max}."
         )
     return lambda values: values.fill_(first) if first == last else values.random_(first, last + 1, generator=generator)
+
+
+def _uniform(values: torch.Tensor, low: float, high: float, generator: torch.Generator | None) -> torch.Tensor:
+    values.uniform_(low, high, generator=generator)
+    # Older releases of torch can round a 16-bit value up to `high`.
+    return values.masked_fill_(values >= high, low) if values.dtype.itemsize == 2 else values

@@ -1,7 +1,9 @@
 """All reading from URLs. A listing or a file is whole, or there is an error that names its cause and no secret."""
 
 import io
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,6 +20,15 @@ WILDCARD = re.compile(r"[*?\[]")
 # Object stores would otherwise fetch 50 MB for a look at a file's start.
 _BLOCK_BYTES = 1 << 22
 _BUFFER_BYTES = 1 << 16
+
+
+def _forget_fsspecs_loop() -> None:
+    """Its thread does not survive a fork, and older releases of fsspec would wait on it for ever."""
+    if asynchronous := sys.modules.get("fsspec.asyn"):
+        asynchronous.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_fsspecs_loop)
 
 
 class Remote:

@@ -45,7 +45,7 @@ class Cursor:
     @property
     def may_have_peeked(self) -> bool:
         """One batch was taken by a loop that has closed. Perhaps only this rank took it."""
-        return self._leader is None and self.step == self.anchor + 1
+        return self._leader is None and self.anchor + 1 == self.step < len(self.current)
 
     def at_epoch(self, epoch: int) -> "Cursor":
         return Cursor(self.stream, self.current.starting_at(Position(epoch)), 0)

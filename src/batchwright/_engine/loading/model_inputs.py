@@ -42,10 +42,16 @@ def _check_transformers_keeps_documents_apart() -> None:
         installed = importlib.metadata.version("transformers")
     except importlib.metadata.PackageNotFoundError:  # It is a checkout on the path.
         return
-    if tuple(map(int, re.findall(r"\d+", installed)[:3])) < _FIRST_TO_PACK:
+    version = tuple(map(int, re.findall(r"\d+", installed)[:3]))
+    if version < _FIRST_TO_PACK:
         raise MissingExtraError(
             f"transformers {installed} lets the documents of a packed row attend to each other. "
             f"Run pip install 'transformers>={'.'.join(map(str, _FIRST_TO_PACK))}', or use pad."
+        )
+    if version < (5,):
+        warn(
+            f"transformers {installed} keeps packed documents apart in models such as Llama and Mistral, but not in "
+            "all: GPT-2 leaks in 4.53. Test your model with check_packing, or use pad."
         )
 
 
