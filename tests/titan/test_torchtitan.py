@@ -114,7 +114,9 @@ def test_a_second_loop_goes_on_and_a_mixture_may_change(store):
         build(changed).load_state_dict(loader.state_dict())
     resumed = build(replace(changed, allow_changes=True))
     resumed.load_state_dict(loader.state_dict())
-    assert resumed.loader.step == 5 and np.max(inputs(resumed, 3)) <= 45
+    assert resumed.loader.step == 5
+    rows = np.reshape(inputs(resumed, 50), (100, CONTEXT))
+    assert np.count_nonzero(rows.max(axis=1) > 45) <= 1  # Only "b" has such ids.
 
 
 def test_a_run_of_so_many_tokens_keeps_its_length_on_more_ranks(store):

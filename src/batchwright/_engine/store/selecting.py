@@ -44,7 +44,7 @@ def _as_array(chosen: Any) -> Array:
     if isinstance(chosen, np.ma.MaskedArray):
         if chosen.dtype.kind != "b" and np.ma.is_masked(chosen):
             raise ArgumentError("Some of the indices to select are masked; leave them out, as .compressed() does.")
-        if unknown := int(np.ma.count_masked(chosen)):
+        if unknown := int(np.count_nonzero(chosen.mask)):
             warn(
                 f"select leaves out {counted(unknown, 'document')} for which the condition uses a missing value, even "
                 "where its other parts hold. Settle each part with .filled(False) or .filled(True)."
