@@ -186,7 +186,7 @@ def test_bad_samples_and_bad_tars(read):
     assert read("a.tar", tar({"1.csv": b"a,b", "1.txt": b"c"})).ignored == {"*.csv": Notice.UNREAD_MEMBERS}
     huge = tarfile.TarInfo("1.jpg")
     huge.size = 1 << 60
-    with pytest.raises(InputError, match="cut short"):
+    with pytest.raises(InputError, match=r"cut short|is damaged"):  # From Python 3.14, tarfile notices.
         read("a.tar", huge.tobuf(tarfile.GNU_FORMAT))
 
 
