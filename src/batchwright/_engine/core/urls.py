@@ -38,7 +38,7 @@ class _Link:
 
 
 def is_url(location: str) -> bool:
-    return _URL.match(location) is not None
+    return ":" in location and _URL.match(location) is not None
 
 
 def is_web(location: str) -> bool:

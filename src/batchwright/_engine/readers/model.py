@@ -84,6 +84,10 @@ class InputFile:
     private: str | None = dataclasses.field(default=None, repr=False, compare=False)
     wrapper: tuple[str, ...] = ()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A job may send 100,000 of these, and the way of dataclasses with slots takes several times as long.
+        return InputFile, (self.path, self.size, self.stamp, self.format, self.compression, self.private, self.wrapper)
+
     @property
     def location(self) -> str:
         return self.private or self.path
@@ -127,6 +131,9 @@ class Span:
     start: int = 0
     stop: int | None = None
     block: Block | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Span, (self.source, self.size, self.start, self.stop, self.block)
 
     @property
     def is_whole(self) -> bool:

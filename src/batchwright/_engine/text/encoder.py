@@ -12,6 +12,7 @@ from batchwright._engine.core.ragged import Array, Ragged, ranges
 from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, make_engine
 from batchwright._engine.text.literal import make_aliases, rename_tokens
 from batchwright._engine.text.offsets import CharacterSpan, Masked, SpanMasker
+from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.spec import TokenizerSpec
 from batchwright._engine.text.spelling import count_unspelled
 from batchwright._engine.text.witness import Specimens
@@ -131,8 +132,11 @@ class Encoder:
     def _make_engine(self, *, literal: bool) -> Engine:
         spec = self.spec
         if spec.pipeline is not None:
-            pipeline = rename_tokens(spec.pipeline, self.aliases) if literal else spec.pipeline
-            return make_engine(pipeline, reference_only=self._reference_only)
+            if literal:
+                reference = ReferenceEngine(rename_tokens(spec.pipeline, self.aliases))
+            else:
+                reference = ReferenceEngine(spec.pipeline, spec.loaded_model)
+            return make_engine(reference, reference_only=self._reference_only)
         if spec.python_tokenizer is None:
             return BytesEngine()
         aliases = {self.aliases[text]: number for number, text in spec.control_tokens.items()}

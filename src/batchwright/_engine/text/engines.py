@@ -71,7 +71,6 @@ class FastEngine:
         return ids
 
 
-def make_engine(pipeline: str, *, reference_only: bool) -> Engine:
-    reference = ReferenceEngine(pipeline)
+def make_engine(reference: ReferenceEngine, *, reference_only: bool) -> Engine:
     route = None if reference_only else choose_route(reference)
     return reference if route is None else FastEngine(route, reference)

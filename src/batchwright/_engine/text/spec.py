@@ -39,6 +39,11 @@ class TokenizerSpec:
     chat_template: str | dict[str, str] | None = field(default=None, repr=False)
     named_tokens: dict[str, Any] = field(default_factory=dict, repr=False)  # bos_token and the like, for templates.
 
+    @property
+    def loaded_model(self) -> Any:
+        """The `tokenizers` model of `loaded`, if that is here. Parsing it again would be most of a small job."""
+        return getattr(getattr(self.loaded, "backend_tokenizer", self.loaded), "model", None)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"loaded": None}
 

@@ -68,8 +68,10 @@ class PublishedCheck:
         self._published: ReferenceEngine | None = None
         if spec is not None and spec.pipeline and spec.published_steps:
             tree = tree_of(spec.pipeline) | msgspec.json.decode(spec.published_steps)
-            model = None if spec.loaded is None else spec.loaded.backend_tokenizer.model
-            self._name, self._published = spec.name, ReferenceEngine(msgspec.json.encode(tree).decode(), model)
+            self._name, self._published = (
+                spec.name,
+                ReferenceEngine(msgspec.json.encode(tree).decode(), spec.loaded_model),
+            )
 
     def __call__(self, specimens: Sequence[Specimen]) -> None:
         if self._published is None or not specimens:

@@ -20,6 +20,7 @@ _SLOT_BYTES = _HEADER_BYTES + BLOCK_BYTES
 _SLOTS_IN_A_SET = 4
 _SET_BYTES = _SLOTS_IN_A_SET * _SLOT_BYTES
 _UNUSED = bytes(_TAG_BYTES)
+_RECENT_BLOCKS = 1 << 15
 
 
 class BlockCache:
@@ -27,6 +28,8 @@ class BlockCache:
 
     def __init__(self, path: Path, limit: int) -> None:
         self._sets, self._descriptor, self._turn = limit // _SET_BYTES, -1, 0
+        # Each read of the file hands Python's lock to the busy network thread, so recent blocks stay in memory too.
+        self._recent: dict[tuple[bytes, int], bytes] = {}
         if self._sets == 0:
             return
         try:
@@ -48,11 +51,14 @@ class BlockCache:
     def get(self, file: bytes, number: int) -> bytes | None:
         if self._sets == 0:
             return None
+        if (block := self._recent.get((file, number))) is not None:
+            return block
         name, tag, _, slots = self._find(file, number)
         for start in range(0, len(slots), _SLOT_BYTES):
             if slots.startswith(tag, start):
                 block = slots[start + _HEADER_BYTES : start + _SLOT_BYTES]
                 if slots.startswith(xxhash.xxh3_64_digest(name + block), start + _TAG_BYTES):
+                    self._remember(file, number, block)
                     return block
         return None
 
@@ -60,12 +66,18 @@ class BlockCache:
         """`block` has `BLOCK_BYTES` bytes. Where all its slots are taken, they give way in turn."""
         if self._sets == 0:
             return
+        self._remember(file, number, block)
         name, tag, place, slots = self._find(file, number)
         tags = [slots[start : start + _TAG_BYTES] or _UNUSED for start in range(0, _SET_BYTES, _SLOT_BYTES)]
         self._turn += 1
         slot = next((tags.index(own) for own in (tag, _UNUSED) if own in tags), self._turn % _SLOTS_IN_A_SET)
         with suppress(OSError):  # A full disk only costs requests.
             os.pwrite(self._descriptor, tag + xxhash.xxh3_64_digest(name + block) + block, place + slot * _SLOT_BYTES)
+
+    def _remember(self, file: bytes, number: int, block: bytes) -> None:
+        if len(self._recent) >= min(_RECENT_BLOCKS, self._sets):
+            self._recent = {}
+        self._recent[file, number] = block
 
     def _find(self, file: bytes, number: int) -> tuple[bytes, bytes, int, bytes]:
         """A block's full name, its tag, the place of its set, and what that set holds."""
