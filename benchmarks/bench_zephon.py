@@ -13,7 +13,7 @@ from benchmarks.corpus import corpus
 from benchmarks.harness import ROOT, SMOKE, WORK, Result
 
 GPT2 = "openai-community/gpt2"
-ROW, ROWS = 2048, 8
+ROW, ROWS, EOS = 2048, 8, 50256
 # In megabytes. Only the last is read for a whole epoch.
 SIZES = (1, 2) if SMOKE else (2, 5, 10, 40)
 FOLDER = WORK / "zephon"
@@ -49,13 +49,13 @@ def measure(side, folder, until):
     from transformers import AutoTokenizer
 
     batches = {"ours": ours, "zephon": zephon}[side](AutoTokenizer.from_pretrained(GPT2), folder)
-    began, first, rows = time.perf_counter(), None, 0
+    began, first, tokens = time.perf_counter(), None, 0
     for ids in batches():
         first = first or time.perf_counter() - began
-        rows += len(ids)
+        tokens += int(np.count_nonzero((ids != 0) & (ids != EOS)))  # The two sides pad with these.
         if until == "first":
             break
-    print(json.dumps({"first": first, "epoch": time.perf_counter() - began, "rows": rows}))
+    print(json.dumps({"first": first, "epoch": time.perf_counter() - began, "tokens": tokens}))
 
 
 def compared(work, own, peer):
@@ -80,7 +80,7 @@ def run():
         own, peer = (timed(side, "epoch" if megabytes == SIZES[-1] else "first") for side in ("ours", "zephon"))
         yield compared(f"From {megabytes} MB to the first batch", own["first"], peer["first"])
     # Zephon leaves out its last chunk, which at the smoke size is a large share.
-    assert SMOKE or abs(own["rows"] / peer["rows"] - 1) < 0.1, (own, peer)
+    assert SMOKE or abs(own["tokens"] / peer["tokens"] - 1) < 0.1, (own, peer)
     yield compared(f"From {megabytes} MB to one packed epoch", own["epoch"], peer["epoch"])
     shutil.rmtree(FOLDER)
 
