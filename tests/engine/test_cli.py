@@ -130,3 +130,8 @@ def test_short_help_and_shell_completion(monkeypatch):
 def test_advice_is_spelt_as_flags(folder):
     result = run_cli("prepare", "bad.jsonl", "--tokenizer", "bytes", "-o", "s", cwd=folder, check=False)
     assert "use --on-error skip to" in result.stderr
+
+
+def test_show_says_that_overflow_needs_rows(folder):
+    bw.prepare(folder / "good.jsonl", folder / "s", tokenizer="bytes", quiet=True)
+    assert "give --length too" in run_cli("show", "s", "--overflow", "drop", cwd=folder).stderr

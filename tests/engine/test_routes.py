@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import BERT, T5, documents
+from support import BERT, GPT2, T5, documents
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 import batchwright as bw
+from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.text import engines
+from batchwright._engine.text.encoder import Encoder
 from batchwright._engine.text.load import load_tokenizer
 from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.routes import words
@@ -96,3 +99,19 @@ def test_the_running_check_covers_the_word_cache(hub_tokenizer, tmp_path, monkey
     with pytest.warns(bw.BatchwrightWarning, match="word cache and tokenizers disagree"):
         store = bw.prepare([{"text": "Hello there"}], tmp_path, tokenizer=hub_tokenizer(BERT), quiet=True)
     assert documents(store) == [hub_tokenizer(BERT)("Hello there")["input_ids"]]
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, T5])
+def test_spelled_control_tokens_give_the_same_ids_once_a_route_is_worth_building(name, hub_tokenizer, monkeypatch):
+    spec = load_tokenizer(hub_tokenizer(name))
+    texts = [f"{text} <|endoftext|>[SEP]</s>" for text in fuzzed(400)]
+    chosen = []
+    monkeypatch.setattr(engines, "_WORTH_A_ROUTE", sum(map(len, texts)))
+    monkeypatch.setattr(engines, "choose_route", lambda own: chosen.append(choose_route(own)) or chosen[-1])
+    engine = Encoder(spec, "text").literal_engine
+    slow = engine.encode(texts, Ledger())
+    assert chosen == []
+    fast = engine.encode(texts, ledger := Ledger())
+    assert chosen[0] is not None and not ledger.counts
+    assert np.array_equal(slow.values, fast.values) and np.array_equal(slow.offsets, fast.offsets)
+    assert not np.isin(fast.values, list(spec.control_tokens)).any()

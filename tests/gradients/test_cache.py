@@ -40,6 +40,19 @@ def test_a_row_is_two_torch_files_and_is_computed_once(cached, tmp_path):
     assert files == {"factual": 1, "alternative": 3}
 
 
+def test_entries_are_hits_though_the_user_has_switched_off_torchs_checksums(cached):
+    def without_a_note(value):
+        return torch.full((2, 3), float(value)).T
+
+    torch.serialization.set_crc32_options(False)
+    try:
+        dataset = cached([pair()], without_a_note)
+        assert [is_hit(dataset), is_hit(dataset)] == [False, True]
+        assert torch.serialization.get_crc32_options() is False
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
 def test_only_the_missing_side_is_computed(cached):
     calls = []
     cached([pair()], counting(calls), target=None)[0]

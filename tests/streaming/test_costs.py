@@ -172,6 +172,15 @@ def test_a_full_cache_keeps_its_limit_and_never_confuses_blocks(tmp_path):
     assert (tmp_path / "cache").stat().st_size <= 20_000
 
 
+def test_only_a_few_recent_blocks_stay_in_memory(tmp_path):
+    cache = BlockCache(tmp_path / "cache", 20_000)
+    for number in range(40):
+        cache.put(b"file", number, bytes([number]) * 1024)
+    os.truncate(tmp_path / "cache", 0)
+    in_memory = {number: block for number in range(40) if (block := cache.get(b"file", number))}
+    assert in_memory == {number: bytes([number]) * 1024 for number in range(36, 40)}
+
+
 def test_an_unusable_cache_only_costs_requests(local, server, monkeypatch):
     monkeypatch.setenv("BATCHWRIGHT_CACHE", str(local.path / "manifest.json"))
     with pytest.warns(bw.BatchwrightWarning, match="Set BATCHWRIGHT_CACHE"):

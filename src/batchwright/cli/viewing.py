@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 import batchwright
-from batchwright._engine.core.errors import printable
+from batchwright._engine.core.errors import printable, warn
 from batchwright._engine.rows.overflow import Keep, OverflowChoice
 from batchwright.cli.options import StorageOptions, StoreArgument, Stream, open_store
 
@@ -36,6 +36,8 @@ def show(
         data = batchwright.pad(store, length, overflow=overflow, keep=keep, fixed_width=True)
     elif length is not None and method != "pad":
         data = batchwright.pack(store, length, method=method, overflow=overflow, keep=keep)
+    elif overflow:
+        warn(f"--overflow {overflow} has no effect on whole documents; give --length too.")
     count = min(count, len(data))
     picked = sorted(random.Random(seed).sample(range(len(data)), count)) if at_random else range(count)
     batchwright.show(data, index or picked, max_tokens=max_tokens or None, color=color)

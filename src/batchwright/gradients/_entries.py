@@ -33,6 +33,7 @@ _NOTES = msgspec.json.Decoder(_Note)
 
 def write_entry(file: IO[bytes], gradient: torch.Tensor) -> None:
     gradient = gradient.detach().cpu()
+    # An entry without a note is checked by the archive's sums. Recent torch keeps this option for each thread.
     users_choice = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
-from batchwright._engine.core.column_names import FORBIDS, Kind, kind_of, stem
+from batchwright._engine.core.column_names import EXCLUDES, Kind, kind_of, stem
 from batchwright._engine.core.ledger import Ledger, Place
 from batchwright._engine.core.notices import Notice
 
@@ -36,16 +36,12 @@ def note_key(ledger: Ledger, place: Place, name: str, value: Any) -> None:
     if is_filled(value) and (kind := kind_of(name) or kind_of_cells([value])) != "nothing":
         matters = kind in COLUMN_NOTICES and not (kind == "mark" and permits_training(name, value))
         ledger.ignore(place, name, Notice.UNUSED_KEYS if matters else None)
-        ledger.count(Notice.UNUSED_KEYS, matters)
 
 
 def note_unread_column(ledger: Ledger, name: str, filled: int) -> None:
     """Enter a column that a reader left on disk, with the number of its filled cells."""
     if filled and (kind := kind_of(name)) != "nothing":
-        notice = Notice.UNUSED_MEDIA if kind == "media" else None
-        ledger.ignore("column", name, notice, filled)
-        if notice:
-            ledger.count(notice, filled)
+        ledger.ignore("column", name, Notice.UNUSED_MEDIA if kind == "media" else None, filled)
 
 
 def is_filled(cell: Any) -> bool:
@@ -65,7 +61,7 @@ def as_truth(value: Any) -> bool | None:
 
 def permits_training(name: str, value: Any) -> bool:
     """Whether a mark only says what happens anyway."""
-    return as_truth(value) is (stem(name) not in {*FORBIDS, "mask", "ignore"})
+    return as_truth(value) is (stem(name) not in EXCLUDES)
 
 
 def kind_of_cells(cells: Sequence[Any]) -> Kind | None:

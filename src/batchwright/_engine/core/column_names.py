@@ -14,6 +14,8 @@ WEIGHTS = frozenset({"weight", "lossweight", "sampleweight", "lossscale", "lossm
 FORBIDS = frozenset(
     {"masked", "ismasked", "donottrain", "notrain", "skiptraining", "ignoreloss", "excludefromtraining"}
 )
+# These too leave out when true, but the last two are too vague to be obeyed.
+EXCLUDES = FORBIDS | {"mask", "ignore"}
 # Whether an answer is a good one, as for KTO.
 VERDICTS = frozenset({"label", "ktotag", "ktolabel", "desirable", "isdesirable"})
 
@@ -26,7 +28,7 @@ _NAMES: dict[Kind, str] = {
     "chattemplatekwargs",
     "rejected": "rejected rejectedresponse rejectedmessages rejectedanswer responserejected nonpreferredoutput",
     "label": "labels class classlabel goldlabel sentiment nertags " + " ".join(VERDICTS),
-    "mark": " ".join(PERMITS | WEIGHTS | FORBIDS) + " completionmask assistantmasks mask ignore hasloss "
+    "mark": " ".join(PERMITS | WEIGHTS | EXCLUDES) + " completionmask assistantmasks hasloss "
     "trainonturn outputwithloss traindetail trainingdetail",
     "speaker": "role speaker from sender",
     "border": "seqlengths seqlens sequencelengths positionids cuseqlens segmentids documentlengths doclens",

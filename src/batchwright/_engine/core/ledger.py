@@ -38,7 +38,13 @@ class Ledger:
             self.counts[notice] += int(amount)
 
     def ignore(self, place: Place | str, name: str, notice: Notice | None, amount: int = 1) -> None:
-        """Name what was not used. `core.account` decides what is worth that, and counts its notice."""
+        """Name what was not used, and count its notice if it has one. `core.account` decides what is worth that."""
+        self.name_ignored(place, name, notice, amount)
+        if notice:
+            self.count(notice, amount)
+
+    def name_ignored(self, place: Place | str, name: str, notice: Notice | None, amount: int) -> None:
+        """For a caller that counts the notice itself."""
         if (key := (place, name, notice)) not in self.names:
             is_full = len(self.names) >= _MOST_NAMES * (2 if notice else 1)
             key = (place, name[:_LONGEST_NAME].encode(errors="backslashreplace").decode(), notice)
@@ -53,7 +59,7 @@ class Ledger:
         """Take in the account of a record, or of a part of the job."""
         self.counts.update(counts)
         for entry in ignored:
-            self.ignore(entry.place, entry.name, entry.notice, entry.count)
+            self.name_ignored(entry.place, entry.name, entry.notice, entry.count)
 
     def reject(self, number: int, reason: str) -> None:
         if self.on_skip is None:

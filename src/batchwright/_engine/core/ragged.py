@@ -58,8 +58,9 @@ class Ragged:
         """The sequences of one or more parts, one part after another."""
         if len(parts) == 1:
             return parts[0]
-        lengths = np.concatenate([part.lengths for part in parts])
-        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+        bases = offsets_of([len(part.values) for part in parts])
+        ends = [part.offsets[1:] + base for part, base in zip(parts, bases[:-1], strict=True)]
+        return cls(np.concatenate([part.values for part in parts]), np.concatenate([bases[:1], *ends]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -171,7 +171,7 @@ def prepare(
     if any("memory://" in place for place in (str(output), *(source.path for source in opened.sources))):
         executor, workers = "local", 1  # No other process sees these files.
     with closing(Pool(workers)) as pool:
-        if executor == "local" and isinstance(opened, FileInputs) and MANIFEST not in output.root.sizes():
+        if executor == "local" and isinstance(opened, FileInputs) and (update or MANIFEST not in output.root.sizes()):
             pool.start_early(opened.total_bytes, opened.part_bytes)
         sample = opened.sample(function)
         nested = NestedFields(schema_options.columns.values(), kept)

@@ -26,7 +26,8 @@ _LIST_OF_RECORDS = re.compile(rb"\s*\[\s*(?:\[\s*)?\{")
 _HOLDS_LIST_OF_RECORDS = re.compile(b":" + _LIST_OF_RECORDS.pattern)
 _WORDS = re.compile(rb'\s*"[^"]*\S [^"\s]')
 _SEVERAL_LINES = re.compile(rb"[^\n]*\}\s*\n\{")
-# An object with one of these is a record itself, whatever lists it holds.
+# An object with one of these is a record itself, whatever lists it holds. Of the names that `column_names` knows, many
+# such as "summary" or "source" also describe a whole file, and so are not here.
 _RECORD_KEYS = {
     *("text", "content", "contents", "messages", "conversations", "conversation", "chosen"),
     *("prompt", "question", "instruction", "input", "inputids", "tokens", "tokenids"),
@@ -117,7 +118,6 @@ def _note_unread(member: _Member, ledger: Ledger, is_guess: bool) -> None:
     holds_data = _LIST_OF_RECORDS.match(member.start) or _WORDS.match(member.start)
     matters = is_guess and (member.size > _SHORT_VALUE or holds_data is not None)
     ledger.ignore("wrapper", member.key, Notice.UNREAD_KEYS if matters else None)
-    ledger.count(Notice.UNREAD_KEYS, matters)
 
 
 def _members(chunks: Iterable[bytes]) -> Iterator[tuple[_Member | None, bytes]]:

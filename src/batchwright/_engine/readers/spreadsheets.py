@@ -70,7 +70,6 @@ def _choose(book: Any, options: ReadOptions, ledger: Ledger) -> Any:
     for unread in filled:
         if chosen is not None and unread != chosen.name:
             ledger.ignore("sheet", unread, Notice.UNREAD_SHEETS)
-            ledger.count(Notice.UNREAD_SHEETS)
     return chosen
 
 

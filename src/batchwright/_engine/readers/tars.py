@@ -91,7 +91,7 @@ def _files(archive: Any, ledger: Ledger) -> Iterator[tarfile.TarInfo]:
         if member.isreg() and not name.startswith(".") and not formats.describes_data(name):
             yield member
         else:
-            _note_unread(member.name, ledger)
+            ledger.ignore("member", member.name, Notice.UNREAD_MEMBERS)
 
 
 def _samples(archive: tarfile.TarFile, options: ReadOptions, ledger: Ledger) -> Iterator[Item]:
@@ -130,7 +130,7 @@ def _add(
     extension, compression = formats.extensions(f"name.{suffix}")
     kind = extension.removeprefix(".")
     if kind not in _COLUMNS:
-        _note_unread(f"*.{suffix}" if suffix else member.name, ledger)
+        ledger.ignore("member", f"*.{suffix}" if suffix else member.name, Notice.UNREAD_MEMBERS)
         return 0
     stem = ".".join(suffix.split(".")[: -2 if compression else -1])
     is_named = column_key(suffix) in options.named_columns
@@ -188,8 +188,3 @@ def _key_and_suffix(name: str) -> tuple[str, str]:
     folder, slash, last = name.rpartition("/")
     stem, _, suffix = last.partition(".")
     return folder + slash + stem, suffix
-
-
-def _note_unread(name: str, ledger: Ledger) -> None:
-    ledger.ignore("member", name, Notice.UNREAD_MEMBERS)
-    ledger.count(Notice.UNREAD_MEMBERS)

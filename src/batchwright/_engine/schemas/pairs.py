@@ -96,7 +96,7 @@ def _add_what_they_lack(
     lacking = [index for index, message in enumerate(prompt.messages) if not _is_said(message, sides)]
     addition = optional_field(record, columns.get("input"))
     if isinstance(addition, str) and not _is_said({"role": "user", "content": addition}, sides):
-        _count_unused(columns["input"], counts)
+        counts.ignore("column", columns["input"], Notice.UNUSED_TEXTS)
     for side in sides:
         side.variables = prompt.variables | side.variables
     if not lacking:
@@ -104,7 +104,7 @@ def _add_what_they_lack(
     has_system = any(side.messages[0]["role"] == "system" for side in sides)
     earlier = prompt.prompt(lacking[-1] + 1)
     if has_system or earlier.messages[-1]["role"] == "user":
-        _count_unused(column, counts)
+        counts.ignore("column", column, Notice.UNUSED_TEXTS)
         return
     for side in sides:
         side.prepend(earlier)
@@ -115,8 +115,3 @@ def _is_said(message: Message, sides: list[Conversation]) -> bool:
     is_reply = message["role"] == "assistant"
     context = (own for side in sides for own in side.messages[:-1] if (own["role"] == "assistant") == is_reply)
     return text_of(message).strip() in "\n".join(map(text_of, context))
-
-
-def _count_unused(column: str, counts: Ledger) -> None:
-    counts.ignore("column", column, Notice.UNUSED_TEXTS)
-    counts.count(Notice.UNUSED_TEXTS)

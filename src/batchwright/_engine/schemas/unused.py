@@ -55,7 +55,7 @@ class Usage:
                 rows = [row for row in rows if _adds_something(kind, name, records[row], used)]
                 lost = [row for row in rows if _is_content(kind, name, records[row][name])]
                 if lost:
-                    ledger.ignore("column", str(name), notice, len(lost))
+                    ledger.name_ignored("column", str(name), notice, len(lost))
                     concerned[notice].update(lost)
                     continue
             if rows:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from batchwright._engine.core.contents import IDS, LOSS_MASK, Contents
+from batchwright._engine.core.contents import IDS, LABEL, LOSS_MASK, Contents
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.store.base import StoredDocuments
 
@@ -24,6 +24,7 @@ def check_same_tokenizer(stores: Mapping[str, StoredDocuments]) -> None:
 def check_same_columns(stores: Mapping[str, StoredDocuments]) -> None:
     (first_name, first), *others = ((name, documents.contents) for name, documents in stores.items())
     for name, contents in others:
+        _check_classes_spelled_alike({first_name: first, name: contents})
         if _columns(contents) != _columns(first):
             raise ArgumentError(
                 f"The stores differ in their columns: {first_name} has {_columns(first)}, and {name} has "
@@ -37,6 +38,15 @@ def check_same_columns(stores: Mapping[str, StoredDocuments]) -> None:
                     f"{brief(class_names[field.name], 200)}, and {name} has {brief(field.names, 200)}. Prepare them "
                     "with the same label names."
                 )
+
+
+def _check_classes_spelled_alike(pair: Mapping[str, Contents]) -> None:
+    holders = {field.kind: name for name, own in pair.items() for field in own.values if field.name == LABEL}
+    if holders.keys() == {"text", "int"}:
+        raise ArgumentError(
+            f"The labels of {holders['text']} are names, and those of {holders['int']} are numbers. Prepare one of "
+            "them with a transform that spells its labels like the other's."
+        )
 
 
 def _columns(contents: Contents) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Array, Ragged, ranges
-from batchwright._engine.text.engines import BytesEngine, Engine, PythonEngine, make_engine
+from batchwright._engine.text.engines import BytesEngine, Engine, PatientEngine, PythonEngine, fastest_engine
 from batchwright._engine.text.literal import make_aliases, rename_tokens
 from batchwright._engine.text.offsets import CharacterSpan, Masked, SpanMasker
 from batchwright._engine.text.reference import ReferenceEngine
@@ -131,12 +131,13 @@ class Encoder:
 
     def _make_engine(self, *, literal: bool) -> Engine:
         spec = self.spec
+        if spec.pipeline is not None and literal:
+            # Most inputs have few texts that need this engine.
+            reference = ReferenceEngine(rename_tokens(spec.pipeline, self.aliases))
+            return reference if self._reference_only else PatientEngine(reference)
         if spec.pipeline is not None:
-            if literal:
-                reference = ReferenceEngine(rename_tokens(spec.pipeline, self.aliases))
-            else:
-                reference = ReferenceEngine(spec.pipeline, spec.loaded_model)
-            return make_engine(reference, reference_only=self._reference_only)
+            reference = ReferenceEngine(spec.pipeline, spec.loaded_model)
+            return reference if self._reference_only else fastest_engine(reference)
         if spec.python_tokenizer is None:
             return BytesEngine()
         aliases = {self.aliases[text]: number for number, text in spec.control_tokens.items()}

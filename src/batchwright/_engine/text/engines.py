@@ -1,6 +1,7 @@
 """Engines turn texts into ids. They add no special tokens, and parse those that a text spells."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +14,8 @@ from batchwright._engine.text.literal import any_of
 from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.routes.base import Route
 from batchwright._engine.text.routes.choice import choose_route
+
+_WORTH_A_ROUTE = 1 << 20  # Characters.
 
 
 class Engine(Protocol):
@@ -71,6 +74,23 @@ class FastEngine:
         return ids
 
 
-def make_engine(reference: ReferenceEngine, *, reference_only: bool) -> Engine:
-    route = None if reference_only else choose_route(reference)
+class PatientEngine:
+    """The reference, until it has spent about as long as building a fast route takes."""
+
+    def __init__(self, reference: ReferenceEngine) -> None:
+        self.name, self.reference = reference.name, reference
+        self._characters = 0
+
+    def encode(self, texts: Sequence[str], ledger: Ledger) -> Ragged:
+        self._characters += sum(map(len, texts))
+        engine = self._fastest if self._characters > _WORTH_A_ROUTE else self.reference
+        return engine.encode(texts, ledger)
+
+    @cached_property
+    def _fastest(self) -> Engine:
+        return fastest_engine(self.reference)
+
+
+def fastest_engine(reference: ReferenceEngine) -> Engine:
+    route = choose_route(reference)
     return reference if route is None else FastEngine(route, reference)

@@ -10,8 +10,8 @@ import numpy as np
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.text.checking import EngineMismatchError
-from batchwright._engine.text.engines import BytesEngine, Engine, FastEngine
-from batchwright._engine.text.pipeline import steps_of, tree_of
+from batchwright._engine.text.engines import BytesEngine, Engine, FastEngine, PatientEngine
+from batchwright._engine.text.pipeline import steps_of
 from batchwright._engine.text.reference import ReferenceEngine
 
 CharacterSpan = tuple[int, int]
@@ -43,13 +43,13 @@ class SpanMasker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        reference = engine.reference if isinstance(engine, FastEngine) else engine
+        reference = engine.reference if isinstance(engine, FastEngine | PatientEngine) else engine
         self._reference = reference if isinstance(reference, ReferenceEngine) else None
         self._byte_lengths = np.ones(256, np.int64) if isinstance(engine, BytesEngine) else None
         self._normalises = False
         self._stripping: set[int] = set()
         if self._reference is not None:
-            tree = tree_of(self._reference.pipeline)
+            tree = self._reference.tree
             self._byte_lengths, self._normalises = _byte_lengths(tree), bool(steps_of(tree["normalizer"]))
             self._stripping = {token["id"] for token in tree["added_tokens"] if token["lstrip"] or token["rstrip"]}
 

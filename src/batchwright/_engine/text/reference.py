@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
-from batchwright._engine.text.pipeline import tree_of
+from batchwright._engine.text.pipeline import Tree, tree_of
 
 # The library holds over 100 bytes for each character of a text, so a longer one is encoded in stretches.
 _STRETCH = 1 << 16
@@ -38,13 +38,22 @@ class ReferenceEngine:
         self.pipeline, self._model = pipeline, model
 
     @cached_property
+    def tree(self) -> Tree:
+        return tree_of(self.pipeline)
+
+    @cached_property
+    def model_type(self) -> str | None:
+        """Many times faster to tell than the whole `tree`."""
+        return msgspec.json.decode(self.pipeline, type=_Outline).model.type
+
+    @cached_property
     def backend(self) -> Any:
         from tokenizers import Tokenizer, models
 
         model = self._model
-        if model is None and msgspec.json.decode(self.pipeline, type=_Outline).model.type != "Unigram":
+        if model is None and self.model_type != "Unigram":
             return Tokenizer.from_str(self.pipeline)
-        tree = tree_of(self.pipeline)
+        tree = self.tree
         if model is None:
             # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
             scores = [(piece, float(score)) for piece, score in tree["model"]["vocab"]]
@@ -69,10 +78,9 @@ class ReferenceEngine:
         stretches = (
             text[start:stop] for text, own in zip(texts, borders, strict=True) for start, stop in pairwise(own)
         )
-        encoded = [self._encode_whole(group) for group in _in_groups(stretches)]
-        ends = offsets_of(np.concatenate([ids.lengths for ids in encoded]))
+        encoded = Ragged.joined([self._encode_whole(group) for group in _in_groups(stretches)])
         first_stretches = offsets_of([len(own) - 1 for own in borders])
-        return Ragged(np.concatenate([ids.values for ids in encoded]), ends[first_stretches])
+        return Ragged(encoded.values, encoded.offsets[first_stretches])
 
     def with_offsets(self, texts: Sequence[str]) -> list[tuple[Array, Array]]:
         """Each text's ids, and the `(start, stop)` characters of each."""

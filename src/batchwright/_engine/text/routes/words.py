@@ -77,9 +77,7 @@ class WordCache:
 
     def _learn(self, words: list[bytes]) -> None:
         joined = b" ".join(words)
-        old, new = self._ids, self._encode(joined.decode().split(" "))
-        offsets = np.concatenate([old.offsets, new.offsets[1:] + len(old.values)])
-        self._ids = Ragged(np.concatenate([old.values, new.values]), offsets)
+        self._ids = Ragged.joined([self._ids, self._encode(joined.decode().split(" "))])
         self._bytes += len(joined)
 
     def _clear(self) -> None:
