@@ -8,11 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from batchwright import Store
 from batchwright._engine.audit.statistics import length_statistics
 from batchwright._engine.core.errors import counted, printable
 from batchwright._engine.core.urls import without_secrets
-from batchwright._engine.store.store import documents_of
+from batchwright._engine.store.store import Store, documents_of
 from batchwright.cli.options import StorageOptions, StoreArgument, Stream, open_store
 
 # Reasons that differ only in their numbers and quoted values are one reason.

@@ -9,6 +9,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 from batchwright._engine.core.errors import BatchwrightError
+from batchwright._engine.preparation.task import Task  # Imported now, while the parent loads the tokenizer.
 
 
 def _exit_with_parent() -> None:
@@ -31,7 +32,7 @@ def portable(error: Exception) -> Exception:
 def serve(connection: Connection) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        task = connection.recv()
+        task: Task = connection.recv()
         gc.freeze()  # Or every full collection would pass over all that was imported.
         while True:
             connection.send(task(connection.recv(), connection.send))
