@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import batchwright
 from batchwright._engine.audit.decoding import Decoder
-from batchwright._engine.audit.terminal import in_one_line
+from batchwright._engine.audit.marking import in_one_line
 from batchwright._engine.core.errors import ArgumentError, brief, counted, printable
 from batchwright._engine.store.contamination import find_overlap
 from batchwright._engine.store.finding import Hit

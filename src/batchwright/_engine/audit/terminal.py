@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from batchwright._engine.audit.batch_views import BatchViewer, row_views
-from batchwright._engine.audit.decoding import Decoder, Phrase, RowView
+from batchwright._engine.audit.decoding import Decoder, RowView
+from batchwright._engine.audit.marking import BOLD, DIM, LEGEND, marked_text, styled
 from batchwright._engine.core.checks import check_integer
 from batchwright._engine.core.errors import ArgumentError, brief, counted, printable
 from batchwright._engine.loading.loader import Loader
@@ -15,10 +16,6 @@ from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.store import Store
 
 _SHOWN = 3
-_LEGEND = "⟦targets⟧  ⟪control tokens⟫  ↵ ends a line of the text"
-# Text that holds one of our marks must not pass for one.
-_ESCAPED_MARKS = {ord(mark): mark.encode("unicode_escape").decode() for mark in "⟦⟧⟪⟫↵"}
-_GREEN, _BOLD, _DIM, _PLAIN = "\x1b[32m", "\x1b[1m", "\x1b[2m", "\x1b[0m"
 
 
 def show(
@@ -49,10 +46,10 @@ def show(
         color = file.isatty() and not os.environ.get("NO_COLOR")
     limit = None if max_tokens is None else check_integer("max_tokens", max_tokens)
     given = _first(data) if indices is None else indices if isinstance(indices, Iterable) else [indices]
-    lines = [_styled(_LEGEND, _DIM, color)]
+    lines = [styled(LEGEND, DIM, color)]
     for title, view in _views(data, [check_integer("index", index, minimum=None) for index in given], limit):
         note = f" from {brief(view.source)}" if view.source else "" if view.segments else ": filler"
-        heading = [_styled(f"═══ {title}{note} ═══", _BOLD, color)] if title else []
+        heading = [styled(f"═══ {title}{note} ═══", BOLD, color)] if title else []
         lines += ["", *heading, *_lines(view, color)]
     encoding = file.encoding or "utf-8"
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=file)
@@ -76,32 +73,15 @@ def _views(
     return [(f"row {index}", view) for index, view in zip(indices, row_views(data, indices, limit), strict=True)]
 
 
-def in_one_line(phrases: Iterable[Phrase]) -> str:
-    return "".join(_marked(phrase, color=False) for phrase in phrases).replace("⟧⟦", "").replace("\n", "↵")
-
-
 def _lines(view: RowView, color: bool) -> Iterator[str]:
     if view.padding_before:
-        yield _styled(f"── padding: {counted(view.padding_before, 'token')}", _DIM, color)
+        yield styled(f"── padding: {counted(view.padding_before, 'token')}", DIM, color)
     for segment in view.segments:
         place = f"{printable(segment.origin.file, keep='')}:{segment.origin.record}"
         sizes = f"{counted(segment.tokens, 'token')}, {counted(segment.targets, 'target')}"
-        yield _styled(f"── {segment.title}: {sizes} ({place})", _BOLD, color)
-        text = "".join(_marked(phrase, color) for phrase in segment.phrases).replace("⟧⟦", "")
+        yield styled(f"── {segment.title}: {sizes} ({place})", BOLD, color)
+        text = marked_text(segment.phrases, color)
         # The bar keeps a line of text from passing for a border.
         yield "│ " + text.replace("\n", "↵\n│ ")
     if view.padding_after:
-        yield _styled(f"── padding: {counted(view.padding_after, 'token')}", _DIM, color)
-
-
-def _marked(phrase: Phrase, color: bool) -> str:
-    if phrase.omitted:
-        return f"⟪… {counted(phrase.omitted, 'token')} not shown …⟫"
-    text = printable(phrase.text).translate(_ESCAPED_MARKS)
-    if phrase.control:
-        text = f"⟪{text}⟫"
-    return f"⟦{_styled(text, _GREEN, color)}⟧" if phrase.target else _styled(text, _DIM, color)
-
-
-def _styled(text: str, style: str, color: bool) -> str:
-    return f"{style}{text}{_PLAIN}" if color else text
+        yield styled(f"── padding: {counted(view.padding_after, 'token')}", DIM, color)
