@@ -73,3 +73,19 @@ def hub_tokenizer():
         return tokenizer
 
     return as_loaded
+
+
+@pytest.fixture(scope="module")
+def s3_options():
+    """The storage options of a real S3 server on loopback."""
+    from support.s3 import s3_server
+
+    with s3_server() as options:
+        yield options
+
+
+@pytest.fixture
+def s3(s3_options):
+    import fsspec
+
+    return fsspec.filesystem("s3", **s3_options, use_listings_cache=False)

@@ -11,20 +11,8 @@ import fsspec
 import pytest
 from support import documents, run_cli, run_python, texts
 from support.faults import data_files, litter, prepare, write_corpus
-from support.s3 import s3_server
 
 import batchwright as bw
-
-
-@pytest.fixture(scope="module")
-def options():
-    with s3_server() as storage_options:
-        yield storage_options
-
-
-@pytest.fixture
-def s3(options):
-    return fsspec.filesystem("s3", **options, use_listings_cache=False)
 
 
 @pytest.fixture
@@ -62,91 +50,91 @@ def flip(path):
     path.write_bytes(bytes([content[0] ^ 1]) + content[1:])
 
 
-def test_round_trip_with_the_manifest_last(store, url, options, requests):
-    bw.copy(store, url, storage_options=options)
+def test_round_trip_with_the_manifest_last(store, url, s3_options, requests):
+    bw.copy(store, url, storage_options=s3_options)
     *files, last = requests("PUT")
     assert (sorted(files), last) == (sorted(data_files(store)), "manifest.json")
-    remote = bw.open(url + "/", storage_options=options)
+    remote = bw.open(url + "/", storage_options=s3_options)
     remote.verify()
     assert (remote.fingerprint, remote.stats, texts(remote)) == (store.fingerprint, store.stats, texts(store))
     assert remote.origin(5) == store.origin(5)
     assert texts(pickle.loads(pickled := pickle.dumps(remote))) == texts(store)
-    assert options["secret"].encode() not in pickled
+    assert s3_options["secret"].encode() not in pickled
 
 
-def test_ranks_share_one_download(store, url, options, requests):
-    bw.copy(store, url, storage_options=options)
+def test_ranks_share_one_download(store, url, s3_options, requests):
+    bw.copy(store, url, storage_options=s3_options)
     requests("GET")
-    script = f"import batchwright as bw; print(bw.open({url!r}, storage_options={options}).fingerprint)"
+    script = f"import batchwright as bw; print(bw.open({url!r}, storage_options={s3_options}).fingerprint)"
     with ThreadPoolExecutor() as threads:
         assert set(threads.map(lambda _: run_python("-c", script).stdout.strip(), range(3))) == {store.fingerprint}
     assert sorted(requests("GET")) == sorted([*data_files(store), *["manifest.json"] * 3])
 
 
 @pytest.mark.parametrize("harm", [flip, os.unlink, lambda path: os.truncate(path, 2)])
-def test_a_damaged_cache_fetches_that_file_again(store, url, options, requests, harm):
-    bw.copy(store, url, storage_options=options)
-    cache = bw.open(url, storage_options=options).path
+def test_a_damaged_cache_fetches_that_file_again(store, url, s3_options, requests, harm):
+    bw.copy(store, url, storage_options=s3_options)
+    cache = bw.open(url, storage_options=s3_options).path
     requests("GET")
     os.utime(cache / "manifest.json", ns=(0, (cache / "manifest.json").stat().st_mtime_ns - 10**7))
     harm(cache / token_file(store))
-    assert texts(bw.open(url, storage_options=options)) == texts(store)
+    assert texts(bw.open(url, storage_options=s3_options)) == texts(store)
     assert requests("GET") == ["manifest.json", token_file(store)]
 
 
 @pytest.mark.parametrize("harm", ["flipped", "short", "long", "missing"])
-def test_a_damaged_object_never_enters_the_cache_and_overwrite_repairs_it(store, url, options, s3, harm):
-    bw.copy(store, url, storage_options=options)
+def test_a_damaged_object_never_enters_the_cache_and_overwrite_repairs_it(store, url, s3_options, s3, harm):
+    bw.copy(store, url, storage_options=s3_options)
     path = f"{url}/{token_file(store)}"
     content = s3.cat_file(path)
     damaged = {"flipped": content[::-1], "short": content[:-2], "long": content + b"ab"}
     s3.pipe_file(path, damaged[harm]) if harm in damaged else s3.rm_file(path)
     for _ in range(2):
         with pytest.raises(bw.BatchwrightError, match=f"{url} is damaged: {token_file(store)}"):
-            bw.open(url, storage_options=options)
-    bw.copy(store, url, storage_options=options, overwrite=True)
-    bw.open(url, storage_options=options).verify()
+            bw.open(url, storage_options=s3_options)
+    bw.copy(store, url, storage_options=s3_options, overwrite=True)
+    bw.open(url, storage_options=s3_options).verify()
 
 
-def test_damage_is_not_uploaded_and_the_copy_resumes(store, url, options, requests):
+def test_damage_is_not_uploaded_and_the_copy_resumes(store, url, s3_options, requests):
     last = [name for name in data_files(store) if name.endswith(".bin")][-1]
     flip(store.path / last)
     with pytest.raises(bw.BatchwrightError, match="does not match its checksum"):
-        bw.copy(store, url, storage_options=options)
+        bw.copy(store, url, storage_options=s3_options)
     sent = requests("PUT")
     with pytest.raises(bw.BatchwrightError, match="unfinished"):
-        bw.open(url, storage_options=options)
+        bw.open(url, storage_options=s3_options)
     flip(store.path / last)
-    bw.copy(store, url, storage_options=options)
+    bw.copy(store, url, storage_options=s3_options)
     assert sent and sorted(sent + requests("PUT")) == sorted([*data_files(store), "manifest.json"])
-    bw.copy(store, url, storage_options=options)
+    bw.copy(store, url, storage_options=s3_options)
     assert requests("PUT") == []
 
 
-def test_a_replaced_store_is_not_read_from_the_cache(store, url, options, s3):
-    bw.copy(store, url, storage_options=options)
-    old, other = bw.open(url, storage_options=options), bw.from_tokens([[1, 2]])
+def test_a_replaced_store_is_not_read_from_the_cache(store, url, s3_options, s3):
+    bw.copy(store, url, storage_options=s3_options)
+    old, other = bw.open(url, storage_options=s3_options), bw.from_tokens([[1, 2]])
     s3.pipe_file(f"{url}/README.md", b"mine")
     with pytest.raises(bw.BatchwrightError, match="another store"):
-        bw.copy(other, url, storage_options=options)
-    bw.copy(other, url, storage_options=options, overwrite=True)
-    new = bw.open(url, storage_options=options)
+        bw.copy(other, url, storage_options=s3_options)
+    bw.copy(other, url, storage_options=s3_options, overwrite=True)
+    new = bw.open(url, storage_options=s3_options)
     assert (documents(new), texts(old)) == ([[1, 2]], texts(store))
     left = {path.partition("/web/")[2] for path in s3.find(url)}
     assert left == {"README.md", "manifest.json", *data_files(new)}
 
 
-def test_mistaken_places(store, url, options, s3):
+def test_mistaken_places(store, url, s3_options, s3):
     s3.pipe_file(f"{url}/thesis.tex", b"mine")
     with pytest.raises(bw.BatchwrightError, match=r"something else.*thesis"):
-        bw.copy(store, url, storage_options=options, overwrite=True)
+        bw.copy(store, url, storage_options=s3_options, overwrite=True)
     with pytest.raises(bw.BatchwrightError, match="No store at"):
-        bw.open(url, storage_options=options)
+        bw.open(url, storage_options=s3_options)
     with pytest.raises(bw.BatchwrightError, match="s3://misspelt/web cannot be written to"):
-        bw.copy(store, "s3://misspelt/web", storage_options=options)
+        bw.copy(store, "s3://misspelt/web", storage_options=s3_options)
     assert not s3.exists("misspelt")
     with pytest.raises(bw.BatchwrightError, match="download or mount"):
-        bw.open(f"{url}.idx", storage_options=options)
+        bw.open(f"{url}.idx", storage_options=s3_options)
     with pytest.raises(bw.BatchwrightError, match=r"nonesuch://127\.0\.0\.1/web cannot be read") as caught:
         bw.open("nonesuch://me:hunter2@127.0.0.1/web?signature=hunter2")
     assert "hunter2" not in str(caught.value)
@@ -170,15 +158,15 @@ def test_errors_hold_no_credentials(store, monkeypatch):
             assert not any(text in str(caught.getrepr(style="native")) for text in ("ter2", "t0ken"))
 
 
-def test_an_unusable_cache_is_named(store, url, options, monkeypatch):
-    bw.copy(store, url, storage_options=options)
+def test_an_unusable_cache_is_named(store, url, s3_options, monkeypatch):
+    bw.copy(store, url, storage_options=s3_options)
     monkeypatch.setenv("BATCHWRIGHT_CACHE", str(store.path / "manifest.json"))
     with pytest.raises(bw.BatchwrightError, match="Set BATCHWRIGHT_CACHE"):
-        bw.open(url, storage_options=options)
+        bw.open(url, storage_options=s3_options)
 
 
-def test_the_command_line_copies_up_and_down(store, url, options, tmp_path):
-    flags = [f"--storage-options={name}={value}" for name, value in options.items()]
+def test_the_command_line_copies_up_and_down(store, url, s3_options, tmp_path):
+    flags = [f"--storage-options={name}={value}" for name, value in s3_options.items()]
     assert run_cli("copy", store.path, url, *flags).stdout == f"Copied 12 documents to {url}\n"
     run_cli("copy", url, tmp_path / "down", *flags)
     assert texts(bw.open(tmp_path / "down")) == texts(store)

@@ -10,24 +10,12 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from support import documents
-from support.s3 import s3_server
 from support.streaming import KeepingHandler, files_of, plain, run_of, served
 from support.web import web_server
 
 import batchwright as bw
 
 RELEASED = Path(__file__).parents[1] / "compatibility" / "release-0.1"
-
-
-@pytest.fixture(scope="module")
-def options():
-    with s3_server() as storage_options:
-        yield storage_options
-
-
-@pytest.fixture
-def s3(options):
-    return fsspec.filesystem("s3", **options, use_listings_cache=False)
 
 
 @pytest.fixture
@@ -37,10 +25,10 @@ def url(s3):
 
 
 @pytest.mark.filterwarnings("error::batchwright.BatchwrightWarning")
-def test_s3_gives_the_local_batches_and_keeps_its_keys(local, url, options, caplog):
-    bw.copy(local, url, storage_options=options)
+def test_s3_gives_the_local_batches_and_keeps_its_keys(local, url, s3_options, caplog):
+    bw.copy(local, url, storage_options=s3_options)
     caplog.set_level("INFO", "werkzeug")
-    store = bw.open(url, storage_options=options, stream=True)
+    store = bw.open(url, storage_options=s3_options, stream=True)
     loader = bw.Loader(bw.pack(store, 256), 4, steps=4)
     pickled = pickle.dumps(loader)
     assert run_of(pickle.loads(pickled).data, steps=4) == run_of(bw.pack(local, 256), steps=4)
@@ -48,36 +36,36 @@ def test_s3_gives_the_local_batches_and_keeps_its_keys(local, url, options, capl
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert plain(pool.apply_async(store.__getitem__, [7]).get(60)) == plain(local[7])
     shown = pickled + json.dumps(loader.state_dict()).encode() + repr(loader).encode()
-    assert options["endpoint_url"].encode() in pickled and b"dummy" not in shown
-    bw.copy(bw.from_tokens([[1]]), url, storage_options=options, overwrite=True)
+    assert s3_options["endpoint_url"].encode() in pickled and b"dummy" not in shown
+    bw.copy(bw.from_tokens([[1]]), url, storage_options=s3_options, overwrite=True)
     with pytest.raises(bw.BatchwrightError, match="replaced or damaged while in use"):
         store[0]
     with pytest.raises(bw.BatchwrightError, match="No store at"):
-        bw.open(f"{url}-2", storage_options=options, stream=True)
+        bw.open(f"{url}-2", storage_options=s3_options, stream=True)
 
 
 @pytest.mark.filterwarnings("error::batchwright.BatchwrightWarning")
-def test_a_public_bucket_needs_no_keys(url, options, s3, tmp_path):
+def test_a_public_bucket_needs_no_keys(url, s3_options, s3, tmp_path):
     bw.copy(bw.from_tokens([[1, 2], [3]]), tmp_path / "store")
     s3.pipe(files_of(tmp_path / "store", url), ACL="public-read")
-    anonymous = {"anon": True, "endpoint_url": options["endpoint_url"]}
+    anonymous = {"anon": True, "endpoint_url": s3_options["endpoint_url"]}
     assert documents(bw.open(url, storage_options=anonymous, stream=True)) == [[1, 2], [3]]
 
 
-def test_a_released_store_on_s3_is_pinned_and_gains_checksums_in_place(url, options, s3, recwarn):
+def test_a_released_store_on_s3_is_pinned_and_gains_checksums_in_place(url, s3_options, s3, recwarn):
     local, files = bw.open(RELEASED / "text"), files_of(RELEASED / "text", url)
     s3.pipe(files)
-    store = bw.open(url, storage_options=options, stream=True)
+    store = bw.open(url, storage_options=s3_options, stream=True)
     assert "versions are pinned" in str(recwarn.pop(bw.BatchwrightWarning).message)
     [name] = (name for name in files if name.endswith(".bin"))
     s3.pipe_file(name, files[name][::-1])
     with pytest.raises(bw.BatchwrightError, match="has changed"):
         store[0]
     with pytest.raises(bw.BatchwrightError, match="does not match its checksum"):
-        bw.copy(store, url, storage_options=options)
+        bw.copy(store, url, storage_options=s3_options)
     s3.pipe_file(name, files[name])
-    bw.copy(store, url, storage_options=options)
-    assert documents(bw.open(url, storage_options=options, stream=True)) == documents(local)
+    bw.copy(store, url, storage_options=s3_options)
+    assert documents(bw.open(url, storage_options=s3_options, stream=True)) == documents(local)
     assert not [own for own in recwarn if own.category is bw.BatchwrightWarning]
 
 
