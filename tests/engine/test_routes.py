@@ -104,14 +104,15 @@ def test_the_running_check_covers_the_word_cache(hub_tokenizer, tmp_path, monkey
 @pytest.mark.parametrize("name", [GPT2, BERT, T5])
 def test_spelled_control_tokens_give_the_same_ids_once_a_route_is_worth_building(name, hub_tokenizer, monkeypatch):
     spec = load_tokenizer(hub_tokenizer(name))
-    texts = [f"{text} <|endoftext|>[SEP]</s>" for text in fuzzed(400)]
+    encoder, eos = Encoder(spec, "text"), spec.control_tokens[spec.eos_id or spec.suffix[-1]]
+    texts = [f"{text} {eos} and {encoder.aliases[eos]}" for text in fuzzed(400)]
     chosen = []
     monkeypatch.setattr(engines, "_WORTH_A_ROUTE", sum(map(len, texts)))
     monkeypatch.setattr(engines, "choose_route", lambda own: chosen.append(choose_route(own)) or chosen[-1])
-    engine = Encoder(spec, "text").literal_engine
+    engine = encoder.literal_engine
     slow = engine.encode(texts, Ledger())
     assert chosen == []
     fast = engine.encode(texts, ledger := Ledger())
     assert chosen[0] is not None and not ledger.counts
     assert np.array_equal(slow.values, fast.values) and np.array_equal(slow.offsets, fast.offsets)
-    assert not np.isin(fast.values, list(spec.control_tokens)).any()
+    assert np.flatnonzero(np.isin(fast.values, list(spec.control_tokens))).tolist() == list(fast.offsets[1:] - 1)

@@ -8,10 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import BERT, GPT2, ROBERTA, SMOL, T5, documents
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer, models
 
 import batchwright as bw
+from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.text.encoder import Encoder
+from batchwright._engine.text.load import load_tokenizer
 from batchwright._engine.text.routes.bpe import Fastokens
 
 ALL = [GPT2, SMOL, ROBERTA, BERT, T5]
@@ -205,3 +208,16 @@ def test_an_engine_that_is_wrong_only_on_long_texts_is_caught(length, hub_tokeni
     with pytest.warns(bw.BatchwrightWarning, match="disagree"):
         store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1)
     assert store[-1]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[-1:])[0]
+
+
+@pytest.mark.parametrize(
+    ("control", "merges", "options"),
+    [("ab", [("a", "b")], {}), ("aab", [], {"ignore_merges": True}), ("aab", [], {})],
+)
+def test_a_control_token_that_a_bpe_model_holds_itself_stays_text(control, merges, options):
+    vocabulary = {"?": 0, "a": 1, "b": 2, control: 3}
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="?", **options))
+    backend.add_special_tokens([control])
+    encoder = Encoder(load_tokenizer(backend, eos_token=control), "text")
+    expected = [vocabulary[letter] for letter in control]
+    assert encoder.bodies([control], Ledger()).values.tolist() == expected

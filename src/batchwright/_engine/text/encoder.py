@@ -10,7 +10,7 @@ from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.core.notices import Notice
 from batchwright._engine.core.ragged import Array, Ragged, ranges
 from batchwright._engine.text.engines import BytesEngine, Engine, PatientEngine, PythonEngine, fastest_engine
-from batchwright._engine.text.literal import make_aliases, rename_tokens
+from batchwright._engine.text.literal import literal_reference, make_aliases
 from batchwright._engine.text.offsets import CharacterSpan, Masked, SpanMasker
 from batchwright._engine.text.reference import ReferenceEngine
 from batchwright._engine.text.spec import TokenizerSpec
@@ -37,6 +37,7 @@ class Encoder:
         self.aliases = make_aliases(spec.control_tokens)
         self.specimens = Specimens()
         self._control_ids = np.array(sorted(spec.control_tokens), np.uint32)
+        self._reference = None if spec.pipeline is None else ReferenceEngine(spec.pipeline, spec.loaded_model)
 
     @cached_property
     def engine(self) -> Engine:
@@ -131,13 +132,12 @@ class Encoder:
 
     def _make_engine(self, *, literal: bool) -> Engine:
         spec = self.spec
-        if spec.pipeline is not None and literal:
+        if self._reference and literal:
             # Most inputs have few texts that need this engine.
-            reference = ReferenceEngine(rename_tokens(spec.pipeline, self.aliases))
+            reference = literal_reference(self._reference, self.aliases)
             return reference if self._reference_only else PatientEngine(reference)
-        if spec.pipeline is not None:
-            reference = ReferenceEngine(spec.pipeline, spec.loaded_model)
-            return reference if self._reference_only else fastest_engine(reference)
+        if self._reference:
+            return self._reference if self._reference_only else fastest_engine(self._reference)
         if spec.python_tokenizer is None:
             return BytesEngine()
         aliases = {self.aliases[text]: number for number, text in spec.control_tokens.items()}

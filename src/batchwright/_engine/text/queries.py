@@ -3,13 +3,11 @@
 from functools import lru_cache
 from pathlib import Path
 
-import msgspec
-
 from batchwright._engine.core.errors import brief, warn
 from batchwright._engine.core.ledger import Ledger
 from batchwright._engine.text.encoder import repair_surrogates
 from batchwright._engine.text.engines import BytesEngine, Engine
-from batchwright._engine.text.literal import make_aliases, rename_tokens
+from batchwright._engine.text.literal import literal_reference, make_aliases
 from batchwright._engine.text.pipeline import unknown_id
 from batchwright._engine.text.reference import ReferenceEngine
 
@@ -21,9 +19,8 @@ class Speller:
     """`pipeline` is a store's `tokenizer.json`, or None for `"bytes"`."""
 
     def __init__(self, pipeline: str | None) -> None:
-        self._pipeline = pipeline
         self._engine: Engine = BytesEngine() if pipeline is None else ReferenceEngine(pipeline)
-        tree = None if pipeline is None else msgspec.json.decode(pipeline)
+        tree = self._engine.tree if isinstance(self._engine, ReferenceEngine) else None
         self._unknown_id = tree and unknown_id(tree)
         added = tree["added_tokens"] if tree else ()
         self._control_tokens = {token["id"]: token["content"] for token in added if token["special"]}
@@ -35,9 +32,9 @@ class Speller:
         """
         text = repair_surrogates(text.removeprefix(" ") or text, Ledger())
         found = _spellings(self._engine, text)
-        if self._pipeline is not None and any(token in text for token in self._control_tokens.values()):
-            literal = rename_tokens(self._pipeline, make_aliases(self._control_tokens))
-            found += _spellings(ReferenceEngine(literal), text)
+        spells_control_token = any(token in text for token in self._control_tokens.values())
+        if isinstance(self._engine, ReferenceEngine) and spells_control_token:
+            found += _spellings(literal_reference(self._engine, make_aliases(self._control_tokens)), text)
         elif any(self._unknown_id in ids for ids in found):
             warn(f"The tokenizer cannot spell all of {brief(text)}, so hits may hold other unknown text in its place.")
         distinct: list[list[int]] = []
