@@ -5,7 +5,7 @@ import datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import documents, texts, write_jsonl
+from support import SMOL, documents, texts, write_jsonl
 
 import batchwright as bw
 
@@ -145,3 +145,13 @@ def test_ids_that_were_packed_elsewhere_are_cut_into_their_documents(borders, pr
 def test_the_positions_of_padding_are_no_borders(prepare):
     store = prepare([{"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0], "position_ids": [0, 0, 1, 0]}], None)
     assert documents(store) == [[5, 6]]
+
+
+def test_messages_as_json_after_many_plain_prompts_are_counted_and_the_advice_works(tmp_path, hub_tokenizer):
+    late = {"prompt": '[{"role": "user", "content": "Late?"}]', "completion": " Yes."}
+    records = [*[{"prompt": '{"sum": [1, 2]}', "completion": " 3"}] * 100, late]
+    options = {"tokenizer": hub_tokenizer(SMOL), "quiet": True}
+    with pytest.warns(bw.BatchwrightWarning, match="1 prompt is the JSON of messages"):
+        bw.prepare(records, tmp_path / "plain", **options)
+    chats = bw.prepare(records, tmp_path / "chats", chat_template="default", **options)
+    assert "user\nLate?<|im_end|>" in options["tokenizer"].decode(chats[100]["input_ids"])

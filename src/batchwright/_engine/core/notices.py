@@ -125,6 +125,11 @@ class Notice(StrEnum):
     )
     EMPTY_REPLIES = ("empty_replies", "[reply is|replies are] empty, which only teaches a model to stop")
     IDENTICAL_PAIRS = ("identical_pairs", "[pair has|pairs have] the same chosen and rejected side")
+    PROMPTS_OF_MESSAGES = (
+        "prompts_of_messages",
+        "[prompt is|prompts are] the JSON of messages, and [was|were] kept as text, with no chat template. To render "
+        "all records as chats, give chat_template='default'",
+    )
     MERGED_BOUNDARIES = (
         "merged_boundaries",
         "[answer begins|answers begin] inside a token that also holds the end of the prompt; it is a target. A space "

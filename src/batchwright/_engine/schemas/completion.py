@@ -10,6 +10,7 @@ from batchwright._engine.schemas.base import Context, as_text, get_field, option
 from batchwright._engine.schemas.endings import without_doubled_tokens
 from batchwright._engine.schemas.masks import Spans, spans_of, token_masks
 from batchwright._engine.schemas.supervised import SupervisedSchema
+from batchwright._engine.text.chat.spellings.cells import as_messages
 from batchwright._engine.text.encoder import repair_surrogates
 from batchwright._engine.text.offsets import shared_length
 
@@ -82,6 +83,9 @@ def idle_without_template(roles: dict[str, str]) -> frozenset[str]:
 def read_prompt(record: dict[Any, Any], columns: dict[str, str], masks: dict[str, str], counts: Ledger) -> Prompt:
     """The spans of `masks` are given within the column of the prompt or instruction."""
     own = _text(record, columns, "instruction" if "instruction" in columns else "prompt", counts)
+    # The first records decide between plain text and chats, and a later one may differ.
+    if "instruction" not in columns and as_messages(own):
+        counts.count(Notice.PROMPTS_OF_MESSAGES)
     spans = spans_of(record, masks, own) if masks else {}
     if "instruction" not in columns and "input" not in columns:
         return Prompt(own, spans)
