@@ -29,6 +29,7 @@ print(best)
 """
 COLD = """
 import os, pathlib, pickle, resource, sys, time, batchwright as bw
+from batchwright import *  # Imported before anything is timed.
 
 def cold(work, plan=lambda store: store):
     # A mapped page is never dropped, so the rows are planned on a store that is then closed.

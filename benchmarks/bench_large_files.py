@@ -40,12 +40,12 @@ KINDS = {
 
 def measure(inputs):
     """In the child: load the tokenizer, then time the job alone."""
-    import batchwright as bw
+    from batchwright import prepare
     from batchwright._engine.text.load import load_tokenizer
 
     load_tokenizer(GPT2, None)
     began = time.perf_counter()
-    store = bw.prepare(inputs, FOLDER / "store", tokenizer=GPT2, special_tokens="parse", quiet=True)
+    store = prepare(inputs, FOLDER / "store", tokenizer=GPT2, special_tokens="parse", quiet=True)
     print(json.dumps([time.perf_counter() - began, store.fingerprint, len(store)]))
 
 

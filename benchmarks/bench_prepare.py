@@ -22,10 +22,10 @@ def measure(side, name, *files):
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     if side == "ours":
-        import batchwright as bw
+        from batchwright import prepare
 
         began = time.perf_counter()
-        store = bw.prepare(files, OUT, tokenizer=tokenizer, special_tokens="parse", quiet=True)
+        store = prepare(files, OUT, tokenizer=tokenizer, special_tokens="parse", quiet=True)
         seconds, tokens = time.perf_counter() - began, store.stats["tokens"]
     else:
         import datasets

@@ -23,9 +23,10 @@ ROW, BATCH = 8192, 64
 
 PLAN = f"""
 import sys, time, batchwright as bw
+from batchwright import pack
 store = bw.open(sys.argv[1])
 began = time.perf_counter()
-data = bw.pack(store, {ROW})
+data = pack(store, {ROW})
 print(time.perf_counter() - began)
 assert data.stats["tokens"] == store.stats["tokens"]
 """

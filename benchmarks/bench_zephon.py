@@ -20,11 +20,11 @@ FOLDER = WORK / "zephon"
 
 
 def ours(tokenizer, folder):
-    import batchwright as bw
+    from batchwright import Loader, pack, prepare
 
     def batches():
-        store = bw.prepare(folder, FOLDER / "store", tokenizer=tokenizer, special_tokens="parse", quiet=True)
-        return (batch["input_ids"] for batch in bw.Loader(bw.pack(store, ROW), ROWS))
+        store = prepare(folder, FOLDER / "store", tokenizer=tokenizer, special_tokens="parse", quiet=True)
+        return (batch["input_ids"] for batch in Loader(pack(store, ROW), ROWS))
 
     return batches
 

@@ -21,13 +21,14 @@ def timed(make_batches, count_tokens):
 
 
 def batchwright(url, cache, ranks=1, steps=None, state=None):
-    import batchwright as bw
+    from batchwright import Loader, pack
+    from batchwright import open as open_store
 
     os.environ["BATCHWRIGHT_CACHE"] = cache
 
     def batches():
-        data = bw.pack(bw.open(url, stream=True), ROW)
-        loader = bw.Loader(data, ROWS_A_RANK * ranks, steps=steps, rank=0, world_size=ranks)
+        data = pack(open_store(url, stream=True), ROW)
+        loader = Loader(data, ROWS_A_RANK * ranks, steps=steps, rank=0, world_size=ranks)
         if state:
             loader.load_state_dict(state)
         return loader

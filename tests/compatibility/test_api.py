@@ -57,6 +57,7 @@ WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "accelerate", "jax", "grain", "array_record", "datasets", "ray"]))
 import batchwright as bw
+from batchwright import *
 data = bw.pad(bw.from_tokens([[1]]))
 for use in sys.argv[1:]:
     try:
