@@ -252,11 +252,12 @@ def private():
     return sum(entry.private_dirty for entry in psutil.Process().memory_maps() if "build-" not in entry.path)
 store = bw.open(sys.argv[1])
 data = bw.pack(store, 2048)
+from batchwright import Loader, pad  # Or the worker would import them.
 if os.fork() == 0:
     before = private()
-    for batch in bw.Loader(bw.pad(store, 1, overflow="truncate"), 1024, steps=60):
+    for batch in Loader(pad(store, 1, overflow="truncate"), 1024, steps=60):
         pass
-    for batch in bw.Loader(data, 8, steps=50):
+    for batch in Loader(data, 8, steps=50):
         pass
     print(private() - before, flush=True)
     os._exit(0)
