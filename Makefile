@@ -35,9 +35,11 @@ docs: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# The pip that comes with Python resolves these far more slowly.
 # megatron-core is an independent reader of Megatron's files, which imports without its GPU dependencies.
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) pip==26.3.1
 	$(BIN)/python $(INSTALL) -r requirements-dev.txt
 	$(BIN)/python $(INSTALL) --no-deps megatron-core==0.16.1
 	touch $@
