@@ -267,8 +267,10 @@ os.wait()
 
 @pytest.mark.skipif(not psutil.LINUX, reason="needs Linux's account of memory")
 def test_a_forked_worker_copies_nothing_for_each_document(large):
+    # With a moving threshold, glibc may keep tens of MB of freed arrays, depending on what lies behind them.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
     # Reading at random would copy most pages of a million Python objects, which take more than 100 MB.
-    assert int(run_python("-c", FORK_SCRIPT, large).stdout) < 40e6
+    assert int(run_python("-c", FORK_SCRIPT, large, env=environment).stdout) < 40e6
 
 
 @pytest.mark.parametrize("size", [1, 7, 64, 1000, 1003])
