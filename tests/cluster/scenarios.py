@@ -135,12 +135,12 @@ def run(folder, isolated, storage_options):
     cluster = Cluster()
     try:
         cluster.add_node(**NODE, resources={"TPU": 0}, _system_config=QUICK_HEALTH_CHECKS)
+        ray.init(address=cluster.address)  # Any later, and it might attach to the node that is to be lost.
         second = cluster.add_node(**NODE, resources={"TPU": 0})
         flags = ["--tokenizer=bytes", "--out=cli", "--part-bytes=256", "--executor=ray", f"--address={cluster.address}"]
         subprocess.run([sys.executable, "-m", "batchwright", "prepare", small, *flags], cwd=folder, check=True)
         results["command line"] = bw.open(folder / "cli").fingerprint
 
-        ray.init(address=cluster.address)
         results["node removed"] = lose_a_node(cluster, second, source, folder / "removed")
         results["live nodes"] = sum(node["Alive"] for node in ray.nodes())
         results["own tokenizer"] = with_a_tokenizer_of_the_drivers(small, folder)
