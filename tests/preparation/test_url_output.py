@@ -10,7 +10,6 @@ import fsspec
 import pytest
 from support import texts
 from support.faults import prepare, write_corpus
-from support.s3 import s3_server
 
 import batchwright as bw
 from batchwright._engine.preparation import directories, url_output
@@ -22,17 +21,10 @@ class Killed(BaseException):
     pass
 
 
-@pytest.fixture(scope="module")
-def server():
-    with s3_server() as options:
-        yield options
-
-
 @pytest.fixture
-def s3(server):
-    files = fsspec.filesystem("s3", use_listings_cache=False, **server)
-    files.mkdir(bucket := f"prepared-{secrets.token_hex(4)}")
-    return files, f"s3://{bucket}/web"
+def url(s3):
+    s3.mkdir(bucket := f"prepared-{secrets.token_hex(4)}")
+    return f"s3://{bucket}/web"
 
 
 @pytest.fixture
@@ -62,12 +54,12 @@ def texts_at(url):
     return texts(store)
 
 
-def test_workers_write_a_local_runs_store_which_resumes_is_reused_and_updates(s3, server, tmp_path, capsys):
-    (files, url), source = s3, tmp_path / "in"
+def test_workers_write_a_local_runs_store_which_resumes_is_reused_and_updates(s3, s3_options, url, tmp_path, capsys):
+    source = tmp_path / "in"
     source.mkdir()
     expected = write_corpus(source / "a.jsonl", 12)
     (source / "b.jsonl").write_text('{"text": "' + "long " * 50 + '"}\n{broken\n')
-    options = {"storage_options": server, "quiet": False}
+    options = {"storage_options": s3_options, "quiet": False}
     with pytest.raises(bw.InputError, match=r"b\.jsonl, line 2"):
         prepare(source, url, workers=2, **options)
     assert texts_at(url) is None
@@ -76,26 +68,25 @@ def test_workers_write_a_local_runs_store_which_resumes_is_reused_and_updates(s3
     assert "parts from an earlier run" in capsys.readouterr().err
     local = prepare(source, tmp_path / "local")
     assert (store.fingerprint, store.stats, texts(store)) == (local.fingerprint, local.stats, expected)
-    written = files.find(url)
+    written = s3.find(url)
     assert len(written) == sum(path.is_file() for path in local.path.rglob("[!.]*"))
-    assert not any(b"dummy" in files.cat_file(path) for path in written)
+    assert not any(b"dummy" in s3.cat_file(path) for path in written)
     prepare(source, url, **options)
-    assert "reused" in capsys.readouterr().err and files.find(url) == written
+    assert "reused" in capsys.readouterr().err and s3.find(url) == written
     expected += write_corpus(source / "c.jsonl", 7)
     prepare(source, url, update=True, **options)
     assert "keeping" in capsys.readouterr().err
-    assert texts_at(url) == expected and not set(written[:-1]) & set(files.find(url))
+    assert texts_at(url) == expected and not set(written[:-1]) & set(s3.find(url))
 
 
-def test_what_is_not_a_store_is_left_alone_and_errors_hold_no_secret(s3, server):
-    files, url = s3
-    files.pipe_file(f"{url}/thesis.tex", b"mine")
+def test_what_is_not_a_store_is_left_alone_and_errors_hold_no_secret(s3, s3_options, url):
+    s3.pipe_file(f"{url}/thesis.tex", b"mine")
     with pytest.raises(bw.StoreError, match="something else"):
-        prepare([{"text": "a"}], url, overwrite=True, storage_options=server)
+        prepare([{"text": "a"}], url, overwrite=True, storage_options=s3_options)
     with pytest.raises(bw.StoreError, match="no-such-bucket/web cannot be") as caught:
-        prepare([{"text": "a"}], "s3://dummy-key:dummy-secret@no-such-bucket/web", storage_options=server)
+        prepare([{"text": "a"}], "s3://dummy-key:dummy-secret@no-such-bucket/web", storage_options=s3_options)
     assert "dummy-secret" not in str(caught.value)
-    assert len(files.find(url)) == 1
+    assert len(s3.find(url)) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*may be publishing")
