@@ -14,7 +14,7 @@ WEIGHTS = frozenset({"weight", "lossweight", "sampleweight", "lossscale", "lossm
 FORBIDS = frozenset(
     {"masked", "ismasked", "donottrain", "notrain", "skiptraining", "ignoreloss", "excludefromtraining"}
 )
-# These too leave out when true, but the last two are too vague to be obeyed.
+# All that mean "leave out" when true. "mask" and "ignore" are too vague to be obeyed, and are only warned of.
 EXCLUDES = FORBIDS | {"mask", "ignore"}
 # Whether an answer is a good one, as for KTO.
 VERDICTS = frozenset({"label", "ktotag", "ktolabel", "desirable", "isdesirable"})

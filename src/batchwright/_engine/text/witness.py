@@ -68,10 +68,8 @@ class PublishedCheck:
         self._published: ReferenceEngine | None = None
         if spec is not None and spec.pipeline and spec.published_steps:
             tree = tree_of(spec.pipeline) | msgspec.json.decode(spec.published_steps)
-            self._name, self._published = (
-                spec.name,
-                ReferenceEngine(msgspec.json.encode(tree).decode(), spec.loaded_model),
-            )
+            self._name = spec.name
+            self._published = ReferenceEngine(msgspec.json.encode(tree).decode(), spec.loaded_model)
 
     def __call__(self, specimens: Sequence[Specimen]) -> None:
         if self._published is None or not specimens:
