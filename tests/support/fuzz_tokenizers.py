@@ -88,7 +88,7 @@ def llama_like(scheme="first", split=False):
 def compile_tokenizer(backend):
     """None for a pipeline that the kernel does not take."""
     pipeline = json.dumps(json.loads(backend.to_str()) | {"post_processor": None, "padding": None, "truncation": None})
-    reference = Reference(pipeline, backend.model)
+    reference = Reference(pipeline.encode(), backend.model)
     tables = build_tables(reference.tree)
     return tables and CompiledTokenizer(tables, reference)
 

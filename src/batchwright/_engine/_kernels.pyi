@@ -16,13 +16,16 @@ def hash_pairs(rows: _Buffer, /) -> bytearray:
 def new_memory() -> object:
     """An empty word cache. It serves one set of tables, and one call at a time."""
 
+def new_characters(characters: _Buffer, text: _Buffer, /) -> bytearray:
+    """The code points in some UTF-8 that the table of `characters` lacks, each once, as uint32."""
+
 def encode(
     memory: object,
     rules: _Buffer,
     tokens: _Buffer,
     trie: _Buffer,
     merges: _Buffer,
-    classify: Callable[[int], int],
+    characters: _Buffer,
     normalize: Callable[[str], str | None],
     text: _Buffer,
     offsets: _Buffer,

@@ -246,7 +246,6 @@ INLINE uint64_t merge_of(const Job *job, uint32_t left, uint32_t right) {
 /* merges[i] joins symbol i and its next. It is all ones for the last symbol, and for those that are gone. */
 static Status merge_few(Job *job, Symbol *symbols, uint32_t count) {
     uint64_t merges[FEW_SYMBOLS];
-    for (uint32_t i = 0; i + 1 < count; i++) prefetch_pair(job->merges, symbols[i].id, symbols[i + 1].id);
     for (uint32_t i = 0; i + 1 < count; i++) merges[i] = merge_of(job, symbols[i].id, symbols[i + 1].id);
     merges[count - 1] = UINT64_MAX;
     for (;;) {
@@ -261,7 +260,6 @@ static Status merge_few(Job *job, Symbol *symbols, uint32_t count) {
         left->id = (uint32_t)merges[index];
         merges[index] = merges[left->next] = UINT64_MAX;
         left->next = symbols[left->next].next;
-        if (left->previous != NONE) prefetch_pair(job->merges, symbols[left->previous].id, left->id);
         if (left->next != NONE) {
             symbols[left->next].previous = index;
             merges[index] = merge_of(job, left->id, symbols[left->next].id);

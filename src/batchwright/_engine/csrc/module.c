@@ -119,21 +119,9 @@ static PyObject *new_memory(PyObject *module, PyObject *unused) {
 /* Questions to the reference, for which the GIL is taken back */
 
 typedef struct {
-    PyObject *classify, *normalize;
+    PyObject *normalize;
     PyThreadState *thread;
 } Reference;
-
-static Status ask_class(void *context, uint32_t code, uint8_t *class) {
-    Reference *reference = context;
-    PyEval_RestoreThread(reference->thread);
-    PyObject *answer = PyObject_CallFunction(reference->classify, "I", code);
-    long number = answer ? PyLong_AsLong(answer) : -1;
-    Py_XDECREF(answer);
-    Status status = PyErr_Occurred() ? RAISED : number <= 0 || number > (KIND | STABLE_AFTER_WIDE) ? DAMAGED : OK;
-    reference->thread = PyEval_SaveThread();
-    if (status == OK) *class = (uint8_t)number;
-    return status;
-}
 
 static Status ask_normal_form(void *context, Text word, Vector *normal) {
     Reference *reference = context;
@@ -149,15 +137,33 @@ static Status ask_normal_form(void *context, Text word, Vector *normal) {
 
 /* Encoding */
 
-enum { RULES, TOKENS, TRIE, MERGES, TEXT, OFFSETS, BUFFER_COUNT };
+enum { RULES, TOKENS, TRIE, MERGES, CHARACTERS, TEXT, OFFSETS, BUFFER_COUNT };
+
+static bool is_character_table(const Py_buffer *buffer) { return buffer->len == CODE_POINTS * sizeof(Entry); }
+
+static PyObject *new_characters(PyObject *module, PyObject *arguments) {
+    Py_buffer given[2];
+    if (!PyArg_ParseTuple(arguments, "y*y*", &given[0], &given[1])) return NULL;
+    Vector codes = {0};
+    Status status = DAMAGED;
+    Py_BEGIN_ALLOW_THREADS
+    if (is_character_table(&given[0])) status = find_new_characters(given[0].buf, bytes_of(&given[1]), &codes);
+    Py_END_ALLOW_THREADS
+    release(given, LENGTH(given));
+    PyObject *result = status == OK ? to_bytearray(&codes) : raise_status(status);
+    free(codes.data);
+    return result;
+}
 
 static bool read_tables(Job *job, const Py_buffer *buffers) {
+    job->characters = buffers[CHARACTERS].buf;
     job->rules = buffers[RULES].buf;
     job->tokens = buffers[TOKENS].buf;
     job->token_count = (size_t)buffers[TOKENS].len / sizeof(Token) - 1;
     return buffers[RULES].len == sizeof(Rules) && holds(&buffers[RULES], sizeof(Rules), _Alignof(Rules)) &&
            buffers[TOKENS].len > 0 && holds(&buffers[TOKENS], sizeof(Token), _Alignof(Token)) &&
-           read_pairs(&buffers[TRIE], &job->trie) && read_pairs(&buffers[MERGES], &job->merges);
+           read_pairs(&buffers[TRIE], &job->trie) && read_pairs(&buffers[MERGES], &job->merges) &&
+           is_character_table(&buffers[CHARACTERS]);
 }
 
 /* `borders` gets the offsets of the texts' ids, and `refused` the indices of the texts that got none. */
@@ -190,7 +196,6 @@ static PyObject *run_job(Holder *holder, const Py_buffer *buffers, Reference *re
     Job job = {
         .memory = holder->memory,
         .reference = reference,
-        .classify = ask_class,
         .normalize = ask_normal_form,
         .buffer = bytes_of(&buffers[TEXT]),
         .wants_spans = wants_spans,
@@ -217,8 +222,8 @@ static PyObject *encode(PyObject *module, PyObject *arguments) {
     Py_buffer buffers[BUFFER_COUNT];
     Reference reference;
     int wants_spans;
-    if (!PyArg_ParseTuple(arguments, "Oy*y*y*y*OOy*y*p", &capsule, &buffers[RULES], &buffers[TOKENS], &buffers[TRIE],
-                          &buffers[MERGES], &reference.classify, &reference.normalize, &buffers[TEXT],
+    if (!PyArg_ParseTuple(arguments, "Oy*y*y*y*y*Oy*y*p", &capsule, &buffers[RULES], &buffers[TOKENS], &buffers[TRIE],
+                          &buffers[MERGES], &buffers[CHARACTERS], &reference.normalize, &buffers[TEXT],
                           &buffers[OFFSETS], &wants_spans))
         return NULL;
     Holder *holder = PyCapsule_GetPointer(capsule, MEMORY);
@@ -366,6 +371,7 @@ static PyObject *number(PyObject *module, PyObject *arguments) {
 static PyMethodDef FUNCTIONS[] = {
     {"hash_pairs", hash_pairs, METH_VARARGS, NULL},
     {"new_memory", new_memory, METH_NOARGS, NULL},
+    {"new_characters", new_characters, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
     {"take_json_column", take_json_column, METH_VARARGS, NULL},
     {"hold", hold, METH_O, NULL},

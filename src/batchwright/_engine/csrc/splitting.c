@@ -10,33 +10,45 @@ INLINE bool starts_with_mark(const uint8_t *at, const uint8_t *end) {
 
 /* Characters */
 
-/* The class of the character at `*at`, which moves past it. */
-INLINE Status read_class(Job *job, const uint8_t **at, const uint8_t *end, uint8_t *class) {
+Status find_new_characters(const Entry *characters, Text text, Vector *codes) {
+    uint8_t *seen = calloc(CODE_POINTS / 8, 1);
+    Status status = seen ? OK : NO_MEMORY;
+    for (const uint8_t *at = text.start; at < text.end && status == OK;) {
+        while (text.end - at > 8 && !(load_eight(at) & 0x8080808080808080u)) at += 8;
+        Character character = decode(at, text.end);
+        uint32_t code = character.code;
+        at += character.size;
+        if (code == NOT_UTF8 || characters[code].class || seen[code / 8] >> code % 8 & 1) continue;
+        seen[code / 8] |= (uint8_t)(1 << code % 8);
+        status = append(codes, &code, sizeof code);
+    }
+    free(seen);
+    return status;
+}
+
+/* The entry of the character at `*at`, which moves past it. A text with an unknown character is refused. */
+INLINE Status read_entry(const Job *job, const uint8_t **at, const uint8_t *end, const Entry **entry) {
     Character character = decode(*at, end);
-    if (character.code == NOT_UTF8) return REFUSED;
-    uint8_t *known = &job->memory->classes[character.code];
-    if (*known == 0) TRY(job->classify(job->reference, character.code, known));
-    *class = *known;
+    if (character.code == NOT_UTF8 || job->characters[character.code].class == 0) return REFUSED;
+    *entry = &job->characters[character.code];
     *at += character.size;
     return OK;
 }
 
+INLINE Status read_kind(const Job *job, const uint8_t **at, const uint8_t *end, uint8_t *kind) {
+    const Entry *entry;
+    TRY(read_entry(job, at, end, &entry));
+    *kind = entry->class & KIND;
+    return OK;
+}
+
 /* Move `*at` past all characters of one kind. */
-INLINE Status skip_kind(Job *job, const uint8_t **at, const uint8_t *end, uint8_t kind) {
-    const uint8_t *classes = job->memory->classes, *place = *at;
-    while (place < end) {
-        if (*place < 0x80) { /* These are known from the start. */
-            if ((classes[*place] & KIND) != kind) break;
-            place++;
-        } else {
-            const uint8_t *next = place;
-            uint8_t class;
-            TRY(read_class(job, &next, end, &class));
-            if ((class & KIND) != kind) break;
-            place = next;
-        }
+INLINE Status skip_kind(const Job *job, const uint8_t **at, const uint8_t *end, uint8_t kind) {
+    for (const uint8_t *next = *at; next < end; *at = next) {
+        uint8_t found;
+        TRY(read_kind(job, &next, end, &found));
+        if (found != kind) break;
     }
-    *at = place;
     return OK;
 }
 
@@ -47,16 +59,20 @@ static const uint8_t *last_character(Text text) {
     return at;
 }
 
+/* The first byte with which an added token under `root` may begin, or NULL. */
+INLINE const uint8_t *find_beginning(const Rules *rules, uint32_t root, Text rest) {
+    if (!(rules->added_roots >> root & 1) || rest.start == rest.end) return NULL;
+    if (rules->only_beginnings[root] != NONE)
+        return memchr(rest.start, (uint8_t)rules->only_beginnings[root], size_of(rest));
+    while (rest.start < rest.end && !(rules->begins_added[*rest.start] >> root & 1)) rest.start++;
+    return rest.start < rest.end ? rest.start : NULL;
+}
+
 /* The first added token under `root`, and the longest there. `rest->start` moves to it, or to the end. */
 static Match find_added(const Job *job, uint32_t root, Text *rest) {
-    const uint8_t *begins = job->rules->begins_added;
-    if (!(job->rules->added_roots >> root & 1)) rest->start = rest->end;
-    for (const uint8_t *at = rest->start; at < rest->end; at++) {
-        while (rest->end - at > 4 && !((begins[at[0]] | begins[at[1]] | begins[at[2]] | begins[at[3]]) >> root & 1))
-            at += 4;
-        if (!(begins[*at] >> root & 1)) continue;
-        Match match = longest_match(job->trie, root, (Text){at, rest->end});
+    for (const uint8_t *at; (at = find_beginning(job->rules, root, *rest)); rest->start++) {
         rest->start = at;
+        Match match = longest_match(job->trie, root, *rest);
         if (match.id != NONE) return match;
     }
     rest->start = rest->end;
@@ -80,25 +96,30 @@ static Status encode_with_marks(Job *job, Text word, bool is_marked) {
     return run_model(job, rest);
 }
 
-/* Fill the job's `normal`. Only a word with a character that is not stable is worth asking the reference about. */
-static Status normalize_word(Job *job, Text word, bool *is_respelled) {
-    bool is_stable = true, follows_wide = false;
-    for (const uint8_t *at = word.start; at < word.end && is_stable;) {
-        bool is_wide = *at >= 0xE0;
-        uint8_t class;
-        TRY(read_class(job, &at, word.end, &class));
-        is_stable = class & STABLE || (follows_wide && class & STABLE_AFTER_WIDE);
-        follows_wide = is_wide;
-    }
+static Status ask_reference(Job *job, Text word, bool *is_respelled) {
     job->normal.size = 0;
-    if (!is_stable) {
-        TRY(job->normalize(job->reference, word, &job->normal));
-        *is_respelled = job->normal.size != size_of(word) || memcmp(job->normal.data, word.start, size_of(word)) != 0;
-        return OK;
+    TRY(job->normalize(job->reference, word, &job->normal));
+    *is_respelled = job->normal.size != size_of(word) || memcmp(job->normal.data, word.start, size_of(word)) != 0;
+    return OK;
+}
+
+/* Fill the job's `normal`: with the characters' forms if all have one, else with the reference's answer. */
+static Status normalize_word(Job *job, Text word, bool *is_respelled) {
+    uint8_t usable = HAS_FORM;
+    job->normal.size = 0;
+    for (const uint8_t *at = word.start; at < word.end;) {
+        bool is_wide = *at >= 0xE0;
+        const Entry *entry;
+        TRY(read_entry(job, &at, word.end, &entry));
+        if (!(entry->class & usable)) return ask_reference(job, word, is_respelled);
+        size_t size = entry->size;
+        if (size > sizeof entry->form) return DAMAGED;
+        TRY(reserve(&job->normal, sizeof entry->form));
+        memcpy(job->normal.data + job->normal.size, entry->form, sizeof entry->form);
+        job->normal.size += size;
+        *is_respelled |= (entry->class & RESPELLED) != 0;
+        usable = is_wide ? HAS_FORM | HAS_FORM_AFTER_WIDE : HAS_FORM;
     }
-    TRY(append(&job->normal, word.start, size_of(word)));
-    for (size_t i = 0; job->rules->lowercases && i < job->normal.size; i++)
-        if (job->normal.data[i] >= 'A' && job->normal.data[i] <= 'Z') job->normal.data[i] += 'a' - 'A';
     return OK;
 }
 
@@ -110,10 +131,10 @@ static Status encode_normalized(Job *job, Text word, bool is_marked, bool *is_re
     bool has_marks = job->rules->prepend != NEVER;
     while (rest.start < rest.end) {
         Text part = {rest.start, rest.start};
-        uint8_t class;
-        TRY(read_class(job, &part.end, rest.end, &class));
-        if ((class & KIND) == LETTER) TRY(skip_kind(job, &part.end, rest.end, LETTER));
-        if ((class & KIND) == SPACE) *is_respelled = is_marked = true;
+        uint8_t kind;
+        TRY(read_kind(job, &part.end, rest.end, &kind));
+        if (kind == LETTER) TRY(skip_kind(job, &part.end, rest.end, LETTER));
+        if (kind == SPACE) *is_respelled = is_marked = true;
         else if (has_marks) TRY(encode_with_marks(job, part, is_marked && !starts_with_mark(part.start, part.end)));
         else TRY(run_model(job, part));
         rest.start = part.end;
@@ -121,9 +142,19 @@ static Status encode_normalized(Job *job, Text word, bool is_marked, bool *is_re
     return OK;
 }
 
+/* No merge joins two bytes that no piece has side by side, so BPE can take the word in parts, which is quicker. */
+static Status encode_in_parts(Job *job, Text word) {
+    for (const uint8_t *at = word.start + 1; at < word.end; at++) {
+        if (job->rules->joins[at[-1]][*at]) continue;
+        TRY(run_model(job, (Text){word.start, at}));
+        word.start = at;
+    }
+    return run_model(job, word);
+}
+
 static Status encode_new_word(Job *job, Text word, bool is_marked, bool *is_respelled) {
     switch (job->rules->splitter) {
-        case BYTE_LEVEL: return run_model(job, word);
+        case BYTE_LEVEL: return encode_in_parts(job, word);
         case METASPACE: return encode_with_marks(job, word, is_marked);
         default: return encode_normalized(job, word, is_marked, is_respelled);
     }
@@ -230,6 +261,7 @@ static Status encode_words(Job *job, const Word *words, size_t count) {
  * They go a window at a time, and list its cuts with no branch on each byte, as the end of a word cannot be predicted.
  * A window has at most WINDOW cuts, and one more where the text ends. */
 #define WINDOW 256
+#define ENOUGH_WORDS 64
 
 INLINE const uint8_t *window_end(const uint8_t *at, const uint8_t *end) {
     return end - at > WINDOW ? at + WINDOW : end;
@@ -247,11 +279,11 @@ static Status find_word_end(Job *job, Text rest, const uint8_t **end) {
     const uint8_t *at = rest.start;
     if (*at == '\'') at += contraction_size(at, rest.end);
     if (at == rest.start) {
-        uint8_t class;
+        uint8_t kind;
         at += *at == ' ' && at + 1 < rest.end;
-        TRY(read_class(job, &at, rest.end, &class));
-        TRY(skip_kind(job, &at, rest.end, class & KIND));
-        if ((class & KIND) == SPACE && at < rest.end) { /* The last of several spaces is left for what follows. */
+        TRY(read_kind(job, &at, rest.end, &kind));
+        TRY(skip_kind(job, &at, rest.end, kind));
+        if (kind == SPACE && at < rest.end) { /* The last of several spaces is left for what follows. */
             const uint8_t *last = last_character((Text){rest.start, at});
             if (last > rest.start) at = last;
         }
@@ -265,9 +297,9 @@ static Status find_word_end(Job *job, Text rest, const uint8_t **end) {
 enum Shape { NOT_ASCII = 0, BLANK = SPACE + 1, APOSTROPHE };
 enum Verdict { JOINED, CUT, UNSURE };
 
-static void learn_shapes(Memory *memory) {
+static void learn_shapes(Memory *memory, const Entry *characters) {
     for (int byte = 0; byte < 0x80; byte++)
-        memory->shapes[byte] = byte == ' ' ? BLANK : byte == '\'' ? APOSTROPHE : memory->classes[byte] & KIND;
+        memory->shapes[byte] = byte == ' ' ? BLANK : byte == '\'' ? APOSTROPHE : characters[byte].class & KIND;
     static const uint8_t kinds[8] = {0, LETTER, NUMBER, PUNCTUATION, SPACE, SPACE, PUNCTUATION};
     for (int shapes = 0; shapes < SHAPE_TRIPLES; shapes++) {
         int before = shapes >> 6, kind = kinds[shapes >> 3 & 7], after = shapes & 7;
@@ -294,14 +326,19 @@ INLINE size_t find_ascii_cuts(const Memory *memory, Text rest, const uint8_t **c
     return count;
 }
 
+/* Windows end early at each apostrophe, so words are saved up until their buckets have had time to arrive. */
 static Status split_byte_level(Job *job, Text rest) {
     const uint8_t *cuts[WINDOW + 1];
-    Word words[WINDOW + 1];
+    Word words[WINDOW + ENOUGH_WORDS];
     while (rest.start < rest.end) {
-        size_t count = find_ascii_cuts(job->memory, rest, cuts);
-        TRY(find_word_end(job, (Text){count ? cuts[count - 1] : rest.start, rest.end}, &cuts[count]));
-        for (size_t i = 0; i <= count; rest.start = cuts[i++]) words[i] = make_word(job, rest.start, cuts[i], false);
-        TRY(encode_words(job, words, count + 1));
+        size_t count = 0;
+        while (count < ENOUGH_WORDS && rest.start < rest.end) {
+            size_t last = find_ascii_cuts(job->memory, rest, cuts);
+            TRY(find_word_end(job, (Text){last ? cuts[last - 1] : rest.start, rest.end}, &cuts[last]));
+            for (size_t i = 0; i <= last; rest.start = cuts[i++])
+                words[count++] = make_word(job, rest.start, cuts[i], false);
+        }
+        TRY(encode_words(job, words, count));
     }
     return OK;
 }
@@ -382,9 +419,9 @@ static Status split(Job *job, Text text, bool is_first) {
 static Status strip_around(Job *job, Text *token, uint32_t traits, Text bounds) {
     while (traits & STRIPS_LEFT && token->start > bounds.start) {
         const uint8_t *last = last_character((Text){bounds.start, token->start}), *at = last;
-        uint8_t class;
-        TRY(read_class(job, &at, token->start, &class));
-        if ((class & KIND) != SPACE) break;
+        uint8_t kind;
+        TRY(read_kind(job, &at, token->start, &kind));
+        if (kind != SPACE) break;
         if (at != token->start) return REFUSED;
         token->start = last;
     }
@@ -420,8 +457,7 @@ static Status encode_around_added(Job *job, uint32_t root, Text rest, bool is_fi
 Status encode_text(Job *job, Text text) {
     Memory *memory = job->memory;
     if (memory->shapes[0] == NOT_ASCII) { /* Nothing is known yet. */
-        for (uint32_t code = 0; code < 0x80; code++) TRY(job->classify(job->reference, code, &memory->classes[code]));
-        learn_shapes(memory);
+        learn_shapes(memory, job->characters);
         fill_merge_filter(memory, job->merges);
     }
     return encode_around_added(job, ADDED, text, true);

@@ -14,15 +14,22 @@ enum Model { BPE, WORDPIECE, UNIGRAM };
 enum Prepend { NEVER, FIRST, ALWAYS, EVEN_IF_MARKED };
 enum Root { PIECES, CONTINUATIONS, ADDED, NORMALIZED_ADDED };
 enum Trait { STRIPS_LEFT = 1, STRIPS_RIGHT = 2, SINGLE_WORD = 4 };
-/* A character's class is one kind, with STABLE if no normalizer changes it. 0 is a character not yet asked about.
- * STABLE_AFTER_WIDE is stable only where it follows a character of three bytes or more. */
-enum Class { LETTER = 1, NUMBER, PUNCTUATION, SPACE, KIND = 7, STABLE = 8, STABLE_AFTER_WIDE = 16 };
+/* A character's class is one kind, with flags. HAS_FORM says that its normal form is the same beside any others that
+ * have one. HAS_FORM_AFTER_WIDE says so only where it follows a character of three bytes or more. RESPELLED is a form
+ * that is not one character of the same size. */
+enum Class { LETTER = 1, NUMBER, PUNCTUATION, SPACE, KIND = 7, HAS_FORM = 8, HAS_FORM_AFTER_WIDE = 16, RESPELLED = 32 };
+
+/* What tokenizer/characters.py has found out about a code point. The class is 0 until then. */
+typedef struct {
+    uint8_t class, size, form[14];
+} Entry;
 
 typedef struct {
     uint32_t splitter, model, prepend;
-    uint32_t splits_at_marks, isolates_punctuation, lowercases, normalizes;
+    uint32_t splits_at_marks, isolates_punctuation, normalizes;
     uint32_t unknown_id, longest_word;
     uint32_t added_roots;         /* Bit `root` is set if there is any token under that root. */
+    uint32_t only_beginnings[4];  /* The byte with which all tokens under a root begin, or NONE. */
     uint32_t byte_ids[256];       /* NONE for a byte that has no token. */
     uint8_t begins_added[256];    /* Bit `root` is set if a token under that root begins with the byte. */
     uint8_t joins[256][256];      /* 0 where a word may be cut between two bytes with no change to its ids. */
@@ -40,7 +47,6 @@ typedef struct {
 /* What lasts from call to call. All zeros is its start. */
 typedef struct {
     WordCache cache;
-    uint8_t classes[CODE_POINTS];
     uint8_t shapes[256], verdicts[SHAPE_TRIPLES]; /* For the byte-level splitter. */
     uint8_t merge_filter[FILTER_BITS / 8];        /* A pair whose hash has no bit here is no merge. */
 } Memory;
@@ -51,10 +57,10 @@ typedef struct Job {
     const Token *tokens;
     size_t token_count;
     Pairs trie, merges;
+    const Entry *characters; /* One for each code point. */
     Memory *memory;
 
     void *reference;
-    Status (*classify)(void *reference, uint32_t code, uint8_t *class);
     Status (*normalize)(void *reference, Text word, Vector *normal);
 
     Text buffer; /* All texts of the call. */
@@ -71,6 +77,9 @@ INLINE Status emit(Job *job, uint32_t id) {
 /* Both append to the job's ids. After REFUSED, the caller drops what was appended. */
 Status encode_text(Job *job, Text text);
 Status run_model(Job *job, Text word);
+
+/* Append to `codes`, as uint32, each character of the text that has no entry yet. */
+Status find_new_characters(const Entry *characters, Text text, Vector *codes);
 
 /* Call it once, before any word is encoded. */
 void fill_merge_filter(Memory *memory, Pairs merges);

@@ -106,7 +106,7 @@ def _check_tokenizer(spec: TokenizerSpec, model: Model) -> None:
     entry = TokenizerEntry(spec.name, spec.vocabulary_size, spec.vocabulary_hash, spec.eos_id, spec.bos_id)
     with TemporaryDirectory() as folder:
         file = Path(folder, "tokenizer.json")
-        file.write_text(spec.pipeline or "", encoding="utf-8")
+        file.write_bytes(spec.pipeline or b"")
         check_vocabulary(Vocabulary(entry, file if spec.pipeline else None), 0, model)
 
 

@@ -160,7 +160,7 @@ def make_manifest(config: Config, build: Build, written: Shards, existing: Compa
         named_ids = spec.eos_id, spec.bos_id, control_ids.get(spec.named_tokens.get("mask_token", ""))
         tokenizer = TokenizerEntry(spec.name, spec.vocabulary_size, spec.vocabulary_hash, *named_ids)
         if spec.pipeline is not None:
-            files[TOKENIZER_FILE] = build.add(TOKENIZER_FILE, spec.pipeline.encode())
+            files[TOKENIZER_FILE] = build.add(TOKENIZER_FILE, spec.pipeline)
     if inputs.sources:
         known_states = existing.unchanged if existing else {}
         states = with_checksums(inputs.sources, config.states, known_states) if config.sums_inputs else config.states

@@ -265,7 +265,7 @@ def _is_one_token(text: str, tokenizer: TokenizerSpec) -> bool:
     if tokenizer.python_tokenizer is not None:
         return text in tokenizer.python_tokenizer.get_vocab()
     # The tokenizer "bytes" has no pipeline, and nobody expects turn tokens of it.
-    return tokenizer.pipeline is None or json.dumps(text, ensure_ascii=False) in tokenizer.pipeline
+    return tokenizer.pipeline is None or json.dumps(text, ensure_ascii=False).encode() in tokenizer.pipeline
 
 
 def _templates(given: str | None, tokenizer: TokenizerSpec) -> dict[str, str]:

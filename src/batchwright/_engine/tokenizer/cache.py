@@ -51,7 +51,7 @@ def cached_spec(
     return spec
 
 
-def cached_reading(serialised: str, options: object, read: Callable[[], TokenizerSpec]) -> TokenizerSpec:
+def cached_reading(serialised: bytes, options: object, read: Callable[[], TokenizerSpec]) -> TokenizerSpec:
     """What `read` makes of a `tokenizer.json` and some options. For a large vocabulary, that takes a second."""
     entry = _entry_for_content("tokenizers", serialised, repr(options))
     if (spec := _read_spec(entry)) is None:
@@ -59,7 +59,7 @@ def cached_reading(serialised: str, options: object, read: Callable[[], Tokenize
     return spec
 
 
-def cached_tables(pipeline: str) -> Tables | None:
+def cached_tables(pipeline: bytes) -> Tables | None:
     """The C tokenizer's tables. They are mapped from their file, so all workers share one copy."""
     entry = _entry_for_content("tables", pipeline, checksum_file(Path(kernels.__file__)))
     # The file holds four sizes and four arrays. The rules go last, as their size would put others out of alignment.
@@ -113,8 +113,8 @@ def _entry(name: str, eos_token: str | None, files: Files) -> Path:
     return cache_folder() / "tokenizers" / hash_json([name, eos_token, files, libraries, _source_checksums()])[:32]
 
 
-def _entry_for_content(folder: str, content: str, more: str) -> Path:
-    key = [xxhash.xxh3_128_hexdigest(content.encode()), more, _library_version("tokenizers"), _source_checksums()]
+def _entry_for_content(folder: str, content: bytes, more: str) -> Path:
+    key = [xxhash.xxh3_128_hexdigest(content), more, _library_version("tokenizers"), _source_checksums()]
     return cache_folder() / folder / hash_json(key)[:32]
 
 
@@ -159,9 +159,9 @@ def _find_folder(name: str, revision: str | None, *, ask_hub: bool) -> Path | No
     return None
 
 
-def steps_if_they_differ(name: str, revision: str | None, pipeline: str) -> str | None:
+def steps_if_they_differ(name: str, revision: str | None, pipeline: bytes | None) -> str | None:
     """The published normalizer and pre-tokenizer as JSON, if transformers built others into `pipeline`."""
-    if not name or (folder := _find_folder(name, revision, ask_hub=False)) is None:
+    if not name or not pipeline or (folder := _find_folder(name, revision, ask_hub=False)) is None:
         return None
     with suppress(Exception):  # There is no such file, or none that this version of the library reads.
         published = _first_steps(msgspec.to_builtins(_read_steps((folder / "tokenizer.json").read_bytes())))

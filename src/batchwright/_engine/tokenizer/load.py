@@ -109,7 +109,7 @@ def _from_transformers(tokenizer: Any, eos_token: str | None, revision: str | No
         chat_template=getattr(tokenizer, "chat_template", None),
         loaded=backend and tokenizer,
         framings=_learn_framings(tokenizer),
-        published_steps=spec.pipeline and steps_if_they_differ(tokenizer.name_or_path, revision, spec.pipeline),
+        published_steps=steps_if_they_differ(tokenizer.name_or_path, revision, spec.pipeline),
     )
 
 
@@ -141,7 +141,7 @@ def _from_bare_backend(backend: Any, name: str, config: dict[str, Any], eos_toke
 
 
 def _from_backend(backend: Any, name: str, named: dict[str, Any]) -> TokenizerSpec:
-    serialised = backend.to_str()
+    serialised = backend.to_str().encode()
     return cached_reading(serialised, (name, named), lambda: _from_tree(tree_of(serialised), name, named))
 
 
@@ -153,7 +153,7 @@ def _from_tree(tree: Tree, name: str, named: dict[str, Any]) -> TokenizerSpec:
     unknown = unknown_id(tree)
     control = {token["id"]: token["content"] for token in tree["added_tokens"] if token["special"]}
     prefix, suffix = _added_by(tree["post_processor"])
-    pipeline = msgspec.json.encode(tree | {"post_processor": None, "truncation": None, "padding": None}).decode()
+    pipeline = msgspec.json.encode(tree | {"post_processor": None, "truncation": None, "padding": None})
     return replace(
         _spec(name, vocabulary, named, control, unknown),
         prefix=prefix,

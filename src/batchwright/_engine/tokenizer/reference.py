@@ -33,7 +33,7 @@ class Reference:
 
     name = "tokenizers"
 
-    def __init__(self, pipeline: str, model: Any = None) -> None:
+    def __init__(self, pipeline: bytes, model: Any = None) -> None:
         """`model` is the pipeline's model, if one is loaded already. Parsing it is most of the work."""
         self.pipeline, self._model = pipeline, model
 
@@ -57,7 +57,7 @@ class Reference:
 
         model = self._model
         if model is None and self.model_type != "Unigram":
-            return Tokenizer.from_str(self.pipeline)
+            return Tokenizer.from_buffer(self.pipeline)
         if model is None:
             unigram = self.tree["model"]
             # The library's JSON parser can miss a score's last digit, which decides between tied segmentations.
@@ -169,7 +169,7 @@ def literal_reference(reference: Reference, aliases: Mapping[str, str]) -> Refer
     is_shared = not any(_may_give(model, spelling) for spelling in aliases)
     added = [token | {"content": aliases.get(token["content"], token["content"])} for token in tree["added_tokens"]]
     renamed = _renamed(model if is_shared else _without_merges_of(model, aliases), aliases)
-    pipeline = msgspec.json.encode(tree | {"added_tokens": added, "model": renamed}).decode()
+    pipeline = msgspec.json.encode(tree | {"added_tokens": added, "model": renamed})
     return Reference(pipeline, reference.tokenizer.model if is_shared else None)
 
 
@@ -219,6 +219,6 @@ class _Outline(msgspec.Struct):
 
 
 @lru_cache(maxsize=1)
-def _outline_of(pipeline: str) -> _Outline:
+def _outline_of(pipeline: bytes) -> _Outline:
     """A job asks several times, and each reading passes over the whole vocabulary."""
     return msgspec.json.decode(pipeline, type=_Outline)

@@ -35,13 +35,13 @@ _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
 @lru_cache(maxsize=2)
 def speller_of(tokenizer_file: Path | None) -> Speller:
     """Loading takes longer than most searches. A store's files never change, so the path is key enough."""
-    return Speller(None if tokenizer_file is None else tokenizer_file.read_text(encoding="utf-8"))
+    return Speller(None if tokenizer_file is None else tokenizer_file.read_bytes())
 
 
 class Speller:
     """Finds the ids that a text may have inside a document. `pipeline` is a store's tokenizer, or None for bytes."""
 
-    def __init__(self, pipeline: str | None) -> None:
+    def __init__(self, pipeline: bytes | None) -> None:
         self._backend: Backend = BytesBackend() if pipeline is None else Reference(pipeline)
         tree = self._backend.tree if isinstance(self._backend, Reference) else None
         self._unknown_id = tree and unknown_id(tree)

@@ -49,7 +49,7 @@ class TokenizerSpec:
     missing_bytes: bytes = b""  # Those that a byte-level vocabulary lacks.
     control_tokens: dict[int, str] = field(default_factory=dict)
     model: str | None = None  # "BPE", "Unigram" and so on.
-    pipeline: str | None = field(default=None, repr=False)
+    pipeline: bytes | None = field(default=None, repr=False)
     python_tokenizer: Any = field(default=None, repr=False)
     loaded: Any = field(default=None, repr=False, compare=False)
     published_steps: str | None = field(default=None, repr=False)
@@ -82,12 +82,12 @@ class TokenizerSpec:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides the ids of a text. The name does not."""
-        rules = self.pipeline or ""
+        rules = self.pipeline or b""
         if (python := self.python_tokenizer) is not None:
             options = sorted((key, value) for key, value in python.init_kwargs.items() if isinstance(value, bool | int))
-            rules = f"{type(python).__qualname__}{options}"
+            rules = f"{type(python).__qualname__}{options}".encode()
         return {
-            "rules": hash_chunks([rules.encode()]),
+            "rules": hash_chunks([rules]),
             "vocabulary": self.vocabulary_hash,
             "added": [list(self.prefix), list(self.suffix), self.eos_id, self.pad_id],
             "control": sorted(self.control_tokens),
@@ -140,7 +140,7 @@ def _interleave(added: Sequence[Sequence[int]], texts: Sequence[Ragged]) -> Ragg
     return Ragged(values, offsets)
 
 
-def tree_of(pipeline: str) -> Tree:
+def tree_of(pipeline: bytes) -> Tree:
     """A model's merges stay JSON, which encodes again as it was. As lists they set off full garbage collections."""
     stages = msgspec.json.decode(pipeline, type=dict[str, msgspec.Raw])
     fields = msgspec.json.decode(stages.pop("model"), type=dict[str, msgspec.Raw])

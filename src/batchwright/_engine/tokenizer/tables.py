@@ -24,10 +24,11 @@ Model = IntEnum("Model", "BPE WordPiece Unigram", start=0)
 Prepend = IntEnum("Prepend", "never first always even_if_marked", start=0)
 Root = IntEnum("Root", "PIECES CONTINUATIONS ADDED NORMALIZED_ADDED", start=0)
 
-_OPTIONS = ("splitter", "model", "prepend", "splits_at_marks", "isolates_punctuation", "lowercases", "normalizes")
+_OPTIONS = ("splitter", "model", "prepend", "splits_at_marks", "isolates_punctuation", "normalizes")
 RULES = np.dtype(
     [
         *((name, "<u4") for name in (*_OPTIONS, "unknown_id", "longest_word", "added_roots")),
+        ("only_beginnings", "<u4", len(Root)),
         ("byte_ids", "<u4", 256),
         ("begins_added", "u1", 256),
         ("joins", "u1", (256, 256)),
@@ -90,6 +91,8 @@ class _Builder:
             self._cut_metaspace()
         elif self._splitter == Splitter.WHITE_SPACE:
             self._cut_words()
+        else:
+            self._cut_bytes()
         return Tables(self._rules.reshape(1), self._tokens, _hashed(_trie_edges(self._pieces)), _hashed(self._merges))
 
     def _normalize(self, text: str) -> str:
@@ -131,7 +134,7 @@ class _Builder:
         _require(all(self._normalize(f"0{space}0").split() == ["0", "0"] for space in [*_SPACES, "\r\n"]))
         printable = self._normalize(_PRINTABLE)
         _require(printable in (_PRINTABLE, _PRINTABLE.lower()))
-        self._splitter, self._rules["lowercases"] = Splitter.WHITE_SPACE, printable != _PRINTABLE
+        self._splitter, self._lowercases = Splitter.WHITE_SPACE, printable != _PRINTABLE
 
     def _read_vocabulary(self) -> None:
         self._vocabulary = ids_by_piece(self._model)
@@ -198,9 +201,23 @@ class _Builder:
             self._tokens["traits"][token["id"]] = token["lstrip"] | token["rstrip"] << 1 | token["single_word"] << 2
             self._rules["begins_added"][spelling.encode()[0]] |= 1 << root
             self._rules["added_roots"] |= 1 << root
+        for root in Root:
+            beginnings = np.flatnonzero(self._rules["begins_added"] >> root & 1)
+            self._rules["only_beginnings"][root] = beginnings[0] if len(beginnings) == 1 else NONE
         # The library would find such a token within the white space that another has swallowed.
         begins_with_space = any(token["content"][:1].isspace() for token in tokens)
         _require(not (begins_with_space and any(token["rstrip"] for token in tokens)))
+
+    def _cut_bytes(self) -> None:
+        """A byte without a token is dropped, which makes neighbours of any two bytes around it."""
+        spellings = np.array(list(map(ord, BYTE_SPELLINGS)))
+        codes = np.frombuffer("\0".join(self._vocabulary).encode("utf-32-le"), "<u4")
+        pairs = codes[:-1].astype(np.int64) << 32 | codes[1:]
+        joins = self._rules["joins"]
+        joins[:] = np.isin(spellings[:, None] << 32 | spellings, pairs)
+        dropped = self._rules["byte_ids"] == NONE
+        joins[dropped] = joins[:, dropped] = 1
+        joins[:, 0x80:0xC0] = 1  # Within a character.
 
     def _cut_metaspace(self) -> None:
         """A text may spell a mark as a space or as itself. Pieces of bytes never merge."""
@@ -230,7 +247,7 @@ class _Builder:
             self._rules["isolates_punctuation"] = True
             marks = list(string.punctuation.encode())
             joins[marks] = joins[:, marks] = 0
-        elif self._model["type"] == "Unigram" and not self._rules["lowercases"] and self._sums_are_exact():
+        elif self._model["type"] == "Unigram" and not self._lowercases and self._sums_are_exact():
             joined = _neighbours(list(self._vocabulary))
             # Unknown tokens in a row are one, and text may spell the unknown token.
             unknown = self._model["vocab"][self._model["unk_id"]][0]

@@ -151,7 +151,7 @@ class Verifier:
     def _published(self) -> Reference:
         assert self._spec and self._spec.published_steps
         steps = self._reference.steps | msgspec.json.decode(self._spec.published_steps)
-        return Reference(msgspec.json.encode(steps).decode(), self._reference.tokenizer.model)
+        return Reference(msgspec.json.encode(steps), self._reference.tokenizer.model)
 
 
 def _first_difference(samples: Sequence[Sample], encode: Encode) -> tuple[str, list[int], list[int]] | None:
