@@ -86,9 +86,9 @@ class RemoteArrays(Arrays):
         taken: Array = kept[self._firsts[numbers] + indices]
         return taken
 
-    def take_sums(self, numbers: Array, indices: Array, *, refresh: bool) -> Array:
+    def read_sums(self, numbers: Array, starts: Array, lengths: Array, *, refresh: bool) -> Array:
         """They are used once, so none are kept. `refresh` first drops what the cache holds of them."""
-        return self._read(self._in_bytes(numbers, indices, np.ones_like(indices)), self._is_lookup, refresh)
+        return self._joined(self._in_bytes(numbers, starts, lengths), self._is_lookup, refresh)
 
     def stretches(self, wanted: Sequence[Stretch]) -> list[Array]:
         numbers, starts, stops = np.array(wanted, np.int64).reshape(-1, 3).T
@@ -144,14 +144,14 @@ class RemoteArrays(Arrays):
             raise StoreError(f"The store at {self._reader.client} is damaged: it points outside {name}. Copy it again.")
         return Spans(numbers, starts * self.dtype.itemsize, lengths * self.dtype.itemsize)
 
-    def _joined(self, spans: Spans, is_lookup: bool) -> Array:
+    def _joined(self, spans: Spans, is_lookup: bool, refresh: bool = False) -> Array:
         """The spans back to back. Each is read in parts that lie within one chunk."""
         numbers, starts, sizes = spans
         chunks = _chunks_crossed(starts, sizes, self._chunk_bytes)
         borders = ranges(starts // self._chunk_bytes, chunks) * self._chunk_bytes
         part_starts = np.maximum(borders, starts.repeat(chunks))
         part_sizes = np.minimum(borders + self._chunk_bytes, (starts + sizes).repeat(chunks)) - part_starts
-        return self._read(Spans(numbers.repeat(chunks), part_starts, part_sizes), is_lookup)
+        return self._read(Spans(numbers.repeat(chunks), part_starts, part_sizes), is_lookup, refresh)
 
     def _read(self, spans: Spans, is_lookup: bool, refresh: bool = False) -> Array:
         """Spans that each lie within one chunk, back to back. They are copied as they are found, to free the chunks."""
@@ -255,10 +255,12 @@ class RemoteReader:
         """Runs of whole blocks, one for each request, and each span's run and its place in there."""
         numbers, starts, sizes = spans
         firsts = (numbers << _FILE_SHIFT) + starts // BLOCK_BYTES
-        blocks = np.unique(ranges(firsts, _chunks_crossed(starts, sizes, BLOCK_BYTES)))
-        is_border = (np.diff(blocks) > _GAP_BLOCKS + 1) | (np.diff(blocks // _REQUEST_BLOCKS) > 0)
-        run_firsts = blocks[np.append(True, is_border)]
-        run_lengths = blocks[np.append(is_border, True)] + 1 - run_firsts
+        order = firsts.argsort()
+        lows = firsts[order]
+        highs = np.maximum.accumulate(lows + _chunks_crossed(starts, sizes, BLOCK_BYTES)[order])
+        is_border = (lows[1:] - highs[:-1] > _GAP_BLOCKS) | (np.diff(lows // _REQUEST_BLOCKS) > 0)
+        run_firsts = lows[np.append(True, is_border)]
+        run_lengths = highs[np.append(is_border, True)] - run_firsts
         contents = self._verified(files, run_firsts, run_lengths)
         runs = run_firsts.searchsorted(firsts, side="right") - 1
         return contents, runs, (firsts - run_firsts[runs]) * BLOCK_BYTES + starts % BLOCK_BYTES
@@ -300,8 +302,8 @@ class RemoteReader:
             for file, blocks in runs
         ]
         numbers, starts, lengths = np.array(wanted).T
-        arrays = RemoteArrays(self, list(sums_files), SUM_TYPE, is_lookup=True)
-        sums = arrays.take_sums(numbers.repeat(lengths), ranges(starts, lengths), refresh=refresh)
+        arrays, has_sums = RemoteArrays(self, list(sums_files), SUM_TYPE, is_lookup=True), lengths > 0
+        sums = arrays.read_sums(numbers[has_sums], starts[has_sums], lengths[has_sums], refresh=refresh)
         borders = offsets_of(lengths).tolist()
         return (sums[part] for part in map(slice, borders, borders[1:]))
 

@@ -28,9 +28,8 @@ Work = Callable[[Steps], tuple[Iterator[T], int]]
 _GROWTH, _BLOCK_ROWS, _BLOCK_PIECES = 8, 2**15, 2**17
 # Those of a streamed store hold their tokens. Each waits for its plan, then its offsets, then its tokens, so several
 # are under way at once. Read by range, each piece is a request.
-_STREAMED_GROWTH, _STREAMED_TOKENS, _RANGED_PIECES = 2, 2**22, 2**12
+_STREAMED_GROWTH, _STREAMED_BYTES, _RANGED_PIECES = 2, 2**25, 2**12
 _BLOCKS_AHEAD = 3
-_USUAL_ROW_LENGTH = 2**11
 
 _END = object()
 _SECONDS_AT_EXIT = 30
@@ -44,7 +43,7 @@ def each_step(stream: RowStream, steps: Steps, rows: int, work: Work[T]) -> Iter
     streaming = Streaming(stream, steps, rows) if traffic else None
     growth, most_rows, most_pieces = _GROWTH, _BLOCK_ROWS, _BLOCK_PIECES
     if streaming:
-        growth, most_rows = _STREAMED_GROWTH, _STREAMED_TOKENS // (stream.shape.length or _USUAL_ROW_LENGTH)
+        growth, most_rows = _STREAMED_GROWTH, min(most_rows, _STREAMED_BYTES // streaming.row_bytes)
         most_pieces = _BLOCK_PIECES if streaming.is_chunked else _RANGED_PIECES
     # The first block waits for no whole chunks: it takes what the cache has, and the rest by range.
     pending = deque([(steps.part(0, 1), _Job(partial(work, steps.part(0, 1))))])

@@ -24,7 +24,7 @@ _SCOUTED_WINDOWS = 0.75  # How far ahead chunks are fetched.
 # Plans and offsets must be there before tokens can be asked for. They are small, so they are fetched further ahead.
 _LOCATED_WINDOWS = 2.5
 _SCOUTS_AT_ONCE = 12
-_STRETCHES_A_WINDOW = 4  # Reading and scouting advance by such parts of a window.
+_STRETCHES_A_WINDOW = 3  # Reading and scouting advance by such parts of a window.
 _SAMPLES_A_CHUNK = 8
 _SAMPLES_AT_ONCE = 1 << 10
 _LOOKUPS_A_BLOCK = 6  # Offsets, checksums and the arrays of a plan.
@@ -48,6 +48,8 @@ class Streaming:
             for number, source in enumerate(stream.sources)
             if len(source) and source.documents.remote_stores()
         ]
+        # Windows that overlap make a row larger than its share of the store.
+        self.row_bytes = math.ceil(max([1, 2 * (stream.shape.length or 0), *(source.row_bytes for source in sources)]))
         needs: defaultdict[RemoteStore, float] = defaultdict(float)
         for source in sources:
             stores = source.rows.documents.remote_stores()
