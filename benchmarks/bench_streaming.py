@@ -43,21 +43,21 @@ LITDATA = "LitData 0.2.76"
 
 def write_store(folder, shards, mean_tokens, seed=0):
     """Random tokens, written directly because `prepare` is not what is measured."""
-    contents, entries, tokens = Features((Track(MAIN, {IDS: "uint16"}),)), [], 0
+    features, entries, tokens = Features((Track(MAIN, {IDS: "uint16"}),)), [], 0
     count = SHARD_TOKENS // mean_tokens
     (build := folder / new_build_name()).mkdir(parents=True)
     for number in range(shards):
         offsets = offsets_of(synthetic.lengths(count, mean_tokens, seed=seed + number))
         ids = np.random.default_rng(seed + number).integers(0, 50257, offsets[-1], np.uint16)
-        with ShardWriter(build, f"shard-{number}", contents) as writer:
+        with ShardWriter(build, f"shard-{number}", features) as writer:
             writer.begin_run("random")
             writer.append(Chunk({MAIN: {IDS: Ragged(ids, offsets)}}), np.arange(count) + 1)
             entries.append(writer.finish())
         tokens += len(ids)
     manifest = Manifest(
-        fingerprint=fingerprint_of(entries, contents),
+        fingerprint=fingerprint_of(entries, features),
         folder=build.name,
-        contents=contents,
+        features=features,
         pad_id=0,
         tokenizer=None,
         shards=entries,

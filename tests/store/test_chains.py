@@ -129,7 +129,7 @@ def joined(own, generator, sources):
     parts = [own, sliced(generator.choice([own, *sources]), generator, sources), generator.choice(sources)]
     parts = generator.sample(parts, generator.choice([2, 3]))
     store, entries = bw.concat([part.store for part in parts]), [entry for part in parts for entry in part.entries]
-    if documents_of(store).contents.has_loss_mask:
+    if documents_of(store).features.has_loss_mask:
         entries = [({"loss_mask": [True] * len(ids["input_ids"])} | ids, origin) for ids, origin in entries]
     return Followed(store, entries, [gone for part in parts for gone in part.gone])
 

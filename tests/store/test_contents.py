@@ -37,11 +37,11 @@ CONTENTS = Features(
 )
 
 
-def store_of(labels=LABELS, notes=NOTES, contents=CONTENTS):
+def store_of(labels=LABELS, notes=NOTES, features=CONTENTS):
     tracks = {"source": SOURCES, "target": TARGETS}
     ids = {name: {"input_ids": Ragged.from_lists(lists, np.uint16)} for name, lists in tracks.items()}
     chunk = Chunk(ids, {"label": encode_values(labels)}, {"a/note": encode_values(notes)})
-    return bw.Store(MemoryDocuments(chunk, contents, 0))
+    return bw.Store(MemoryDocuments(chunk, features, 0))
 
 
 def test_tracks_values_and_metadata_are_saved_and_read(tmp_path):
@@ -69,7 +69,7 @@ def test_tracks_values_and_metadata_are_saved_and_read(tmp_path):
 def test_values_and_their_names_count_in_the_fingerprint_and_metadata_does_not():
     renumbered = replace(CONTENTS, values=(Field("label", "text", names=("yes", "no")),))
     assert store_of(notes=["a", "b", "c"]).fingerprint == store_of().fingerprint
-    assert len({own.fingerprint for own in (store_of(), store_of(LABELS[::-1]), store_of(contents=renumbered))}) == 3
+    assert len({own.fingerprint for own in (store_of(), store_of(LABELS[::-1]), store_of(features=renumbered))}) == 3
 
 
 def test_a_field_widens_to_hold_its_values_or_says_why_not():
@@ -110,7 +110,7 @@ class Backwards(Documents):
     """Another store's documents, last first."""
 
     def __init__(self, inner):
-        self.inner, self.contents, self.pad_id, self.summary = inner, inner.contents, inner.pad_id, inner.summary
+        self.inner, self.features, self.pad_id, self.summary = inner, inner.features, inner.pad_id, inner.summary
 
     def __len__(self):
         return len(self.inner)

@@ -28,7 +28,7 @@ def places(hits):
 def test_only_documents_that_are_equal_in_all_are_duplicates(colliding, monkeypatch):
     if colliding:
         monkeypatch.setattr(
-            core_documents, "hash_documents", lambda chunk, contents: np.zeros((len(chunk), 2), np.uint64)
+            core_documents, "hash_documents", lambda chunk, features: np.zeros((len(chunk), 2), np.uint64)
         )
     stores = [
         bw.from_tokens([[1, 2], [2, 1], [], [1], [2, 1], [1, 2], []]),

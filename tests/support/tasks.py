@@ -39,8 +39,8 @@ def task_store(tracks, labels=None, loss_masks=None, **label_field):
     types = {name: {key: column.values.dtype.name for key, column in own.items()} for name, own in columns.items()}
     values = {} if labels is None else {"label": encode_values(labels)}
     fields = tuple(Field(name, **label_field) for name in values)
-    contents = Features(tuple(Track(name, own) for name, own in types.items()), fields)
-    return bw.Store(MemoryDocuments(Chunk(columns, values), contents, 0))
+    features = Features(tuple(Track(name, own) for name, own in types.items()), fields)
+    return bw.Store(MemoryDocuments(Chunk(columns, values), features, 0))
 
 
 def with_signals(store, columns=None, values=None, **track_settings):
@@ -48,7 +48,7 @@ def with_signals(store, columns=None, values=None, **track_settings):
     documents = documents_of(store)
     [chunk], tracks = documents.chunks(), []
     stored = {name: dict(found) for name, found in chunk.tracks.items()}
-    for track in documents.contents.tracks:
+    for track in documents.features.tracks:
         prefix, types = track.key(""), dict(track.columns)
         for key, arrays in (columns or {}).items():
             if key.startswith(prefix):
@@ -57,8 +57,8 @@ def with_signals(store, columns=None, values=None, **track_settings):
                 types[name] = bw.Column(dtype=flat.dtype, shape=flat.shape[1:]).numpy_type
         tracks.append(replace(track, columns=types, **track_settings))
     encoded = {**chunk.values, **{field.name: encode_values(found) for field, found in (values or {}).items()}}
-    contents = Features(tuple(tracks), (*documents.contents.values, *(values or {})))
-    return bw.Store(MemoryDocuments(Chunk(stored, encoded), contents, 0))
+    features = Features(tuple(tracks), (*documents.features.values, *(values or {})))
+    return bw.Store(MemoryDocuments(Chunk(stored, encoded), features, 0))
 
 
 def extra_value(name, kind, **column):

@@ -123,7 +123,7 @@ class CalibrationSet(Store):
         batch_size, lengths = check_integer("batch_size", batch_size), self.lengths()
         if width is not None:
             width = check_integer("width", width, int(lengths.max()))
-        if supervised_only and not self._documents.contents.has_loss_mask:
+        if supervised_only and not self._documents.features.has_loss_mask:
             raise ArgumentError("supervised_only=True needs a store with a loss mask, such as chats; leave it out.")
         loader = Loader(pad(self, width, fixed_width=bool(width)), 1, shuffle=False, world_size=1, format="torch")
         order = np.argsort(-lengths, kind="stable") if sort else np.arange(len(self))
@@ -155,7 +155,7 @@ class CalibrationSet(Store):
     @cached_property
     def _first_is_supervised(self) -> torch.Tensor:
         """A loader's labels leave out each first token, which is no target. Its inputs to a layer count even so."""
-        if not self._documents.contents.has_loss_mask:
+        if not self._documents.features.has_loss_mask:
             return torch.ones(len(self), dtype=torch.bool)
         rows = np.arange(len(self))
         firsts = Pieces(rows, np.zeros_like(rows), np.ones_like(rows))
@@ -281,7 +281,7 @@ def sample_documents(
         _check_enough(source, share, count, too_long, empty, max_length)
         if share:
             chosen.append((source, documents := usable[source.choose("documents", share, len(usable), seed)]))
-            is_view &= documents_of(source.store).contents.is_single and bool(lengths[documents].max() <= limit)
+            is_view &= documents_of(source.store).features.is_single and bool(lengths[documents].max() <= limit)
     if overflow == "truncate":
         stats.update(truncated_documents=0, truncated_tokens=0, truncated_without_targets=0)
     parts = [
@@ -306,14 +306,14 @@ def _sources_of(stores: Stores, answer: str) -> list[Source]:
         )
     documents = {name: documents_of(named[name], f"store[{name!r}]" if name else "store") for name in sorted(named)}
     check_same_tokenizer({repr(name): stored for name, stored in documents.items()})
-    return [Source(name, named[name], _track(stored.contents, answer)) for name, stored in documents.items()]
+    return [Source(name, named[name], _track(stored.features, answer)) for name, stored in documents.items()]
 
 
-def _track(contents: Features, answer: str) -> Track:
-    names = [track.name for track in contents.tracks]
+def _track(features: Features, answer: str) -> Track:
+    names = [track.name for track in features.tracks]
     if len(names) > 1 and answer not in names:
         raise ArgumentError(f"The documents have the texts {names}; give a store of single texts or preference pairs.")
-    return contents.tracks[0] if len(names) == 1 else contents.track(answer)
+    return features.tracks[0] if len(names) == 1 else features.track(answer)
 
 
 def _share_out(sources: Sequence[Source], weights: Mapping[str, float] | None, count: int) -> Array:
@@ -344,7 +344,7 @@ def _check_enough(source: Source, share: int, count: int, too_long: int, empty: 
 def _windows(source: Source, chosen: Array, length: int, first_windows: Array | None) -> Part:
     """`first_windows` numbers each document's first, if windows lie within documents."""
     stored, track = documents_of(source.store), source.track
-    if stored.contents.processor:
+    if stored.features.processor:
         raise ArgumentError("Windows would part tokens from their pictures or sound; use sample_documents.")
     if first_windows is None:
         rows = ConcatenatedRows(stored, RowShape(True, length), Overflow(length, "split", "start"), track.name)
@@ -367,7 +367,7 @@ def _cut(source: Source, documents: Array, policy: Overflow, stats: Counter[str]
     view, track, numbers = documents_of(source.store.select(documents)), source.track, np.arange(len(documents))
     check_frames_fit([frame] if (frame := frame_of(view, track.name)) else [], policy.length)
     rows = PaddedRows(view, RowShape(False, policy.length), policy)
-    if has_image_tokens(view.contents):
+    if has_image_tokens(view.features):
         check_images_are_whole(rows)
     located = rows.locate(numbers, track.name)
     block = Block(located, np.zeros_like(numbers), [rows], track, track.columns, scattered=True)
@@ -379,7 +379,7 @@ def _cut(source: Source, documents: Array, policy: Overflow, stats: Counter[str]
         if track.has_loss_mask:
             targets = count_targets(offsets, columns[LOSS_MASK].values)
             stats.update(truncated_without_targets=int((targets[lost > 0] == 0).sum()))
-    fields = replace(view.contents, values=tuple(field for field in view.contents.values if field.name != FIRST_LENGTH))
+    fields = replace(view.features, values=tuple(field for field in view.features.values if field.name != FIRST_LENGTH))
     return Part(
         source.name,
         Store(_Excerpts(view, numbers, columns, fields, track, located.pieces.starts)),
@@ -394,7 +394,7 @@ def _join(parts: Sequence[Part], owners: Array, stats: dict[str, int]) -> Calibr
     stores = [part.rows for part in parts]
     if not _have_the_same_labels(stores):
         stats = stats | {"rows_without_labels": len(order)}
-        has_types = any(TOKEN_TYPES in documents_of(store).contents.tracks[0].columns for store in stores)
+        has_types = any(TOKEN_TYPES in documents_of(store).features.tracks[0].columns for store in stores)
         stores = [_without_labels(documents_of(store), has_types) for store in stores]
     rows = stores[0] if len(stores) == 1 else concat(stores).select(order)
     sources = np.repeat([part.name for part in parts], [len(part.rows) for part in parts])
@@ -409,21 +409,21 @@ def _have_the_same_labels(stores: Sequence[Store]) -> bool:
     classes = sorted((set(store.label_names or ()) for store in stores), key=len)
     kinds = set()
     for store in stores:
-        contents = documents_of(store).contents
-        labels = (field for field in contents.values if field.name not in contents.media_values)
+        features = documents_of(store).features
+        labels = (field for field in features.values if field.name not in features.media_values)
         fields = {(field.name, field.is_list, bool(field.names) or field.kind) for field in labels}
-        kinds.add((frozenset(fields), contents.tracks[0].columns.get(LABEL)))
+        kinds.add((frozenset(fields), features.tracks[0].columns.get(LABEL)))
     return len(kinds) == 1 and all(names <= classes[-1] for names in classes)
 
 
 def _without_labels(stored: Documents, has_types: bool) -> Store:
-    numbers, [track] = np.arange(len(stored)), stored.contents.tracks
+    numbers, [track] = np.arange(len(stored)), stored.features.tracks
     whole = Pieces(numbers, np.zeros_like(numbers), stored.lengths(numbers, track.name))
     columns = dict(stored.read_pieces(whole, track.name, [name for name in track.columns if name != LABEL]))
-    media = tuple(field for field in stored.contents.values if field.name in stored.contents.media_values)
+    media = tuple(field for field in stored.features.values if field.name in stored.features.media_values)
     if has_types:
         columns.setdefault(TOKEN_TYPES, Ragged(np.zeros(len(columns[IDS].values), np.uint8), columns[IDS].offsets))
-    return Store(_Excerpts(stored, numbers, columns, replace(stored.contents, values=media), track, whole.starts))
+    return Store(_Excerpts(stored, numbers, columns, replace(stored.features, values=media), track, whole.starts))
 
 
 class _Excerpts(MemoryDocuments):

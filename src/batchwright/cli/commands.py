@@ -216,7 +216,7 @@ def overlap(
     """Print the documents that share text with a benchmark, which decontaminate would leave out."""
     store, benchmark = open_store(path, storage_options), open_store(other, storage_options)
     found = find_overlap(documents_of(store), documents_of(benchmark), n)
-    tracks, decoder = documents_of(store).contents.tracks, Decoder(store)
+    tracks, decoder = documents_of(store).features.tracks, Decoder(store)
     limit = (0 if as_json else 20) if limit is None else limit
     places = found.documents, found.tracks, found.offsets, found.lengths, found.others
     matches = zip(*(column.tolist() for column in places), strict=True)

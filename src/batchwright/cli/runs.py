@@ -65,7 +65,7 @@ def explain(
     stores = {name: dataset.store for name, dataset in datasets_of(loader.data).items()}
     for segment in loader.explain(step):
         document = stores[segment["source"]][segment["document"] : segment["document"] + 1]
-        fields = [field.name for field in documents_of(document).contents.metadata]
+        fields = [field.name for field in documents_of(document).features.metadata]
         metadata = {name: document.metadata(name).tolist()[0] for name in fields}
         parts = [f"row {segment['row']}", segment["source"], f"{segment['file']}, record {segment['record']}"]
         parts += f"{segment['tokens']:,} tokens", json.dumps(metadata, ensure_ascii=False) if metadata else ""

@@ -99,8 +99,8 @@ class Pairs(Sequence[dict[str, Any]]):
         metadata |= {key: [item["metadata"][key] for item in items] for key in _METADATA}
         fields = [tuple(_field(name, column) for name, column in group.items()) for group in (values, metadata)]
         encoded = [{name: encode_values(column) for name, column in group.items()} for group in (values, metadata)]
-        contents = Features(tuple(Track(side, _COLUMNS) for side in SIDES), *fields)
-        return Store(MemoryDocuments(Chunk(tracks, *encoded), contents, pad_id=0))
+        features = Features(tuple(Track(side, _COLUMNS) for side in SIDES), *fields)
+        return Store(MemoryDocuments(Chunk(tracks, *encoded), features, pad_id=0))
 
 
 class StoredPairs(Sequence[dict[str, Any]]):
@@ -115,7 +115,7 @@ class StoredPairs(Sequence[dict[str, Any]]):
     """
 
     def __init__(self, store: Store, batch_size: int = 1) -> None:
-        types = documents_of(store, may_be_empty=True).contents.column_types
+        types = documents_of(store, may_be_empty=True).features.column_types
         if any(f"{side}_{column}" not in types for side in SIDES for column in _COLUMNS):
             raise ArgumentError(f"The store has the columns {brief(list(types))}; give one made by Pairs.to_store.")
         self.store, self.batch_size = store, check_integer("batch_size", batch_size)
@@ -265,7 +265,7 @@ class _Builder:
     def read(self, store: Store, count: int) -> Iterator[list[str]]:
         """Each document's `count` texts, decoded by the store's tokenizer, which need not be the builder's."""
         stored = documents_of(store)
-        tracks, file = stored.contents.tracks, stored.tokenizer_file
+        tracks, file = stored.features.tracks, stored.tokenizer_file
         if len(tracks) != count:
             wanted = "text" if count == 1 else "texts"
             raise ArgumentError(
@@ -399,7 +399,7 @@ def labels_of(data: Sequence[Mapping[str, Any]]) -> list[tuple[Any, Any]]:
         items = map(data.__getitem__, range(len(data)))
         return [(plain_label(item.get(LABEL)), plain_label(item.get(ALTERNATIVE_LABEL))) for item in items]
     stored, numbers = documents_of(data.store, may_be_empty=True), range(len(data))
-    names = [field.name for field in stored.contents.values] if numbers else []
+    names = [field.name for field in stored.features.values] if numbers else []
     first, second = (decode_values(stored.values(numbers, key)) if key in names else [None] * len(data) for key in keys)
     return list(zip(first, second, strict=True))
 

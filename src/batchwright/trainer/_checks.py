@@ -273,7 +273,7 @@ def _longest_row(loader: Loader) -> int:
         return shape.length
     stores = [documents_of(dataset.store) for dataset in datasets_of(loader.data).values()]
     longest = max(
-        int(store.lengths(range(len(store)), track.name).max()) for store in stores for track in store.contents.tracks
+        int(store.lengths(range(len(store)), track.name).max()) for store in stores for track in store.features.tracks
     )
     return min(longest, shape.length or longest)
 

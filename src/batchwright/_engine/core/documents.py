@@ -31,7 +31,7 @@ _CHUNK_DOCUMENTS = 1 << 16
 class Documents(ABC):
     """The documents behind a `Store`. A new kind of store implements the abstract methods, and gets the rest."""
 
-    contents: Features
+    features: Features
     pad_id: int
     summary: Summary
     tokenizer: "TokenizerEntry | None" = None
@@ -51,11 +51,11 @@ class Documents(ABC):
 
     @abstractmethod
     def values(self, documents: Selection, name: str) -> Ragged:
-        """One of `contents.values`, as `encode_values` gives it."""
+        """One of `features.values`, as `encode_values` gives it."""
 
     @abstractmethod
     def metadata(self, documents: Selection, name: str) -> Ragged:
-        """One of `contents.metadata`, in the same form."""
+        """One of `features.metadata`, in the same form."""
 
     @abstractmethod
     def origins(self, documents: Selection) -> Iterator["Origin"]: ...
@@ -93,14 +93,14 @@ class Documents(ABC):
 
     def read(self, documents: Selection) -> Chunk:
         """Whole documents. The arrays may be read-only."""
-        tracks = {track.name: self.read_track(documents, track.name, track.columns) for track in self.contents.tracks}
-        values = {value.name: self.values(documents, value.name) for value in self.contents.values}
-        metadata = {value.name: self.metadata(documents, value.name) for value in self.contents.metadata}
+        tracks = {track.name: self.read_track(documents, track.name, track.columns) for track in self.features.tracks}
+        values = {value.name: self.values(documents, value.name) for value in self.features.values}
+        metadata = {value.name: self.metadata(documents, value.name) for value in self.features.metadata}
         return Chunk(tracks, values, metadata)
 
     def read_ids(self, documents: Selection) -> dict[str, Ragged]:
         """Each track's ids alone, by its name."""
-        return {track.name: self.read_track(documents, track.name, [IDS])[IDS] for track in self.contents.tracks}
+        return {track.name: self.read_track(documents, track.name, [IDS])[IDS] for track in self.features.tracks}
 
     def read_track(self, documents: Selection, track: str, columns: Collection[str]) -> dict[str, Ragged]:
         numbers = numbers_of(documents)
@@ -109,14 +109,14 @@ class Documents(ABC):
     def read_pieces(self, pieces: "Pieces", track: str, columns: Collection[str]) -> dict[str, Ragged]:
         """Fetch pieces, and copy them back to back."""
         fetched, offsets = self.fetch(pieces, track, columns, scattered=False), offsets_of(pieces.lengths)
-        kinds = self.contents.track(track).columns
+        kinds = self.features.track(track).columns
         return {
             name: Ragged(PieceReader(fetched, name, pieces.lengths, kinds[name]).read(), offsets) for name in columns
         }
 
     def document(self, number: int) -> dict[str, Array]:
         """One document's columns, by key. They may be read-only."""
-        return {key: column.values for key, column in self.read(range(number, number + 1)).columns(self.contents)}
+        return {key: column.values for key, column in self.read(range(number, number + 1)).columns(self.features)}
 
     def chunks(self) -> Iterator[Chunk]:
         """All documents in order, a few million tokens at a time."""
@@ -130,7 +130,7 @@ class Documents(ABC):
         """Parts of `documents` that have a few million tokens each."""
         for first in range(0, len(documents), _CHUNK_DOCUMENTS):
             group = documents[first : first + _CHUNK_DOCUMENTS]
-            ends = offsets_of(np.sum([self.lengths(group, track.name) for track in self.contents.tracks], axis=0))
+            ends = offsets_of(np.sum([self.lengths(group, track.name) for track in self.features.tracks], axis=0))
             start = 0
             while start < len(group):
                 stop = min(max(int(ends.searchsorted(ends[start] + _CHUNK_TOKENS)), start + 1), len(group))
@@ -144,7 +144,7 @@ class Documents(ABC):
     def compute_hashes(self, documents: Selection) -> Array:
         """From the documents themselves, whatever hashes are stored."""
         parts = self.chunk_ranges(documents) if isinstance(documents, range) else self.in_chunks(documents)
-        found = [hash_documents(self.read(part), self.contents) for part in parts]
+        found = [hash_documents(self.read(part), self.features) for part in parts]
         return np.concatenate([np.zeros((0, 2), np.uint64), *found])
 
     @cached_property
@@ -153,8 +153,8 @@ class Documents(ABC):
 
     def compute_fingerprint(self) -> str:
         """From the documents themselves, whatever fingerprint is stored."""
-        digests = (Digest.of(hash_documents(chunk, self.contents)) for chunk in self.chunks())
-        return sum(digests, Digest()).fingerprint(self.contents)
+        digests = (Digest.of(hash_documents(chunk, self.features)) for chunk in self.chunks())
+        return sum(digests, Digest()).fingerprint(self.features)
 
     def verify(self) -> None:
         if self.fingerprint != self.compute_fingerprint():
@@ -174,7 +174,7 @@ class Documents(ABC):
 
     @cached_property
     def _joined_offsets(self) -> dict[str, Array]:
-        return {track.name: offsets_of(self.lengths(range(len(self)), track.name)) for track in self.contents.tracks}
+        return {track.name: offsets_of(self.lengths(range(len(self)), track.name)) for track in self.features.tracks}
 
 
 def numbers_of(documents: Selection) -> Array:

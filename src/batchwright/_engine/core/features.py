@@ -174,9 +174,9 @@ class Chunk:
         masks = (columns[LOSS_MASK] for columns in self.tracks.values() if LOSS_MASK in columns)
         return sum(int(np.count_nonzero(mask.values)) for mask in masks)
 
-    def columns(self, contents: Features) -> Iterator[tuple[str, Ragged]]:
+    def columns(self, features: Features) -> Iterator[tuple[str, Ragged]]:
         """Each column of each track, with its key."""
-        for track in contents.tracks:
+        for track in features.tracks:
             yield from ((track.key(column), self.tracks[track.name][column]) for column in track.columns)
 
     def take(self, indices: Array) -> "Chunk":

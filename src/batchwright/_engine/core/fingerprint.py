@@ -20,10 +20,10 @@ _BLOCK = 2048
 _CANONICAL_TYPES = {"b": "u1", "i": "<i4", "u": "<i4", "f": "<f4"}
 
 
-def hash_documents(chunk: Chunk, contents: Features) -> Array:
+def hash_documents(chunk: Chunk, features: Features) -> Array:
     """128 bits for each document, as a `(documents, 2)` array of uint64: the high half, then the low one."""
     columns = {}
-    for track in contents.tracks:
+    for track in features.tracks:
         for name, kind in track.columns.items():
             column, stored = chunk.tracks[track.name][name], np.dtype(kind).base
             is_wide = name != IDS and stored.itemsize == 8
@@ -64,17 +64,17 @@ class Digest:
         value = (self.value * pow(_BASE, later.count, _PRIME) + later.value) % _PRIME
         return Digest(self.count + later.count, value)
 
-    def fingerprint(self, contents: Features) -> str:
-        keys = [*contents.column_types, *(field.name for field in contents.values)]
+    def fingerprint(self, features: Features) -> str:
+        keys = [*features.column_types, *(field.name for field in features.values)]
         tree = {"columns": sorted(keys), "documents": self.count, "digest": f"{self.value:032x}"}
-        names = {field.name: field.names for field in contents.values if field.names is not None}
+        names = {field.name: field.names for field in features.values if field.names is not None}
         # They decide the batches too.
-        pads = {track.key(name): pad for track in contents.tracks for name, pad in track.pad_values.items()}
+        pads = {track.key(name): pad for track in features.tracks for name, pad in track.pad_values.items()}
         pads |= {
-            field.name: field.column.pad_value for field in contents.values if field.column and field.column.pad_value
+            field.name: field.column.pad_value for field in features.values if field.column and field.column.pad_value
         }
-        targets = sorted(track.key(name) for track in contents.tracks for name in track.target_columns)
-        optional = {"names": names, "pad_values": pads, "target_columns": targets, "processor": contents.processor}
+        targets = sorted(track.key(name) for track in features.tracks for name in track.target_columns)
+        optional = {"names": names, "pad_values": pads, "target_columns": targets, "processor": features.processor}
         return hash_json(tree | {key: entry for key, entry in optional.items() if entry})
 
 

@@ -35,14 +35,14 @@ def write_parquet(documents: Documents, path: Path) -> None:
     def table(chunk: Chunk) -> Any:
         lists = {
             key: pa.ListArray.from_arrays(_offsets(column.lengths), _items(column.values, wide=not key.endswith(IDS)))
-            for key, column in chunk.columns(contents)
+            for key, column in chunk.columns(features)
         }
         values = {
-            field.name: _arrow_values(field, decode_values(chunk.values[field.name])) for field in contents.values
+            field.name: _arrow_values(field, decode_values(chunk.values[field.name])) for field in features.values
         }
         return pa.table(lists | values)
 
-    contents = documents.contents
+    features = documents.features
     tables = map(table, documents.chunks())
     first = next(tables)
     with atomic_file(path) as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
@@ -132,13 +132,13 @@ def _tables(data: Dataset) -> Iterator[Any]:
     width = rows.shape.length or max(int(lengths.max()) for _, lengths in groups(rows.documents))
     size = min(max(_TOKENS_AT_ONCE // width, 1), _ROWS_AT_ONCE, len(data))
     for batch in Loader(data, size, shuffle=False, rank=0, world_size=1):
-        yield pa.table(_columns(batch, rows.shape.packed, rows.documents.contents))
+        yield pa.table(_columns(batch, rows.shape.packed, rows.documents.features))
 
 
-def _columns(batch: dict[str, Array], packed: bool, contents: Features) -> dict[str, Any]:
+def _columns(batch: dict[str, Array], packed: bool, features: Features) -> dict[str, Any]:
     lanes = {key.removesuffix(_SEGMENT_IDS): ids for key, ids in batch.items() if key.endswith(_SEGMENT_IDS)}
     is_row = np.any([numbers.reshape(len(numbers), -1).any(axis=1) for numbers in lanes.values()], axis=0)
-    of_documents = {field.name: field for field in contents.values if field.column or field.name == DESIRABLE}
+    of_documents = {field.name: field for field in features.values if field.column or field.name == DESIRABLE}
     masks = {"row_mask", "label_mask", *(f"{lane}mask" for lane, numbers in lanes.items() if numbers.ndim > 2)}
     columns = {}
     for key, array in batch.items():
@@ -153,7 +153,7 @@ def _columns(batch: dict[str, Array], packed: bool, contents: Features) -> dict[
             columns[key] = _row_labels(array[is_row], batch["label_mask"][is_row])
         elif packed or not key.endswith("position_ids"):
             lane = f"{DECODER}_" if key in ("labels", LOSS_WEIGHTS) and f"{DECODER}_" in lanes else _lane_of(key, lanes)
-            is_stored = key in contents.column_types and not key.endswith((IDS, TOKEN_TYPES))
+            is_stored = key in features.column_types and not key.endswith((IDS, TOKEN_TYPES))
             columns[key] = _lists(array[is_row], lanes[lane][is_row] > 0, wide=is_stored)
     if packed:
         numbers = lanes[""][is_row]

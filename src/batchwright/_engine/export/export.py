@@ -60,7 +60,7 @@ def export(
         raise ArgumentError(f"The store has no documents to export: {documents.stats}.")
     if len(store) == 0:
         raise ArgumentError(f"The data has no rows to export: {store.stats}. Raise the length, or change overflow.")
-    if documents_of(documents).contents.processor:
+    if documents_of(documents).features.processor:
         raise ArgumentError(f"The store has pictures or sound, which format={format!r} cannot hold. Use copy instead.")
     files = _files(path, format)
     for file in files:
@@ -121,20 +121,20 @@ def _lengths(store: Store) -> Iterator[Array]:
 
 
 def _write_megatron(store: Store, bin_path: Path, idx_path: Path) -> None:
-    contents = documents_of(store).contents
-    if not contents.is_single:
-        raise ArgumentError(f"Megatron's format has no place for a {task_of(contents)} store; use format='parquet'.")
+    features = documents_of(store).features
+    if not features.is_single:
+        raise ArgumentError(f"Megatron's format has no place for a {task_of(features)} store; use format='parquet'.")
     summary = documents_of(store).summary
     harmless = {IDS, LOSS_MASK} if summary.supervised_tokens == summary.tokens else {IDS}
     if lost := [
-        key for key in (*contents.column_types, *(field.name for field in contents.values)) if key not in harmless
+        key for key in (*features.column_types, *(field.name for field in features.values)) if key not in harmless
     ]:
         effect = ", so prompts would be trained on" if LOSS_MASK in lost else ""
         raise ArgumentError(
             f"Megatron's format holds ids alone, and has no place for {', '.join(lost)}{effect}. Use format='parquet'. "
             "To train on the ids alone, export from_tokens(document['input_ids'] for document in store)."
         )
-    dtype, staging = stored_dtype(contents.column_types[IDS]), temporary_beside(bin_path)
+    dtype, staging = stored_dtype(features.column_types[IDS]), temporary_beside(bin_path)
     try:
         staging.mkdir()
         with (staging / idx_path.name).open("wb") as file:

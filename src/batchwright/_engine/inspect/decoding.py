@@ -73,10 +73,10 @@ class Decoder:
     def __init__(self, store: Store, max_tokens: int | None = None) -> None:
         self._store, self._max_tokens = store, max_tokens
         documents = documents_of(store)
-        self._contents = documents.contents
+        self._features = documents.features
         self._is_bytes = bool(store.tokenizer and store.tokenizer.vocabulary_hash == BYTES.vocabulary_hash)
-        self._objective = objective_of(self._contents)
-        columns = {name: kind for track in self._contents.tracks for name, kind in track.columns.items()}
+        self._objective = objective_of(self._features)
+        columns = {name: kind for track in self._features.tracks for name, kind in track.columns.items()}
         hidden = LOSS_MASK, *self._objective.stored_for_itself
         self._mask_names = [
             name
@@ -98,15 +98,15 @@ class Decoder:
 
     def document(self, index: int) -> RowView:
         document, segments = self._store[index], []
-        for track in self._contents.tracks:
-            shown = self._objective.show_stored(self._contents, track, document)
+        for track in self._features.tracks:
+            shown = self._objective.show_stored(self._features, track, document)
             columns = {name: document[track.key(name)] for name in track.columns}
-            if self._contents.processor:
+            if self._features.processor:
                 numbers = columns[MEDIA_NUMBERS] = np.full(len(shown.ids), NO_ID)
                 spans = document.get(track.key(MEDIA_SPANS), [0, len(numbers)])
                 for number, (start, stop) in enumerate(np.array(spans, np.int64).reshape(-1, 2)):
                     numbers[start:stop] = number
-            lengths_field = self._contents.lengths_field(track.name)
+            lengths_field = self._features.lengths_field(track.name)
             for start, stop in pairwise(offsets_of(document[lengths_field] if lengths_field else [len(shown.ids)])):
                 text = replace(shown, ids=shown.ids[start:stop], targets=shown.targets[start:stop])
                 segments.append(
@@ -118,7 +118,7 @@ class Decoder:
 
     def excerpt(self, document: int, track: str, start: int, length: int, margin: int) -> list[Phrase]:
         """Some tokens, marked as targets are, with up to `margin` others on each side."""
-        ids = self._store[document][documents_of(self._store).contents.track(track).key(IDS)]
+        ids = self._store[document][documents_of(self._store).features.track(track).key(IDS)]
         places = np.arange(max(start - margin, 0), min(start + length + margin, len(ids)))
         return self._phrases(ids[places], (start <= places) & (places < start + length))
 
@@ -130,7 +130,7 @@ class Decoder:
         masks = {name: columns[name] != 0 for name in self._mask_names if name in columns} | dict(shown.marks)
         if LOSS_WEIGHTS in columns:
             masks |= _weight_marks(columns[LOSS_WEIGHTS], targets)
-        is_clip = task_of_spec(self._contents.processor) == Whisper.task
+        is_clip = task_of_spec(self._features.processor) == Whisper.task
         pictures = None if is_clip else columns.get(MEDIA_NUMBERS)
         printed, marked = _with_image_marks(ids, pictures)
 
@@ -161,7 +161,7 @@ class Decoder:
     def _values_in_words(self, document: int) -> str:
         # Tags are marked on their words.
         named = (DESIRABLE, *([LABEL] if self._objective.has_row_mask else []))
-        names = [value.name for value in self._contents.values if value.column or value.name in named]
+        names = [value.name for value in self._features.values if value.column or value.name in named]
         stored = self._store[document] if names else {}
         words = (f"no {name}" if stored[name] is None else f"{name} {brief(stored[name])}" for name in names)
         return "".join(f", {printable(text, keep='')}" for text in words)

@@ -127,7 +127,7 @@ def _store_numbers(store: Store, decoder: Decoder, length: int, batch_size: int,
 def _sample_rows(store: Store, decoder: Decoder, length: int, overflow: Any, count: int) -> dict[str, RowView]:
     # The page gives the losses in its table.
     with warnings.catch_warnings(action="ignore", category=BatchwrightWarning):
-        data = (pack if objective_of(documents_of(store).contents) is Causal else pad)(store, length, overflow=overflow)
+        data = (pack if objective_of(documents_of(store).features) is Causal else pad)(store, length, overflow=overflow)
     if len(data) == 0:
         return {f"Document {index}": decoder.document(index) for index in range(min(count, len(store)))}
     views = row_views(data, list(range(min(count, len(data)))), _SAMPLE_TOKENS)
@@ -160,13 +160,13 @@ def length_statistics(store: Documents) -> dict[str, Any]:
 
 
 def splits_by_default(store: Documents) -> bool:
-    return objective_of(store.contents) is Causal and not store.contents.has_loss_mask
+    return objective_of(store.features) is Causal and not store.features.has_loss_mask
 
 
 def row_statistics(store: Documents, length: int, batch_size: int) -> dict[str, Any]:
     """What a row length costs. Long documents are split where `pack` does so by default, and else dropped."""
     sums: Counter[str] = Counter()
-    tracks = store.contents.tracks
+    tracks = store.features.tracks
     for group, lengths in groups(store):
         long = lengths > length
         sums["longer_documents"] += int(long.sum())
@@ -181,7 +181,7 @@ def row_statistics(store: Documents, length: int, batch_size: int) -> dict[str, 
             sums["padded_rows"] += whole + len(tails)
             sums["packed_rows"] += whole + len(best_fit(tails, length)[1]) - 1
             sums["batch_slots"] += _slots_in_shuffled_batches(tails, whole, length, batch_size)
-    only_pads, kept = objective_of(store.contents) is not Causal, sums["kept"]
+    only_pads, kept = objective_of(store.features) is not Causal, sums["kept"]
     return {
         "length": length,
         **{name: sums[name] for name in ("longer_documents", "lost_by_truncating", "lost_by_dropping")},
@@ -212,7 +212,7 @@ def count_faults(
     counts: Counter[Count] = Counter()
     for chunk in store.chunks():
         tracks = chunk.tracks.values()
-        if objective_of(store.contents).causal:
+        if objective_of(store.features).causal:
             faults = [_faults(store, track[IDS], track.get(LOSS_MASK), length, control_ids) for track in tracks]
             counts.update({name: int(np.any([side[name] for side in faults], axis=0).sum()) for name in faults[0]})
         if unknown_id is not None:

@@ -187,7 +187,7 @@ class TargetCounter:
         for draw in self._stream.draw(positions):
             rows = self._stream.sources[draw.source]
             noise = pass_keys(self._stream, draw)
-            for track in map(rows.documents.contents.track, keys):
+            for track in map(rows.documents.features.track, keys):
                 if self._uses_table[draw.source]:
                     found = self._table(rows).take(track.key("targets"), draw.rows)
                 else:
@@ -209,7 +209,7 @@ class TargetCounter:
         rule, tables = str(self._objective.counting_rule), _tables.setdefault(rows, {})
         if rule not in tables:
             parents = rows.documents.plan_folders() if rows.stats["tokens"] > _SAVE_ABOVE_TOKENS else []
-            names = [track.key("targets") for track in rows.documents.contents.tracks]
+            names = [track.key("targets") for track in rows.documents.features.tracks]
             folders = [parent / f"{rows.fingerprint[:32]}-{rule}" for parent in parents]
             # A proxy, or the table would keep its own key alive.
             tables[rule] = SavedArrays(folders, names, partial(_count_all, proxy(rows), self._objective))
@@ -217,7 +217,7 @@ class TargetCounter:
 
 
 def _count_all(rows: Rows, objective: Objective) -> Iterator[dict[str, Array]]:
-    for track in rows.documents.contents.tracks:
+    for track in rows.documents.features.tracks:
         for counts in _count(rows, range(len(rows)), track, objective, None, scattered=False):
             yield {track.key("targets"): counts}
 

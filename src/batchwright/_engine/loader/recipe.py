@@ -93,7 +93,7 @@ class Recipe:
         check_format(format, device)
         first = 0 if first_position is None else check_integer("first_position", first_position, 0, 2**30)
         if objective is None:
-            objective = objective_of(sources[0].documents.contents)()
+            objective = objective_of(sources[0].documents.features)()
         elif not isinstance(objective, Objective):
             raise ArgumentError(
                 f"objective is {brief(objective)}; give MaskedLM(), SpanCorruption(), an Objective of your own or None."

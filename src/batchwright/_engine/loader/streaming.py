@@ -140,7 +140,7 @@ class Streaming:
                 return
             taken = np.array(places[first : first + _SAMPLES_AT_ONCE])
             numbers, _ = self._stream.rows_at(np.full_like(taken, source.number), taken)
-            for track in rows.documents.contents.tracks:
+            for track in rows.documents.features.tracks:
                 pieces = rows.locate(numbers, track.name).pieces
                 rows.documents.fetch(pieces, track.name, track.columns if scout.with_tokens else (), scattered=True)
 

@@ -90,8 +90,8 @@ class Objective:
     # The data.
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        """Whether a store with these contents is for this task, for the objectives in `table.py`."""
+    def suits(cls, features: Features) -> bool:
+        """Whether a store with these features is for this task, for the objectives in `table.py`."""
         return False
 
     def bound(self, sources: Sequence[Rows], pad_id: int, dtype: Any, *, shift: bool, for_model: bool) -> Self:
@@ -119,12 +119,12 @@ class Objective:
         self.dtype: type[np.signedinteger[Any]] = dtype
         self.is_bidirectional = not self.causal
         # By track, every column that some source has.
-        self.columns = {track.name: _joined_columns(stores, track.name) for track in stores[0].contents.tracks}
+        self.columns = {track.name: _joined_columns(stores, track.name) for track in stores[0].features.tracks}
         self.tracks = [
             Track(track, {name: column.numpy_type for name, column in columns.items()})
             for track, columns in self.columns.items()
         ]
-        names = dict.fromkeys(value.name for store in stores for value in store.contents.extra_values)
+        names = dict.fromkeys(value.name for store in stores for value in store.features.extra_values)
         self.extra_values = {name: ExtraValue.of(name, stores) for name in names}
         self.media = BatchMedia.of(stores)
         for columns in self.columns.values() if self.media else ():
@@ -132,7 +132,7 @@ class Objective:
 
     def setup(self, sources: Sequence[Rows]) -> None:
         """Called once for each loader. Raise an `ArgumentError` for data that the task cannot use."""
-        if not sources[0].documents.contents.is_single:
+        if not sources[0].documents.features.is_single:
             names = [track.name for track in self.tracks]
             raise ArgumentError(f"{type(self).__name__} needs plain texts, but documents have {names}; leave it out.")
 
@@ -393,14 +393,14 @@ class Objective:
         return [Shown(lane, segment[IDS], labels != IGNORE)]
 
     @classmethod
-    def show_stored(cls, contents: Features, track: Track, document: Mapping[str, Any]) -> Shown:
+    def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
         """One track of a document, as a store gives it."""
         ids = document[track.key(IDS)]
         return Shown(track.name, ids, np.zeros(len(ids), bool))
 
 
-def has_value(contents: Features, name: str) -> bool:
-    return field_named(contents, name) is not None
+def has_value(features: Features, name: str) -> bool:
+    return field_named(features, name) is not None
 
 
 def tokenizer_store(sources: Sequence[Rows]) -> Documents:
@@ -426,7 +426,7 @@ def would_copy(model: Model) -> ArgumentError:
 def _joined_columns(stores: Sequence[Documents], name: str) -> dict[str, Column]:
     """Each in a type that holds the values of all stores."""
     joined: dict[str, Column] = {}
-    for track in (store.contents.track(name) for store in stores):
+    for track in (store.features.track(name) for store in stores):
         for key in track.columns:
             column = track.column(key)
             first = joined.setdefault(key, column)

@@ -22,8 +22,8 @@ class Causal(Objective):
     counted_columns: tuple[str, ...] = (LOSS_MASK,)
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return contents.is_single
+    def suits(cls, features: Features) -> bool:
+        return features.is_single
 
     def setup(self, sources: Sequence[Rows]) -> None:
         """Any tracks will do."""
@@ -56,7 +56,7 @@ class Causal(Objective):
         return segments.borders.sum_by_row(counts)
 
     @classmethod
-    def show_stored(cls, contents: Features, track: Track, document: Mapping[str, Any]) -> Shown:
+    def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
         ids = document[track.key(IDS)]
         return Shown(track.name, ids, target_mask(np.array([0, len(ids)]), document.get(track.key(LOSS_MASK))))
 

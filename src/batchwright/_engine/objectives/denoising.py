@@ -299,9 +299,9 @@ def _below(chance: float, bits: int) -> np.uint64:
 
 
 def _vocabulary_of_plain_texts(objective: Objective, sources: Sequence[Rows]) -> Vocabulary:
-    name, contents = type(objective).__name__, sources[0].documents.contents
-    if not contents.is_single:
-        raise ArgumentError(f"{name} needs plain texts, but this is a {task_of(contents)} store; leave it out.")
+    name, features = type(objective).__name__, sources[0].documents.features
+    if not features.is_single:
+        raise ArgumentError(f"{name} needs plain texts, but this is a {task_of(features)} store; leave it out.")
     if objective.shape.context:
         raise ArgumentError(f"{name} cannot use windows, which overlap; use pad or pack.")
     store = tokenizer_store(sources)

@@ -41,13 +41,13 @@ class SpanReader:
         return cls(track.key(MEDIA_SPANS))
 
     def __call__(self, store: Documents, documents: Array) -> Array:
-        stored = read_values(store, documents, self.key) if field_named(store.contents, self.key) else None
+        stored = read_values(store, documents, self.key) if field_named(store.features, self.key) else None
         spans = (np.array(flat or [], np.int64).reshape(-1, 2) for flat in stored or [None] * len(documents))
         return np.fromiter(spans, object, len(documents))
 
 
-def has_image_tokens(contents: Features) -> bool:
-    return task_of_spec(contents.processor) == ChatProcessor.task
+def has_image_tokens(features: Features) -> bool:
+    return task_of_spec(features.processor) == ChatProcessor.task
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class BatchMedia:
     @classmethod
     def of(cls, stores: Sequence[Documents]) -> Self | None:
         """The sources of a mixture agree in their processor, if they have one."""
-        specs = (store.contents.processor for store in stores)
+        specs = (store.features.processor for store in stores)
         return next((cls(spec) for spec in specs if spec), None)
 
     @property

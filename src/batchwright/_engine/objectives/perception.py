@@ -28,8 +28,8 @@ class ImageClassification(Classification):
     hidden_keys = (IDS, ATTENTION_MASK, POSITION_IDS, SEGMENT_IDS)
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return task_of_spec(contents.processor) == cls.name
+    def suits(cls, features: Features) -> bool:
+        return task_of_spec(features.processor) == cls.name
 
     def check_model(self, model: Model) -> None:
         if not model.has_head(self.head):
@@ -53,8 +53,8 @@ class Transcription(EncoderDecoder):
     has_row_mask = True
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return task_of_spec(contents.processor) == cls.name
+    def suits(cls, features: Features) -> bool:
+        return task_of_spec(features.processor) == cls.name
 
     def setup(self, sources: Sequence[Rows]) -> None:
         if self.shape.packed or any(
@@ -100,5 +100,5 @@ class Transcription(EncoderDecoder):
         return batch[LABELS].ne(IGNORE).any(1)
 
     @classmethod
-    def show_stored(cls, contents: Features, track: Track, document: Mapping[str, Any]) -> Shown:
+    def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
         return Shown(LABELS, document[IDS], np.ones(len(document[IDS]), bool))

@@ -59,8 +59,8 @@ class Preference(_Answers):
     total_key = NUM_PAIRS
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return {track.name for track in contents.tracks} == set(ANSWERS) and not has_value(contents, LABEL)
+    def suits(cls, features: Features) -> bool:
+        return {track.name for track in features.tracks} == set(ANSWERS) and not has_value(features, LABEL)
 
     @property
     def shapes(self) -> dict[str, RowShape]:
@@ -162,8 +162,8 @@ class UnpairedPreference(_Answers):
     counted_columns = ()
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return contents.is_single and has_value(contents, DESIRABLE)
+    def suits(cls, features: Features) -> bool:
+        return features.is_single and has_value(features, DESIRABLE)
 
     def setup(self, sources: Sequence[Rows]) -> None:
         super().setup(sources)

@@ -210,7 +210,7 @@ def _fetch(
     if len(stores) == 1:
         return dict.fromkeys(columns, stores[0].fetch(pieces, track, columns, scattered=scattered))
     joined = {column: Fetched({column: []}, np.zeros_like(sources), np.zeros_like(sources)) for column in columns}
-    tracks = [store.contents.track(track) for store in stores]
+    tracks = [store.features.track(track) for store in stores]
     for source, indices in group_indices(sources):
         stored = [column for column in columns if column in tracks[source].columns]
         fetched = stores[source].fetch(pieces[indices], track, stored, scattered=scattered)

@@ -86,7 +86,7 @@ class Texts(WholeRows):
     model_has_loss = False
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
+    def suits(cls, features: Features) -> bool:
         return True
 
     def setup(self, sources: Sequence[Rows]) -> None:
@@ -94,7 +94,7 @@ class Texts(WholeRows):
         self._depths = {
             track.name: max(1, *(rows.stats["most_texts"][track.name] for rows in sources))
             for track in self.tracks
-            if sources[0].documents.contents.lengths_field(track.name)
+            if sources[0].documents.features.lengths_field(track.name)
         }
 
     def depth(self, lane: str) -> int:
@@ -181,8 +181,8 @@ class Classification(Texts):
     _problem_type: str | None = None
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return contents.is_single and has_value(contents, LABEL)
+    def suits(cls, features: Features) -> bool:
+        return features.is_single and has_value(features, LABEL)
 
     def setup(self, sources: Sequence[Rows]) -> None:
         if self.shape.packed or any(rows.stats["split_documents"] for rows in sources):
@@ -240,8 +240,8 @@ class Prompts(WholeRows):
     generates = True
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return [track.name for track in contents.tracks] == [PROMPT] and not has_value(contents, LABEL)
+    def suits(cls, features: Features) -> bool:
+        return [track.name for track in features.tracks] == [PROMPT] and not has_value(features, LABEL)
 
     def check_has_targets(self) -> None:
         raise ArgumentError("Prompts have no targets to train on. Prepare them with their answers, as a completion.")
@@ -337,8 +337,8 @@ class Seq2Seq(EncoderDecoder):
     has_row_mask = True
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return {track.name for track in contents.tracks} == {SOURCE, TARGET} and not has_value(contents, LABEL)
+    def suits(cls, features: Features) -> bool:
+        return {track.name for track in features.tracks} == {SOURCE, TARGET} and not has_value(features, LABEL)
 
     def setup(self, sources: Sequence[Rows]) -> None:
         """Its two tracks will do."""
@@ -374,6 +374,6 @@ class Seq2Seq(EncoderDecoder):
         return [*self.extra_columns(SOURCE), *map(self._target_key, self.extra_columns(TARGET)), *self.extra_values]
 
     @classmethod
-    def show_stored(cls, contents: Features, track: Track, document: Mapping[str, Any]) -> Shown:
+    def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
         ids = document[track.key(IDS)]
         return Shown(track.name, ids, np.full(len(ids), track.name == TARGET))

@@ -1,4 +1,4 @@
-"""Which objective a store gets when the loader is given none. Its contents alone tell."""
+"""Which objective a store gets when the loader is given none. Its features alone tell."""
 
 from batchwright._engine.core.features import Features
 from batchwright._engine.objectives.base import Objective
@@ -24,10 +24,10 @@ OBJECTIVES: tuple[type[Objective], ...] = (
 )
 
 
-def objective_of(contents: Features) -> type[Objective]:
-    return next(kind for kind in OBJECTIVES if kind.suits(contents))
+def objective_of(features: Features) -> type[Objective]:
+    return next(kind for kind in OBJECTIVES if kind.suits(features))
 
 
-def task_of(contents: Features) -> str:
+def task_of(features: Features) -> str:
     """The name of its objective, for messages."""
-    return objective_of(contents).name
+    return objective_of(features).name

@@ -43,11 +43,11 @@ class TokenClassification(Objective):
     model_tables = ("TOKEN_CLASSIFICATION",)
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return contents.is_single and WORD_STARTS in contents.track(MAIN).columns
+    def suits(cls, features: Features) -> bool:
+        return features.is_single and WORD_STARTS in features.track(MAIN).columns
 
     def setup(self, sources: Sequence[Rows]) -> None:
-        field = field_named(sources[0].documents.contents, LABEL)
+        field = field_named(sources[0].documents.features, LABEL)
         # As single classes, which is what a model's head must match.
         self._tags = None if field is None else _TagReader(LabelReader(replace(field, is_list=False), 0))
 
@@ -92,8 +92,8 @@ class TokenClassification(Objective):
         return [_tagged(segment[IDS], [by_number.get(label, label) for label in segment[LABELS].tolist()])]
 
     @classmethod
-    def show_stored(cls, contents: Features, track: Track, document: Mapping[str, Any]) -> Shown:
-        field, tags = field_named(contents, LABEL), document.get(LABEL)
+    def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
+        field, tags = field_named(features, LABEL), document.get(LABEL)
         tags = None if field is None or tags is None else spelled_out(field, list(tags))
         words = zip(document[WORD_IDS].tolist(), document[WORD_STARTS].tolist(), strict=True)
         return _tagged(document[IDS], [tags[word] if is_first and tags else IGNORE for word, is_first in words])
@@ -138,8 +138,8 @@ class QuestionAnswering(WholeRows):
     model_tables = ("QUESTION_ANSWERING",)
 
     @classmethod
-    def suits(cls, contents: Features) -> bool:
-        return contents.is_single and has_value(contents, ANSWER_SPAN)
+    def suits(cls, features: Features) -> bool:
+        return features.is_single and has_value(features, ANSWER_SPAN)
 
     def setup(self, sources: Sequence[Rows]) -> None:
         is_cut = not self.shape.context and any(rows.stats["split_documents"] for rows in sources)
@@ -148,7 +148,7 @@ class QuestionAnswering(WholeRows):
                 "An answer is chosen among the tokens of a row, which must begin with its question. Use "
                 "windows(store, 384, stride=256), or pad with side='right' and without overflow='split'."
             )
-        fields = [field_named(rows.documents.contents, ANSWER_SPAN) for rows in sources]
+        fields = [field_named(rows.documents.features, ANSWER_SPAN) for rows in sources]
         self._has_answers = any(field and field.is_list for field in fields)
 
     def check_has_targets(self) -> None:
@@ -210,7 +210,7 @@ class QuestionAnswering(WholeRows):
         return [_answered(segment[IDS], [start, segment[END_POSITIONS]] if start else None)]
 
     @classmethod
-    def show_stored(cls, contents: Features, track: Track, document: Mapping[str, Any]) -> Shown:
+    def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
         return _answered(document[IDS], document[ANSWER_SPAN])
 
 

@@ -19,8 +19,8 @@ _LOOKED_AT_ONCE = 2**12
 _DEFAULT_TYPES = {"missing": "float32", "bool": "bool", "int": "int64", "float": "float32", "text": "object"}
 
 
-def field_named(contents: Features, name: str) -> Field | None:
-    return next((field for field in contents.values if field.name == name), None)
+def field_named(features: Features, name: str) -> Field | None:
+    return next((field for field in features.values if field.name == name), None)
 
 
 def read_values(store: Documents, documents: Array, name: str) -> list[Any]:
@@ -39,8 +39,8 @@ class ExtraValue:
     @classmethod
     def of(cls, name: str, stores: Sequence[Documents]) -> Self:
         """Raises unless the stores that have the value agree in its kind."""
-        stores = [store for store in stores if field_named(store.contents, name)]
-        fields = [field for store in stores for field in store.contents.values if field.name == name]
+        stores = [store for store in stores if field_named(store.features, name)]
+        fields = [field for store in stores for field in store.features.values if field.name == name]
         known = [field for field in fields if field.kind != "missing"] or fields
         if len({(field.kind == "text", field.is_list) for field in known}) > 1:
             raise ArgumentError(
@@ -57,7 +57,7 @@ class ExtraValue:
 
     def __call__(self, store: Documents, documents: Array) -> Array:
         values = np.full((len(documents), *self.shape), self.fill, self.dtype)
-        stored = read_values(store, documents, self.name) if field_named(store.contents, self.name) else []
+        stored = read_values(store, documents, self.name) if field_named(store.features, self.name) else []
         present = [index for index, value in enumerate(stored) if value is not None]
         if self.dtype == "object":
             values[: len(stored)] = np.fromiter(stored, object, len(stored))
@@ -88,7 +88,7 @@ class LabelReader:
     @classmethod
     def of(cls, stores: Sequence[Documents]) -> "LabelReader | None":
         """None if no document has a label. The stores of a mixture agree in their fields."""
-        field = field_named(stores[0].contents, LABEL)
+        field = field_named(stores[0].features, LABEL)
         if field is None or (field.kind == "missing" and not (field.is_list and field.names)):
             return None
         if not field.is_list:

@@ -268,6 +268,6 @@ class RowStream:
         """With every column that some source has."""
         columns: dict[str, dict[str, str]] = {}
         for rows in self.sources:
-            for track in rows.documents.contents.tracks:
+            for track in rows.documents.features.tracks:
                 columns.setdefault(track.name, {}).update(track.columns)
         return [Track(name, joined) for name, joined in columns.items()]

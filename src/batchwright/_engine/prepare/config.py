@@ -97,7 +97,7 @@ def is_outdated(manifest: Manifest, config: Config) -> bool:
         formats = {"http" if is_web(source.path.rpartition("::")[2]) else source.format for source in sources}
         kinds = (finding.kind for finding in config.recipe.schema.columns.findings.values())
         may_lose = any(may_be_lost(kind, "text") for kind in kinds)
-        revision = 0 if may_lose else first_revision(manifest.job, manifest.stats, manifest.contents, formats)
+        revision = 0 if may_lose else first_revision(manifest.job, manifest.stats, manifest.features, formats)
     return revision < REVISIONS.get(manifest.summary.schema or "", 1)
 
 

@@ -76,17 +76,17 @@ class Metadata:
         unseen = [name for name in names if find_column(present, name) is None]
         return cls(tuple(names), frozenset(spelt), notations, tuple(unseen), tuple(present))
 
-    def added_to(self, contents: Features) -> Features:
-        return replace(contents, metadata=(*contents.metadata, *map(Field, self.names)))
+    def added_to(self, features: Features) -> Features:
+        return replace(features, metadata=(*features.metadata, *map(Field, self.names)))
 
     def describe(self) -> dict[str, Any] | None:
         commas = [name for name, notation in self.notations.items() if notation.decimal_mark == ","]
         described = {"names": self.names, "spelt": sorted(self.spelt)} | ({"commas": commas} if commas else {})
         return described if self.names else None
 
-    def check_found(self, contents: Features) -> None:
-        """`contents` are those of the whole input."""
-        for field in contents.metadata:
+    def check_found(self, features: Features) -> None:
+        """`features` are those of the whole input."""
+        for field in features.metadata:
             if field.name in self.unseen and field == Field(field.name):
                 raise UnknownFieldError(
                     f"metadata names {brief(field.name)}, which no record has. "
@@ -188,15 +188,15 @@ class FieldNotes(msgspec.Struct):
 class FieldTracker:
     """Notes the types in one part's documents. `notes` has an entry for each field: the values, then the metadata."""
 
-    def __init__(self, contents: Features) -> None:
-        self._contents = contents
-        self.notes = [FieldNotes() for _ in (*contents.values, *contents.metadata)]
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self.notes = [FieldNotes() for _ in (*features.values, *features.metadata)]
 
     def admit(self, encoded: Encoded, counters: Counters) -> Encoded:
         """Note the documents' values. Those that no field can hold are rejected, and left out of the result."""
-        contents, chunk = self._contents, encoded.chunk
-        columns = [(field, _Values(decode_values(chunk.values[field.name], field))) for field in contents.values]
-        columns += [(field, _Values(decode_values(chunk.metadata[field.name]))) for field in contents.metadata]
+        features, chunk = self._features, encoded.chunk
+        columns = [(field, _Values(decode_values(chunk.values[field.name], field))) for field in features.values]
+        columns += [(field, _Values(decode_values(chunk.metadata[field.name]))) for field in features.metadata]
         faults: dict[int, str] = {}
         for field, values in columns:
             faults = _faults(field, values) | faults
@@ -211,9 +211,9 @@ class FieldTracker:
             for index in values.first_of_each_type:
                 if field_of(field.name, values[index]) not in known:
                     notes.firsts.append(FirstValue(*span_and_number(encoded.numbers[index]), values[index]))
-            if position < len(contents.values) and field.names is None and not (field.column or field.processor):
+            if position < len(features.values) and field.names is None and not (field.column or field.processor):
                 notes.texts.update(item for item in values.distinct_items if type(item) is str)
-            if position < len(contents.values) and field.name == LABEL:
+            if position < len(features.values) and field.name == LABEL:
                 notes.numbers.update(map(_coarse, {value for value in values if type(value) in (int, float)}))
         return encoded
 
@@ -221,9 +221,9 @@ class FieldTracker:
 class FieldTypes:
     """What the notes of all parts so far add up to."""
 
-    def __init__(self, contents: Features) -> None:
-        self._contents = contents
-        self._fields = [*contents.values, *contents.metadata]
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self._fields = [*features.values, *features.metadata]
         self._texts: list[set[str]] = [set() for _ in self._fields]
         self.label_numbers: set[float] = set()
         self._firsts: list[dict[Field, _Example]] = [{} for _ in self._fields]
@@ -247,15 +247,15 @@ class FieldTypes:
                     f"{brief(min(self._texts[number]))}, so they are no classes. Name another column in columns."
                 )
 
-    def contents(self, known: Sequence[str]) -> Features:
+    def features(self, known: Sequence[str]) -> Features:
         """The `known` classes come first, and the others in sorted order."""
         fields = list(self._fields)
         for number, (field, texts) in enumerate(zip(self._fields, self._texts, strict=True)):
-            is_unlabelled = field.kind == "missing" and field.name == LABEL and number < len(self._contents.values)
+            is_unlabelled = field.kind == "missing" and field.name == LABEL and number < len(self._features.values)
             if texts or (known and is_unlabelled and field.names is None):
                 fields[number] = replace(field, names=tuple(dict.fromkeys([*known, *sorted(texts)])))
-        count = len(self._contents.values)
-        return replace(self._contents, values=tuple(fields[:count]), metadata=tuple(fields[count:]))
+        count = len(self._features.values)
+        return replace(self._features, values=tuple(fields[:count]), metadata=tuple(fields[count:]))
 
 
 class _Example(msgspec.Struct, frozen=True):

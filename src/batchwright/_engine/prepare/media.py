@@ -43,7 +43,7 @@ class MediaLoader:
         self.files: MediaFiles = {}
 
     def apply(self, records: Records, counters: Counters) -> Records:
-        if not self._schema.contents.processor:
+        if not self._schema.features.processor:
             return records
         values, numbers = [], []
         for record, number in zip(records.values, records.numbers, strict=True):
@@ -109,14 +109,14 @@ def have_changed(files: MediaFiles) -> bool:
 
 
 def gather_packs(
-    build: Build, contents: Features, shards: Sequence[ShardEntry], offered: Sequence[tuple[Build, PackEntry]]
+    build: Build, features: Features, shards: Sequence[ShardEntry], offered: Sequence[tuple[Build, PackEntry]]
 ) -> list[PackEntry]:
     """Packs in `build` that hold all that the shards name, once, and nothing else.
 
     Tasks know nothing of each other, and load media for records that then turn out bad. So some of the `offered`
     packs are written again, without what is not needed of them.
     """
-    suffix, _ = series_of(contents)["value", MEDIA].columns[LINES]
+    suffix, _ = series_of(features)["value", MEDIA].columns[LINES]
     lacking: set[str] = set()
     for shard in shards:
         lacking.update(*msgspec.json.Decoder().decode_lines(build.directory.read(f"{shard.name}.{suffix}") or b""))

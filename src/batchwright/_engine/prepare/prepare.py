@@ -264,7 +264,7 @@ def _configure(args: SimpleNamespace, inputs: Inputs, sample: Sample) -> Config:
         spec.check_parses_control_tokens("special_tokens='parse'")
     schema = choose_schema(args.schema_options, spec, first_records, sample.place, sample.is_table)
     # A schema may keep some metadata itself.
-    metadata = [name for name in args.metadata if Field(name) not in schema.contents.metadata]
+    metadata = [name for name in args.metadata if Field(name) not in schema.features.metadata]
     recipe = Recipe(
         read_options=args.read_options,
         transform=args.transform,

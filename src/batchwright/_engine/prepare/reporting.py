@@ -54,7 +54,7 @@ class Reporter:
         targets = "" if summary.supervised_tokens is None else f", {summary.supervised_tokens:,} supervised"
         self.say(f"{place}: {counted(len(store), 'document')}, {counted(summary.tokens, 'token')}{targets}")
         self.say(f"  {outcome}; schema {summary.schema} ({columns}){tokenizer}")
-        for field in (field for field in store.contents.values if field.name == LABEL):
+        for field in (field for field in store.features.values if field.name == LABEL):
             kind = {"int": "class numbers", "float": "scores", "missing": "none"}.get(str(field.kind), "classes")
             listed = f"{len(field.names):,} classes, {brief(list(field.names), 400)}" if field.names else kind
             unlabelled = summary.counts.get(Count.UNLABELLED_RECORDS)

@@ -226,7 +226,7 @@ def check_replacement(output: Output, config: Config, existing: Comparison, made
     if existing.is_current:
         return False
     if existing.unknown:
-        is_alike = (old.fingerprint, old.contents) == (made.fingerprint, made.contents)
+        is_alike = (old.fingerprint, old.features) == (made.fingerprint, made.features)
         if is_alike and _metadata_hash(output, old) == _metadata_hash(output, made):
             # The new store may know more: what it came from, or what was left out this time.
             knows_as_much = old.summary.counts == made.summary.counts and not _has_new_inputs(config, old.job)
@@ -243,8 +243,8 @@ def check_replacement(output: Output, config: Config, existing: Comparison, made
 
 def _metadata_hash(output: Output, manifest: Manifest) -> str:
     """Metadata is no part of the fingerprint. Its files are joined, so that it does not matter where shards end."""
-    series = series_of(manifest.contents)
-    suffixes = [series["metadata", field.name].columns[LINES][0] for field in manifest.contents.metadata]
+    series = series_of(manifest.features)
+    suffixes = [series["metadata", field.name].columns[LINES][0] for field in manifest.features.metadata]
     return hash_chunks(content for suffix in suffixes for content in _shard_files(output, manifest, suffix))
 
 

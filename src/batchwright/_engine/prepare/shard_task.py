@@ -51,9 +51,9 @@ class Recipe:
     media_roots: tuple[str, ...] = ()
 
     @property
-    def contents(self) -> Features:
+    def features(self) -> Features:
         """Without the types of the fields, which only the whole input settles."""
-        return self.metadata.added_to(self.schema.contents)
+        return self.metadata.added_to(self.schema.features)
 
     def wanted(self) -> Collection[str] | None:
         """The `column_key`s that are read; None for all."""
@@ -78,7 +78,7 @@ class Task:
         with (
             collecting_rarely(),
             self.build.directory.staging() as folder,
-            ShardWriter(folder, name, recipe.contents) as writer,
+            ShardWriter(folder, name, recipe.features) as writer,
             PackWriter(folder) as packs,
         ):
             sources = Sources(recipe.media_roots, options.storage_options, options.max_record_bytes)
@@ -96,7 +96,7 @@ class Task:
             writer.note_skipped(number, reason, span)
 
         recipe, encoder = self.recipe, self._context.encoder
-        counters, fields = Counters(skip if recipe.on_error == "skip" else None), FieldTracker(recipe.contents)
+        counters, fields = Counters(skip if recipe.on_error == "skip" else None), FieldTracker(recipe.features)
         is_corpus = recipe.schema.name == "text" and not recipe.transform
         options = replace(recipe.read_options, text_column=recipe.schema.columns.roles["text"] if is_corpus else None)
         series = SpanSeries(part.spans, options, recipe.wanted(), counters)

@@ -97,7 +97,7 @@ def _run_parts(
     run: Executor,
     advance: Advance,
 ) -> Shards:
-    shards = Shards(task.started, reusable.grouping if reusable else Grouping(), FieldTypes(task.recipe.contents))
+    shards = Shards(task.started, reusable.grouping if reusable else Grouping(), FieldTypes(task.recipe.features))
     verify = Verifier(config.tokenizer)
     reused_files: list[str] = []
     if config.tokenizer and config.tokenizer.pipeline and not task.reference_only:
@@ -136,9 +136,9 @@ def make_manifest(config: Config, build: Build, written: Shards, existing: Compa
     recipe, inputs, done = config.recipe, config.inputs, written.in_order()
     labels = recipe.schema.labels
     # The classes of a store that is updated keep their numbers.
-    earlier = existing.manifest.contents.values if existing and config.update else ()
+    earlier = existing.manifest.features.values if existing and config.update else ()
     known = [name for value in earlier for name in value.names or ()]
-    contents = written.types.contents([*known, *labels.declared] if labels else [])
+    features = written.types.features([*known, *labels.declared] if labels else [])
     shards, spec = _with_bases(done), recipe.tokenizer
     if existing and config.update:
         shards = with_times_added(shards, build, existing)
@@ -148,9 +148,9 @@ def make_manifest(config: Config, build: Build, written: Shards, existing: Compa
         example = "".join(f" The first, at {bad.file}:{bad.record}: {bad.reason}." for bad in summary.skipped[:1])
         raise InputError(f"The input is empty: no record gave a document ({reasons}).{example} Check the columns.")
     recipe.schema.check_counts(summary.counts, summary.documents)
-    recipe.metadata.check_found(contents)
+    recipe.metadata.check_found(features)
     if labels:
-        labels.check(contents.values[0], written.types.label_numbers, summary.counts)
+        labels.check(features.values[0], written.types.label_numbers, summary.counts)
     files, tokenizer = {}, None
     if isinstance(inputs, FileInputs):
         parts = encode_parts(done, written.started, inputs.cuts(written.grouping))
@@ -166,18 +166,18 @@ def make_manifest(config: Config, build: Build, written: Shards, existing: Compa
         states = with_checksums(inputs.sources, config.states, known_states) if config.sums_inputs else config.states
         files[STATES_FILE] = build.add(STATES_FILE, msgspec.json.encode(states))
     packs = []
-    if contents.processor:
+    if features.processor:
         offered = [(build, pack) for _, result in done for pack in result.packs]
         if existing and written.reused:
             old = Build(existing.manifest.folder, existing.root / existing.manifest.folder)
             offered[:0] = [(old, pack) for pack in existing.manifest.packs]
-        packs = gather_packs(build, contents, shards, offered)
+        packs = gather_packs(build, features, shards, offered)
         named = {path: state for _, result in done for path, state in result.media_files.items()}
         files[MEDIA_FILES] = build.add(MEDIA_FILES, msgspec.json.encode(named))
     return Manifest(
-        fingerprint=fingerprint_of(shards, contents),
+        fingerprint=fingerprint_of(shards, features),
         folder=build.name,
-        contents=contents,
+        features=features,
         pad_id=spec.pad_id if spec else 0,
         tokenizer=tokenizer,
         files=files,
@@ -199,7 +199,7 @@ def _summarise(recipe: Recipe, build: Build, shards: list[ShardEntry], results: 
     return Summary(
         documents=sum(shard.documents for shard in shards),
         tokens=sum(result.tokens for result in results),
-        supervised_tokens=supervised_tokens if schema.contents.has_loss_mask else None,
+        supervised_tokens=supervised_tokens if schema.features.has_loss_mask else None,
         counts=dict.fromkeys(always, 0) | dict(sorted(counters.counts.items())),
         schema=schema.name,
         columns=schema.columns.roles,

@@ -62,7 +62,7 @@ def planner(function: Callable[P, Dataset]) -> Callable[P, Dataset]:
     @wraps(function)
     def planning(*args: P.args, **kwargs: P.kwargs) -> Dataset:
         dataset, arguments = function(*args, **kwargs), inspect.signature(function).bind(*args, **kwargs).arguments
-        if has_image_tokens(dataset._rows.documents.contents):
+        if has_image_tokens(dataset._rows.documents.features):
             check_images_are_whole(dataset._rows)
         del arguments["store"]
         dataset._replan = partial(planning, **arguments)
@@ -97,7 +97,7 @@ class PlannedRows(ABC):
         """For rows that keep the documents in order."""
 
         def documents_in(row: int) -> list[int]:
-            located = (self.locate(np.array([row]), track.name) for track in self.documents.contents.tracks)
+            located = (self.locate(np.array([row]), track.name) for track in self.documents.features.tracks)
             return [number for found in located for number in found.pieces.documents.tolist()]
 
         first = bisect_left(range(len(self)), document, key=lambda row: max(documents_in(row)))
@@ -109,7 +109,7 @@ class PlannedRows(ABC):
     def frames(self) -> dict[str, Frame]:
         if self.overflow.choice != "truncate" or not self.account.truncated_documents:
             return {}
-        found = {track.name: frame_of(self.documents, track.name) for track in self.documents.contents.tracks}
+        found = {track.name: frame_of(self.documents, track.name) for track in self.documents.features.tracks}
         frames = {track: frame for track, frame in found.items() if frame}
         check_frames_fit(frames.values(), self.overflow.length)
         return frames
@@ -173,6 +173,6 @@ def by_length(rows: Rows, taken: Array, plain: Callable[[Array], Array], *, inve
 def _row_lengths(rows: Rows, numbers: Array) -> Array:
     """Of padded rows, over all their tracks."""
     lengths = np.zeros_like(numbers)
-    for track in rows.documents.contents.tracks:
+    for track in rows.documents.features.tracks:
         lengths += rows.locate(numbers, track.name).row_lengths
     return lengths

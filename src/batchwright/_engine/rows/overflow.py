@@ -47,7 +47,7 @@ class Account(NamedTuple):
 
 def longest_lengths(documents: Documents, group: Selection) -> Array:
     """A document is as long as its longest text."""
-    longest, *others = (_longest_texts(documents, group, track.name) for track in documents.contents.tracks)
+    longest, *others = (_longest_texts(documents, group, track.name) for track in documents.features.tracks)
     for lengths in others:
         np.maximum(longest, lengths, out=longest)
     return longest
@@ -63,7 +63,7 @@ def _longest_texts(documents: Documents, group: Selection, track: str) -> Array:
 
 def listed_lengths(documents: Documents, group: Selection, track: str) -> Ragged | None:
     """Those of each document's texts, if the track holds a list of them back to back."""
-    if (name := documents.contents.lengths_field(track)) is None:
+    if (name := documents.features.lengths_field(track)) is None:
         return None
     return Ragged.from_lists(decode_values(documents.values(group, name)) if len(group) else [], np.int64)
 
@@ -121,7 +121,7 @@ class Overflow:
                 longest, longest_document = int(lengths.max()), group[lengths.argmax()]
         if count:
             origin = documents.origin(longest_document)
-            may_split = documents.contents.is_single and all(field.column for field in documents.contents.values)
+            may_split = documents.features.is_single and all(field.column for field in documents.features.values)
             raise ArgumentError(
                 f"{count:,} of {counted(len(documents), 'document')} exceed the row length of {self.length:,}. "
                 f"The longest has {longest:,} tokens ({origin.file}, record {origin.record}). Raise the length, or "
@@ -142,14 +142,14 @@ class Overflow:
         if self.shares_row and self.choice == "truncate":
             first, second = (side // self.multiple for side in self._shared_lengths(documents, numbers))
             rooms = longest_first(first, second, self.length // self.multiple)
-            kept = np.minimum(lengths, rooms[track != documents.contents.tracks[0].name] * self.multiple)
+            kept = np.minimum(lengths, rooms[track != documents.features.tracks[0].name] * self.multiple)
         pieces = Pieces(texts.documents, texts.starts + lengths - kept if self.keep == "end" else texts.starts, kept)
-        may_cut_images = self.choice == "truncate" and has_image_tokens(documents.contents)
+        may_cut_images = self.choice == "truncate" and has_image_tokens(documents.features)
         return without_cut_images(documents, pieces, track) if may_cut_images else pieces
 
     def account(self, documents: Documents, group: Selection, longest: Array) -> Account:
         """`longest` holds the `measure` of the `group`."""
-        tracks, long = documents.contents.tracks, np.flatnonzero(longest > self.length)
+        tracks, long = documents.features.tracks, np.flatnonzero(longest > self.length)
         lengths = [longest] if len(tracks) == 1 else [documents.lengths(group, track.name) for track in tracks]
         tokens = sum(int(side.sum()) for side in lengths)
         account = Account(tokens, empty_documents=len(longest) - int(np.count_nonzero(longest)))
@@ -170,12 +170,12 @@ class Overflow:
         return account._replace(split_documents=len(long))
 
     def _shared_lengths(self, documents: Documents, group: Selection) -> list[Array]:
-        return [rounded_up(documents.lengths(group, track.name), self.multiple) for track in documents.contents.tracks]
+        return [rounded_up(documents.lengths(group, track.name), self.multiple) for track in documents.features.tracks]
 
     def _count_without_targets(self, documents: Documents, numbers: Array) -> int:
         is_bare = np.zeros(len(numbers), bool)
         at_once = max(_MASK_TOKENS_AT_ONCE // self.length, 1)
-        for track in (track for track in documents.contents.tracks if track.has_loss_mask):
+        for track in (track for track in documents.features.tracks if track.has_loss_mask):
             for first in range(0, len(numbers), at_once):
                 kept = self.cut(documents, numbers[first : first + at_once], track.name)
                 mask = documents.read_pieces(kept, track.name, {LOSS_MASK: "bool"})[LOSS_MASK]
@@ -212,10 +212,10 @@ def frame_of(documents: Documents, track: str) -> Frame | None:
 
     The EOS that `prepare` appends for a causal model is no frame: a text that was cut has not ended.
     """
-    contents = documents.contents
-    if has_image_tokens(contents):
+    features = documents.features
+    if has_image_tokens(features):
         return None  # Its template prints all control tokens.
-    if (frame := contents.track(track).frame) or track != MAIN or contents.has_loss_mask:
+    if (frame := features.track(track).frame) or track != MAIN or features.has_loss_mask:
         return frame
     if documents.tokenizer_file is None:
         return None
@@ -228,7 +228,7 @@ def frame_of(documents: Documents, track: str) -> Frame | None:
 
     def found_at(places: Array) -> set[int]:
         pieces = Pieces(numbers, places, np.ones_like(numbers))
-        return set(documents.read_pieces(pieces, MAIN, {IDS: contents.track(MAIN).columns[IDS]})[IDS].values.tolist())
+        return set(documents.read_pieces(pieces, MAIN, {IDS: features.track(MAIN).columns[IDS]})[IDS].values.tolist())
 
     if not len(numbers) or not found_at(lengths - 1) <= closing:
         return None
@@ -244,14 +244,14 @@ def framed_parts(
     if not len(long):
         return None
     first = None
-    if any(field.name == FIRST_LENGTH for field in documents.contents.values):
+    if any(field.name == FIRST_LENGTH for field in documents.features.values):
         first = np.array(decode_values(documents.values(pieces.documents[long], FIRST_LENGTH)))
     starts, lengths = kept_stretches(frame, totals[long], first, length, "right" if keep == "start" else "left")
     return Parts(long, starts + texts.starts[long, None], lengths)
 
 
 def _texts_holding(documents: Documents, pieces: Pieces, track: str) -> Pieces:
-    if documents.contents.lengths_field(track) is None:
+    if documents.features.lengths_field(track) is None:
         return texts_of(documents, pieces.documents, track)
     texts, span = texts_of(documents, np.unique(pieces.documents), track), 2**31
     return texts[

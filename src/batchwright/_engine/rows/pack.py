@@ -63,12 +63,12 @@ def pack(
         raise ArgumentError("segment_multiple needs method='best_fit', since 'concat' leaves no room for padding.")
     if block_tokens is not None:
         block_tokens = check_integer("block_tokens", block_tokens, length, 2**50)
-    has_pairs = not documents.contents.is_single
+    has_pairs = not documents.features.is_single
     if has_pairs:
-        _check_pairs(documents.contents, method, overflow)
-    has_loss_mask = documents.contents.has_loss_mask
+        _check_pairs(documents.features, method, overflow)
+    has_loss_mask = documents.features.has_loss_mask
     shape = RowShape(packed=True, length=length, segment_multiple=multiple)
-    may_split = not has_loss_mask and task_of(documents.contents) in ("causal", "token_classification")
+    may_split = not has_loss_mask and task_of(documents.features) in ("causal", "token_classification")
     default: OverflowChoice = "split" if may_split else "error"
     policy = Overflow(length, default if overflow is None else overflow, keep, has_pairs, multiple)
     rows: PlannedRows
@@ -87,8 +87,8 @@ def pack(
     return Dataset(store, rows)
 
 
-def _check_pairs(contents: Features, method: str, overflow: OverflowChoice | None) -> None:
-    if (task := task_of(contents)) != "preference":
+def _check_pairs(features: Features, method: str, overflow: OverflowChoice | None) -> None:
+    if (task := task_of(features)) != "preference":
         raise ArgumentError(f"A {task} store cannot be packed; use pad(store, group_by_length=True) to save padding.")
     if method == "concat" or overflow == "split":
         raise ArgumentError(

@@ -62,7 +62,7 @@ def pad(
         [[1, 2, 3], [4, 0, 0]]
     """
     documents = documents_of(store)
-    objective = objective_of(documents.contents)
+    objective = objective_of(documents.features)
     multiple_of = check_integer("multiple_of", multiple_of)
     if side is None:
         side = objective.default_side
@@ -74,12 +74,12 @@ def pad(
             raise ArgumentError(f"max_length is {max_length}; use a multiple of multiple_of, which is {multiple_of}.")
     elif fixed_width:
         raise ArgumentError("fixed_width=True needs a width; give max_length.")
-    if overflow == "split" and not documents.contents.is_single:
+    if overflow == "split" and not documents.features.is_single:
         what = "Preference pairs" if objective.rows_per_example > 1 else f"The documents of a {objective.name} store"
         raise ArgumentError(f"{what} cannot be split; use overflow='drop' or 'truncate'.")
     policy = Overflow(max_length or NO_LIMIT, "error" if overflow is None else overflow, keep)
     if overflow == "truncate":
-        check_frames_fit([track.frame for track in documents.contents.tracks if track.frame], policy.length)
+        check_frames_fit([track.frame for track in documents.features.tracks if track.frame], policy.length)
     shape = RowShape(False, max_length, multiple_of, side, fixed_width, _group_rows(group_by_length))
     rows = PaddedRows(documents, shape, policy)
     warn_of_losses(rows.account, policy.length)
@@ -114,13 +114,13 @@ def windows(store: Store, length: int, *, stride: int | None = None, fixed_width
             f"stride is {stride}, but a window's first token has no context and so is no target; "
             f"use {length - 1} or less."
         )
-    contents = documents.contents
-    if not contents.is_single or not objective_of(contents).takes_windows:
+    features = documents.features
+    if not features.is_single or not objective_of(features).takes_windows:
         raise ArgumentError(
             "windows needs a store of plain texts or chats, of tagged words or of questions; use pad for this one."
         )
     shape = RowShape(packed=False, length=length, fixed=fixed_width, context=length - stride)
-    kind = PairWindowRows if any(field.name == FIRST_LENGTH for field in contents.values) else WindowRows
+    kind = PairWindowRows if any(field.name == FIRST_LENGTH for field in features.values) else WindowRows
     return Dataset(store, kind(documents, shape, Overflow(length, "split", "start")))
 
 
@@ -188,7 +188,7 @@ class PaddedRows(PlannedRows):
     def stats(self) -> dict[str, Any]:
         """`most_texts` has the length of the longest list, for each role that holds lists."""
         store, most = self.documents, Counter[str]()
-        for track in (track.name for track in store.contents.tracks if store.contents.lengths_field(track.name)):
+        for track in (track.name for track in store.features.tracks if store.features.lengths_field(track.name)):
             for group, _ in groups(store):
                 listed = listed_lengths(store, group, track)
                 most[track] = max(most[track], int(listed.lengths.max()) if listed else 0)
@@ -223,7 +223,7 @@ class PairWindowRows(WindowRows):
 
     @cached_property
     def frames(self) -> dict[str, Frame]:
-        return {MAIN: self.documents.contents.track(MAIN).frame or Frame(0, 0)}
+        return {MAIN: self.documents.features.track(MAIN).frame or Frame(0, 0)}
 
     def _repeated(self, documents: Selection) -> Array:
         frame = self.frames[MAIN]

@@ -14,7 +14,7 @@ def without_cut_images(documents: Documents, pieces: Pieces, track: str) -> Piec
     """The pieces, less the tokens of any picture that they hold only a part of."""
     starts, stops = pieces.starts.copy(), pieces.starts + pieces.lengths
     partial = np.flatnonzero(pieces.lengths < documents.lengths(pieces.documents, track))
-    all_spans = SpanReader.of(documents.contents.track(track))(documents, pieces.documents[partial])
+    all_spans = SpanReader.of(documents.features.track(track))(documents, pieces.documents[partial])
     for piece, spans in zip(partial, all_spans, strict=True):
         for start, stop in spans.tolist():
             if start < starts[piece] < stop:
@@ -30,7 +30,7 @@ def check_images_are_whole(rows: Rows) -> None:
     if not (rows.stats["split_documents"] or rows.stats["truncated_documents"]):
         return
     for first in range(0, len(rows), _ROWS_AT_ONCE):
-        for track in rows.documents.contents.tracks:
+        for track in rows.documents.features.tracks:
             pieces = rows.locate(np.arange(first, min(first + _ROWS_AT_ONCE, len(rows))), track.name).pieces
             whole = without_cut_images(rows.documents, pieces, track.name).lengths
             _refuse(rows, pieces.documents[(whole != pieces.lengths) | (whole == 0)])

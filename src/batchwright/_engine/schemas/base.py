@@ -224,14 +224,14 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Schema(ABC):
-    """How records become documents that have `contents`. It is built once for a job, and pickled to its workers."""
+    """How records become documents that have `features`. It is built once for a job, and pickled to its workers."""
 
     beside: ClassVar[Beside]  # What the rule for unused columns takes its documents for.
     tokenises: ClassVar[bool] = True
     obeys_marks: ClassVar[bool] = False
 
     columns: Columns
-    contents: Features
+    features: Features
     name: str = field(default="", kw_only=True)
     masks: Masks = field(default_factory=dict, kw_only=True)
     extras: tuple[Extra, ...] = field(default=(), kw_only=True)
@@ -244,7 +244,7 @@ class Schema(ABC):
 
     def describe(self) -> dict[str, Any]:
         """All that decides the documents, apart from the records and the tokenizer."""
-        stored, absent = self.contents.column_types, sorted(self.columns.absent)
+        stored, absent = self.features.column_types, sorted(self.columns.absent)
         described = {"name": self.name, "columns": self.columns.roles, "stored": stored, "absent": absent}
         # A plain column that `columns` names is in the roles and the stored types already.
         extras = [
@@ -257,7 +257,7 @@ class Schema(ABC):
         more = {
             "labels": self.labels and self.labels.describe(),
             "extras": extras,
-            "processor": self.contents.processor,
+            "processor": self.features.processor,
         }
         return described | {name: value for name, value in more.items() if value}
 
@@ -348,11 +348,11 @@ class Schema(ABC):
         findings = columns.findings | {key: Finding("input") for key, role in roles if role in idle}
         used = [key for key, role in sorted(roles, key=lambda pair: pair[1] != IDS) if role not in idle]
         marks = None
-        if self.obeys_marks and Field(DESIRABLE) in self.contents.values:
+        if self.obeys_marks and Field(DESIRABLE) in self.features.values:
             marks = Marks(None, columns.dismissed, reads_verdicts=False)
         elif self.obeys_marks:
             verdict = column_key(columns.roles[LABEL]) if LABEL in columns.roles else None
-            marks = Marks(verdict, columns.dismissed, reads_verdicts=len(self.contents.tracks) == 1)
+            marks = Marks(verdict, columns.dismissed, reads_verdicts=len(self.features.tracks) == 1)
         return Usage(
             self.beside, used, columns.settled, columns.dismissed, columns.chosen, columns.given, marks, findings
         )

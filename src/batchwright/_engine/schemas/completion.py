@@ -54,8 +54,8 @@ class DraftedSchema(Schema, Generic[Draft]):
 
     def convert(self, records: Records, context: Context) -> Encoded:
         counters, of_record = context.counters, Counters()
-        values = (field.name for field in self.contents.values if not field.column)
-        labelled = [name for name in values if name not in self.contents.media_values]
+        values = (field.name for field in self.features.values if not field.column)
+        labelled = [name for name in values if name not in self.features.media_values]
 
         def read(record: Record) -> tuple[list[Draft], Any, Any] | None:
             of_record.counts.clear()
@@ -72,7 +72,7 @@ class DraftedSchema(Schema, Generic[Draft]):
             return Encoded(Chunk({}), [])
         tracks = {
             track.name: self.tokenise([sides[side] for sides, _, _ in drafts], context)
-            for side, track in enumerate(self.contents.tracks)
+            for side, track in enumerate(self.features.tracks)
         }
         has_targets = np.ones(len(drafts), bool)
         for mask in (columns[LOSS_MASK] for columns in tracks.values() if LOSS_MASK in columns):

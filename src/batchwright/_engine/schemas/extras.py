@@ -92,22 +92,22 @@ class Extra:
 
 def with_extras(schema: "Schema", detected: "Detected") -> "Schema":
     """The schema with the columns that the user named, and the well-known ones that the first records hold."""
-    sample, contents, extras = Sample(detected.records), schema.contents, []
+    sample, features, extras = Sample(detected.records), schema.features, []
     for name, (source, given) in dict(_chosen(schema, detected, sample)).items():
-        if name in contents.column_types or name in (value.name for value in contents.values):
+        if name in features.column_types or name in (value.name for value in features.values):
             if name in WELL_KNOWN:
                 continue
             raise ArgumentError(f"extra_columns names {name!r}, which the {schema.name} schema stores already.")
         extras.append(extra := _describe(name, source, given, schema, sample, detected.from_table))
         for track in extra.tracks:
-            contents = contents.with_column(track, extra.name, extra.column)
+            features = features.with_column(track, extra.name, extra.column)
         if not extra.tracks:
-            contents = replace(contents, values=(*contents.values, Field(name, column=extra.column)))
+            features = replace(features, values=(*features.values, Field(name, column=extra.column)))
     # The summary lists the roles, and so shows which signals were taken up unasked.
     signals = {extra.name: extra.source for extra in extras if extra.name in WELL_KNOWN and sample.find(extra.source)}
     settled = schema.columns.settled | {key for extra in extras for key in (column_key(extra.source), *extra.late)}
     columns = replace(schema.columns, roles=schema.columns.roles | signals, settled=settled)
-    return replace(schema, columns=columns, contents=contents, extras=tuple(extras))
+    return replace(schema, columns=columns, features=features, extras=tuple(extras))
 
 
 def add_extras(
@@ -179,7 +179,7 @@ def _chosen(schema: "Schema", detected: "Detected", sample: Sample) -> Iterator[
 def _describe(
     name: str, source: str, given: Column | None, schema: "Schema", sample: Sample, from_table: bool
 ) -> Extra:
-    contents, cells, column = schema.contents, sample.cells(source), given or Column()
+    features, cells, column = schema.features, sample.cells(source), given or Column()
     if not cells and name not in WELL_KNOWN and column.aligns_with is None:
         raise InputError(
             f"extra_columns names {name!r}, which the first records do not fill. The columns are "
@@ -208,7 +208,7 @@ def _describe(
     if name == LOSS_WEIGHTS:
         tracks = weighted
     elif column.aligns_with != "document":
-        name, tracks = _in_track(name, contents)
+        name, tracks = _in_track(name, features)
         check_token_column(name)
     is_open = name == LOSS_WEIGHTS and sample.find(source) is None
     late = LOSS_SCALES - schema.columns.dismissed - schema.columns.settled if is_open else ()
@@ -217,24 +217,24 @@ def _describe(
 
 def _weighted_tracks(schema: "Schema") -> tuple[str, ...]:
     """The tracks whose tokens are targets. There are none where a whole row is one."""
-    contents = schema.contents
-    values = {value.name for value in contents.values}
-    is_whole = ANSWER_SPAN in values or (LABEL in values and WORD_STARTS not in contents.column_types)
+    features = schema.features
+    values = {value.name for value in features.values}
+    is_whole = ANSWER_SPAN in values or (LABEL in values and WORD_STARTS not in features.column_types)
     if is_whole or schema.name == "texts":
         return ()
-    return tuple(track.name for track in contents.tracks if track.has_loss_mask or track.name in (MAIN, TARGET))
+    return tuple(track.name for track in features.tracks if track.has_loss_mask or track.name in (MAIN, TARGET))
 
 
-def _in_track(name: str, contents: Features) -> tuple[str, tuple[str]]:
+def _in_track(name: str, features: Features) -> tuple[str, tuple[str]]:
     """Among several tracks, a column says by the start of its name which one it follows."""
-    if len(contents.tracks) == 1:
-        return name, (contents.tracks[0].name,)
-    for track in sorted(contents.tracks, key=lambda track: -len(track.name)):
+    if len(features.tracks) == 1:
+        return name, (features.tracks[0].name,)
+    for track in sorted(features.tracks, key=lambda track: -len(track.name)):
         if name.startswith(track.key("")):
             return name.removeprefix(track.key("")), (track.name,)
     raise ArgumentError(
         f"The column {name!r} holds lists, but a document has several sequences of tokens. Name it for the one that it "
-        f"follows, as in {contents.tracks[0].key(name)!r}, or describe it with bw.Column(aligns_with='document')."
+        f"follows, as in {features.tracks[0].key(name)!r}, or describe it with bw.Column(aligns_with='document')."
     )
 
 

@@ -45,7 +45,7 @@ def with_images(schema: Schema, detected: Detected, column: str | None) -> Schem
     else:
         columns = replace(columns, late=columns.late | dict.fromkeys(map(column_key, usual), IMAGES))
     given = {each.name: getattr(schema, each.name) for each in fields(schema)}
-    given |= {"columns": columns, "contents": schema.contents.with_media(processor.spec, has_spans=True)}
+    given |= {"columns": columns, "features": schema.features.with_media(processor.spec, has_spans=True)}
     return _WITH_IMAGES[type(schema)](**given, processor=processor)
 
 
@@ -86,7 +86,7 @@ class ImageChatSchema(ChatSchema):
         """`tokenise` hands on the values of each track among its columns."""
         encoded = super().convert(records, context)
         tracks, values = {}, dict(encoded.chunk.values)
-        for track in self.contents.tracks if encoded.numbers else ():
+        for track in self.features.tracks if encoded.numbers else ():
             tracks[track.name] = columns = dict(encoded.chunk.tracks[track.name])
             values |= {MEDIA: columns.pop(MEDIA), track.key(MEDIA_SPANS): columns.pop(MEDIA_SPANS)}
         return Encoded(Chunk(tracks, values), encoded.numbers)

@@ -239,7 +239,7 @@ def _build_texts(detected: Detected) -> Schema:
             f"For a document of each text, name its column as {roles[sides[0].track] + '[]'!r} in columns."
         )
     schema = FramedSchema.of(detected, sides, Labels.of(detected) if LABEL in roles else None)
-    if (task := task_of(schema.contents)) != "texts":
+    if (task := task_of(schema.features)) != "texts":
         renamed = {f"{role}_text": column for role, column in roles.items()}
         raise ArgumentError(
             f"Texts named {brief(list(roles))} would be batched as a {task} store. Use schema={task!r}, or give "

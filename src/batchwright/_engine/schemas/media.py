@@ -103,16 +103,16 @@ def _build_image_classification(detected: Detected) -> Schema:
     if LABEL not in columns.roles and LABEL not in detected.options.absent:
         warn("No column is known to hold the labels, so the pictures have none. Name it, as in columns={'label': ...}.")
     labels = Labels.of(detected)
-    contents = Features((Track(MAIN, {IDS: "uint16"}),), (labels.field,)).with_media(processor.spec)
-    return ImageClassificationSchema(columns, contents, labels=labels)
+    features = Features((Track(MAIN, {IDS: "uint16"}),), (labels.field,)).with_media(processor.spec)
+    return ImageClassificationSchema(columns, features, labels=labels)
 
 
 def _build_transcription(detected: Detected) -> Schema:
     processor = _processor(detected)
     assert isinstance(processor, Whisper)
     require("The transcription schema", "audio", "soundfile", "soxr")
-    contents = Features(detected.tracks([MAIN])).with_media(processor.spec)
-    return TranscriptionSchema(_columns(detected, "audio"), contents, processor)
+    features = Features(detected.tracks([MAIN])).with_media(processor.spec)
+    return TranscriptionSchema(_columns(detected, "audio"), features, processor)
 
 
 def _processor(detected: Detected) -> Processor:

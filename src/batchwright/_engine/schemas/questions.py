@@ -43,9 +43,9 @@ def build(detected: Detected) -> Schema:
     framing = Side.of(detected, MAIN, ["question", "context"], "pair").framing
     types = {} if framing.text_types is None else {TOKEN_TYPES: "uint16"}
     track = Track(MAIN, {IDS: detected.id_type()} | types, framing.frame)
-    contents = Features((track,), (Field(FIRST_LENGTH), Field(ANSWER_SPAN)), tuple(map(Field, _METADATA)))
+    features = Features((track,), (Field(FIRST_LENGTH), Field(ANSWER_SPAN)), tuple(map(Field, _METADATA)))
     offsets = Column(dtype="int32", shape=(2,), pad_value=-1)
-    return QuestionsSchema(detected.columns, contents.with_column(MAIN, OFFSETS, offsets), framing)
+    return QuestionsSchema(detected.columns, features.with_column(MAIN, OFFSETS, offsets), framing)
 
 
 def unnest(record: Any) -> list[Any]:

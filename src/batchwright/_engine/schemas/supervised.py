@@ -70,17 +70,17 @@ class _Turns(Layout):
 def _build_answers(detected: Detected) -> Schema:
     options, columns, is_pair = detected.options, detected.columns, detected.name == "preference"
     tokenizer = detected.required_tokenizer()
-    contents = Features(detected.tracks(ANSWERS if is_pair else [MAIN], loss_mask="bool"))
+    features = Features(detected.tracks(ANSWERS if is_pair else [MAIN], loss_mask="bool"))
     supervise = options.supervise
     if detected.name == "unpaired_preference":
-        contents = replace(contents, values=(Field(DESIRABLE),))
+        features = replace(features, values=(Field(DESIRABLE),))
         # The label judges the last reply. Earlier ones are its context.
         if supervise == "assistant" and columns.roles.keys() & {"messages", "history"}:
             supervise = "last_turn"
     if not _wants_template(detected):
         options.refuse_chat_options(detected.name, ("assistant", "all"))
         check_eos(tokenizer, has_answers=True)
-        return (TextPairSchema if is_pair else CompletionSchema)(columns, contents, options.supervise)
+        return (TextPairSchema if is_pair else CompletionSchema)(columns, features, options.supervise)
     from batchwright._engine.schemas import chat  # Only chats need Jinja.
 
     templating = chat.resolve_templating(options, tokenizer, has_targets=True)
@@ -88,7 +88,7 @@ def _build_answers(detected: Detected) -> Schema:
     echoing = sum(without_echoes(record, columns.roles) is not record for record in detected.records)
     kind = chat.ChatPairSchema if is_pair else chat.ChatSchema
     name = "chat" if detected.name == "completion" else detected.name
-    return kind(columns, contents, supervise, templating, 2 * echoing > len(detected.records), name=name)
+    return kind(columns, features, supervise, templating, 2 * echoing > len(detected.records), name=name)
 
 
 def build_labelled_chats(detected: Detected, labels: Labels) -> Schema:
@@ -97,8 +97,8 @@ def build_labelled_chats(detected: Detected, labels: Labels) -> Schema:
     if (supervise := detected.options.supervise) != "assistant":
         raise ArgumentError(f"supervise is {supervise!r}, but a chat with a class has no other target. Leave it out.")
     templating = chat.resolve_templating(detected.options, detected.required_tokenizer(), has_targets=False)
-    contents = Features(detected.tracks([MAIN]), (labels.field,))
-    return chat.LabelledChatSchema(detected.columns, contents, None, templating, labels=labels)
+    features = Features(detected.tracks([MAIN]), (labels.field,))
+    return chat.LabelledChatSchema(detected.columns, features, None, templating, labels=labels)
 
 
 def _build_prompts(detected: Detected) -> Schema:

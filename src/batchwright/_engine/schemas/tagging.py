@@ -47,15 +47,15 @@ def build(detected: Detected) -> Schema:
     detected.options.refuse_chat_options(detected.name)
     tokenizer, roles = detected.required_tokenizer(), detected.columns.roles
     framing = framing_for(tokenizer, "text", []).without_types()
-    contents = Features((Track(MAIN, {IDS: detected.id_type()}, framing.frame),))
+    features = Features((Track(MAIN, {IDS: detected.id_type()}, framing.frame),))
     for name, column in TAGGING_COLUMNS.items():
-        contents = contents.with_column(MAIN, name, column)
+        features = features.with_column(MAIN, name, column)
     tags = Tags.of_column(detected, roles.get("tags"))
-    contents = replace(contents, values=(tags.field,))
+    features = replace(features, values=(tags.field,))
     if "words" in roles:
-        return WordsSchema(detected.columns, contents, framing, _parts_words_by_spaces(tokenizer), labels=tags)
+        return WordsSchema(detected.columns, features, framing, _parts_words_by_spaces(tokenizer), labels=tags)
     check_has_offsets(tokenizer, "spans")
-    return SpansSchema(detected.columns, contents, framing, labels=tags)
+    return SpansSchema(detected.columns, features, framing, labels=tags)
 
 
 TOKEN_CLASSIFICATION = SchemaType(

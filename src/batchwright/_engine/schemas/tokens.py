@@ -75,23 +75,23 @@ def build(detected: Detected) -> Schema:
     tokenizer, columns, sample = detected.tokenizer, detected.columns, Sample(detected.records)
     id_limit = tokenizer.vocabulary_size if tokenizer else ID_LIMIT
     masks = {LOSS_MASK: "bool"} if columns.roles.keys() & set(MASK_ROLES) else {}
-    contents, labels = Features((Track(MAIN, {IDS: token_type(id_limit - 1)} | masks),)), None
+    features, labels = Features((Track(MAIN, {IDS: token_type(id_limit - 1)} | masks),)), None
     used = {*map(column_key, _BORDER_COLUMNS)} - columns.dismissed - {*map(column_key, columns.roles.values())}
     name = detected.name
     if name == "classification":
         is_pair, is_tagged = bool(sample.cells(FIRST_LENGTH)), bool(sample.cells(WORD_STARTS))
         labels = Tags.of_column(detected, columns.roles[LABEL]) if is_tagged else Labels.of(detected)
-        track = replace(contents.tracks[0], frame=_frame(detected, is_pair))
-        contents = Features((track,), (labels.field, *[Field(FIRST_LENGTH)] * is_pair))
+        track = replace(features.tracks[0], frame=_frame(detected, is_pair))
+        features = Features((track,), (labels.field, *[Field(FIRST_LENGTH)] * is_pair))
         for key, column in TAGGING_COLUMNS.items() if is_tagged else ():
-            contents, name = contents.with_column(MAIN, key, column), "token_classification"
-        used = set(map(column_key, [*contents.column_types, FIRST_LENGTH]))
+            features, name = features.with_column(MAIN, key, column), "token_classification"
+        used = set(map(column_key, [*features.column_types, FIRST_LENGTH]))
     elif masks and (verdict := sample.find(DESIRABLE)) and DESIRABLE not in {*columns.dismissed, *columns.settled}:
-        contents, name = replace(contents, values=(Field(DESIRABLE),)), "unpaired_preference"
+        features, name = replace(features, values=(Field(DESIRABLE),)), "unpaired_preference"
         used.add(column_key(verdict))
     eos_id = tokenizer.eos_id if tokenizer and tokenizer.eos_is_given else None
     columns = replace(columns, settled=columns.settled | used)
-    return TokensSchema(columns, contents, id_limit, eos_id, labels=labels, name=name)
+    return TokensSchema(columns, features, id_limit, eos_id, labels=labels, name=name)
 
 
 TOKENS = SchemaType(
@@ -130,7 +130,7 @@ class TokensSchema(Schema):
         documents = [document for parts, _ in rows for document in parts]
         columns = {
             name: Ragged.from_arrays([document[name] for document in documents], np.dtype(kind).base)
-            for name, kind in self.contents.tracks[0].columns.items()
+            for name, kind in self.features.tracks[0].columns.items()
         }
         values = {name: encode_values([row[name] for parts, row in rows for _ in parts]) for name in rows[0][1]}
         numbers = [number for number, (parts, _) in zip(numbers, rows, strict=True) for _ in parts]
@@ -147,7 +147,7 @@ class TokensSchema(Schema):
         if border_column == "seq_start_id" and LOSS_MASK in roles:
             parts = [part | {LOSS_MASK: _unshifted(part[LOSS_MASK])} for part in parts]
         values = {
-            field.name: self._value(field.name, record, counters) for field in self.contents.values if not field.column
+            field.name: self._value(field.name, record, counters) for field in self.features.values if not field.column
         }
         counters.count(Count.PADDING_TOKENS_REMOVED, 0 if is_real is None else int((~is_real).sum()))
         counters.count(Count.UNPACKED_RECORDS, len(parts) > 1)
@@ -155,7 +155,7 @@ class TokensSchema(Schema):
 
     def _columns(self, record: Record, roles: Roles) -> tuple[_Document, Array | None]:
         """The stored columns, and which of the record's tokens are no padding, if it says so."""
-        stored = self.contents.tracks[0].columns
+        stored = self.features.tracks[0].columns
         document = {IDS: self._ids(record, roles[IDS])}
         tokens = len(document[IDS])
         for role in (*MASK_ROLES, _ATTENDED):
@@ -232,7 +232,7 @@ class TokensSchema(Schema):
             return document
         ended = {IDS: np.append(document[IDS], self.eos_id)}
         for name in document.keys() - {IDS}:
-            last, pad = document[name][-1:], self.contents.tracks[0].column(name).pad_value
+            last, pad = document[name][-1:], self.features.tracks[0].column(name).pad_value
             ended[name] = np.concatenate(
                 [document[name], last if name in (LOSS_MASK, LOSS_WEIGHTS) else np.full_like(last, pad)]
             )

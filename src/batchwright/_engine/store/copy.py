@@ -220,18 +220,18 @@ def _fetch_arrays(plan: Directory, index: bytes, folder: Path) -> None:
 
 def _write_store(documents: Documents, folder: Path) -> Manifest:
     """Write a view, a store in memory or a Megatron pair as a build in `folder`, with origins and metadata."""
-    contents, files = _storable(documents.contents), {}
+    features, files = _storable(documents.features), {}
     (unnamed := folder / "unnamed").mkdir()
-    shard, packs = _write_shard(documents, contents, unnamed), write_packs(documents, unnamed)
+    shard, packs = _write_shard(documents, features, unnamed), write_packs(documents, unnamed)
     if documents.tokenizer_file is not None:
         path = shutil.copyfile(documents.tokenizer_file, unnamed / TOKENIZER_FILE)
         files[TOKENIZER_FILE] = FileEntry(path.stat().st_size, checksum_file(path))
     # Named by its content, so that the same call can resume a copy.
     build = unnamed.rename(folder / f"{BUILD_PREFIX}{hash_json(msgspec.to_builtins(shard.files | files))[:16]}")
     return Manifest(
-        fingerprint=fingerprint_of([shard], contents),
+        fingerprint=fingerprint_of([shard], features),
         folder=build.name,
-        contents=contents,
+        features=features,
         pad_id=documents.pad_id,
         tokenizer=documents.tokenizer,
         files=files,
@@ -241,11 +241,11 @@ def _write_store(documents: Documents, folder: Path) -> Manifest:
     )
 
 
-def _write_shard(documents: Documents, contents: Features, folder: Path) -> ShardEntry:
+def _write_shard(documents: Documents, features: Features, folder: Path) -> ShardEntry:
     """A shuffled view changes file with each document, so each file gets one run, and each record names its run."""
     runs: dict[str, int] = {}
     counts: Counter[int] = Counter()
-    with ShardWriter(folder, "documents", contents) as writer, progress("Copying", len(documents)) as reach:
+    with ShardWriter(folder, "documents", features) as writer, progress("Copying", len(documents)) as reach:
         for file, skipped in groupby(documents.skipped(), lambda bad: bad.file):
             writer.begin_run(file)
             runs[file] = writer.run
@@ -285,7 +285,7 @@ def _additions(documents: Documents) -> list[tuple[int, int]]:
     return additions
 
 
-def _storable(contents: Features) -> Features:
+def _storable(features: Features) -> Features:
     """A Megatron pair's ids may have any integer type."""
 
     def storable(kind: str) -> str:
@@ -293,6 +293,6 @@ def _storable(contents: Features) -> Features:
 
     tracks = (
         dataclasses.replace(track, columns=track.columns | {IDS: storable(track.columns[IDS])})
-        for track in contents.tracks
+        for track in features.tracks
     )
-    return dataclasses.replace(contents, tracks=tuple(tracks))
+    return dataclasses.replace(features, tracks=tuple(tracks))

@@ -76,8 +76,8 @@ def _sharing_keys(documents: Documents) -> tuple[Array, Array]:
 
 
 def _are_equal(documents: Documents, left: Array, right: Array) -> Array:
-    is_equal, contents = np.ones(len(left), bool), documents.contents
-    for track in contents.tracks:
+    is_equal, features = np.ones(len(left), bool), documents.features
+    for track in features.tracks:
         is_equal &= documents.lengths(left, track.name) == documents.lengths(right, track.name)
     pairs, done = np.flatnonzero(is_equal), 0
     pairs = pairs[left[pairs].argsort()]  # One side, at least, is then read in stored order.
@@ -85,7 +85,7 @@ def _are_equal(documents: Documents, left: Array, right: Array) -> Array:
         for numbers in documents.in_chunks(left[pairs]):
             chosen = pairs[done : done + len(numbers)]
             ours, theirs = (documents.read(side[chosen]) for side in (left, right))
-            for (_, column), (_, other) in zip(ours.columns(contents), theirs.columns(contents), strict=True):
+            for (_, column), (_, other) in zip(ours.columns(features), theirs.columns(features), strict=True):
                 is_equal[chosen] &= _same_sequences(column, other)
             for name, lines in ours.values.items():
                 is_equal[chosen] &= _same_sequences(lines, theirs.values[name])
@@ -205,7 +205,7 @@ def _refuse_common_text(documents: Documents, other: Documents, overlap: Overlap
     # The commonest match is the template's, since equal runs are all credited to one document of the benchmark.
     index = int((overlap.others == np.bincount(overlap.others).argmax()).argmax())
     number, offset, length = (int(column[index]) for column in (overlap.documents, overlap.offsets, overlap.lengths))
-    track = documents.contents.tracks[overlap.tracks[index]].name
+    track = documents.features.tracks[overlap.tracks[index]].name
     shared = documents.read_ids(range(number, number + 1))[track].values[offset : offset + length].tolist()
     if all(count_holding(store, shared) > max(len(store) / 2, 1) for store in (other, documents)):
         origin = documents.origin(number)

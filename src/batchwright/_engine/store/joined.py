@@ -29,10 +29,10 @@ _FILLS = {LOSS_MASK: True, LOSS_WEIGHTS: 1, TOKEN_TYPES: 0, MARGIN: None}
 
 
 class JoinedDocuments(Documents):
-    """Only ever read through a view. `contents` may hold columns and metadata that some of the parents lack."""
+    """Only ever read through a view. `features` may hold columns and metadata that some of the parents lack."""
 
-    def __init__(self, parents: Sequence[Documents], contents: Features) -> None:
-        self.parents, self.contents = parents, contents
+    def __init__(self, parents: Sequence[Documents], features: Features) -> None:
+        self.parents, self.features = parents, features
         leading = next((parent for parent in parents if parent.tokenizer), parents[0])
         self.pad_id, self.tokenizer = leading.pad_id, leading.tokenizer
         self.first_documents = offsets_of([len(parent) for parent in parents])
@@ -51,8 +51,8 @@ class JoinedDocuments(Documents):
         numbers, starts = np.empty(len(pieces), np.int64), np.empty(len(pieces), np.int64)
         for parent, places, local in self._by_parent(pieces.documents):
             part = Pieces(numbers_of(local), pieces.starts[places], pieces.lengths[places])
-            if set(columns) - parent.contents.track(track).columns.keys():
-                fetched = _fetch_filled(parent, part, self.contents.track(track), columns)
+            if set(columns) - parent.features.track(track).columns.keys():
+                fetched = _fetch_filled(parent, part, self.features.track(track), columns)
             else:
                 fetched = parent.fetch(part, track, columns, scattered=scattered)
             numbers[places] = fetched.numbers + len(next(iter(buffers.values()), ()))
@@ -70,17 +70,17 @@ class JoinedDocuments(Documents):
     def values(self, documents: Selection, name: str) -> Ragged:
         parts = []
         for parent, places, local in self._by_parent(documents):
-            if any(field.name == name for field in parent.contents.values):
+            if any(field.name == name for field in parent.features.values):
                 parts.append((places, parent.values(local, name)))
             else:
-                fill: object = [] if name in self.contents.media_values else 1.0 if name == LOSS_WEIGHTS else None
+                fill: object = [] if name in self.features.media_values else 1.0 if name == LOSS_WEIGHTS else None
                 parts.append((places, encode_values([fill] * len(local))))
         return _in_order(parts)
 
     def metadata(self, documents: Selection, name: str) -> Ragged:
         parts = []
         for parent, places, local in self._by_parent(documents):
-            has_field = any(field.name == name for field in parent.contents.metadata)
+            has_field = any(field.name == name for field in parent.features.metadata)
             parts.append((places, parent.metadata(local, name) if has_field else encode_values([None] * len(local))))
         return _in_order(parts)
 
@@ -126,7 +126,7 @@ class JoinedDocuments(Documents):
 
     def adds_columns_to(self, parent: Documents) -> bool:
         """Its documents then have other hashes here."""
-        ours, theirs = self.contents, parent.contents
+        ours, theirs = self.features, parent.features
         return ours.column_types.keys() != theirs.column_types.keys() or len(ours.values) != len(theirs.values)
 
     def verify(self) -> None:
@@ -154,7 +154,7 @@ class JoinedDocuments(Documents):
             track.name: offsets_of(
                 [parent.tokens_before(np.array([len(parent)]), track.name)[0] for parent in self.parents]
             )
-            for track in self.contents.tracks
+            for track in self.features.tracks
         }
 
     def _by_parent(self, documents: Selection) -> Iterator[tuple[Documents, Array, Selection]]:
@@ -168,7 +168,7 @@ class JoinedDocuments(Documents):
 
 def _fetch_filled(parent: Documents, pieces: Pieces, track: Track, columns: Collection[str]) -> Fetched:
     """With the columns that the parent lacks. All columns share their starts, so its others are copied to lie alike."""
-    stored = parent.contents.track(track.name).columns.keys() & columns
+    stored = parent.features.track(track.name).columns.keys() & columns
     buffers = {column: [read.values] for column, read in parent.read_pieces(pieces, track.name, stored).items()}
     offsets = offsets_of(pieces.lengths)
     for name in set(columns) - stored:
@@ -200,15 +200,15 @@ def check_same_tokenizer(stores: Mapping[str, Documents]) -> None:
 
 def check_same_columns(stores: Mapping[str, Documents], *, by_name: bool = False) -> None:
     """With `by_name`, classes that have names need not have the same numbers."""
-    (first_name, first), *others = ((name, documents.contents) for name, documents in stores.items())
-    processors = {documents.contents.processor: name for name, documents in stores.items()}
+    (first_name, first), *others = ((name, documents.features) for name, documents in stores.items())
+    processors = {documents.features.processor: name for name, documents in stores.items()}
     if len(differing := [name for processor, name in processors.items() if processor]) > 1:
         raise ArgumentError(
             f"{differing[0]} and {differing[1]} differ in their processor or its settings. Prepare them with the same."
         )
-    for name, contents in others:
+    for name, features in others:
         fields = {field.name: field for field in first.values}
-        for field in contents.values:
+        for field in features.values:
             other = fields.get(field.name, field)
             if field.names != other.names and not (by_name and has_named_classes(field) and has_named_classes(other)):
                 raise ArgumentError(
@@ -216,7 +216,7 @@ def check_same_columns(stores: Mapping[str, Documents], *, by_name: bool = False
                     f"{brief(other.names, 200)}, and {name} has {brief(field.names, 200)}. Prepare them with the same "
                     "label_names."
                 )
-        ours, theirs = (_columns(features, extras=by_name) for features in (first, contents))
+        ours, theirs = (_columns(side, extras=by_name) for side in (first, features))
         if ours != theirs:
             raise ArgumentError(
                 f"The stores differ in their columns: {first_name} has {ours}, and {name} has "
@@ -229,17 +229,17 @@ def has_named_classes(field: Field) -> bool:
     return field.names is not None and field.kind in ("text", "int")
 
 
-def _columns(contents: Features, *, extras: bool) -> str:
+def _columns(features: Features, *, extras: bool) -> str:
     """Ids may differ in width, and some columns may be lacking. A mixture's `extras` may differ, but not its masks."""
-    keys = [track.key(IDS) for track in contents.tracks]
-    for track in contents.tracks:
+    keys = [track.key(IDS) for track in features.tracks]
+    for track in features.tracks:
         names = track.columns.keys() - {IDS, *_FILLS}
         if not extras:  # Filling a mask with false would say that nothing is private.
             names = {name for name in names if name in (WORD_STARTS, OFFSETS) or track.columns[name] == "bool"}
         keys += [f"{track.key(name)} ({track.columns[name]}{_details(track.column(name))})" for name in names]
     # Chats with pictures go with text.
-    pictures = contents.media_values if any(name.endswith(MEDIA_SPANS) for name in contents.media_values) else ()
-    for field in (field for field in contents.values if field.name not in pictures):
+    pictures = features.media_values if any(name.endswith(MEDIA_SPANS) for name in features.media_values) else ()
+    for field in (field for field in features.values if field.name not in pictures):
         kind: str = "classes" if has_named_classes(field) else field.kind
         if not field.column:
             keys.append(f"{field.name} ({'list of ' * field.is_list}{kind})")

@@ -91,15 +91,15 @@ def _entry_of(path: Path) -> FileEntry:
     return FileEntry(path.stat().st_size, checksum_file(path))
 
 
-def first_revision(job: dict[str, Any], stats: dict[str, Any], contents: Features, formats: set[str]) -> int:
+def first_revision(job: dict[str, Any], stats: dict[str, Any], features: Features, formats: set[str]) -> int:
     """The revision of a store that records none: 1 where no fix of release 0.3 can concern it, and else 0.
 
     That is plain text of release 0.2, which it read without a doubt. `formats` are those of the inputs, with "http"
     for any from a web server.
     """
-    is_plain_text = job.get("fixes") == 7 and stats.get("schema") == "text" and list(contents.column_types) == [IDS]
+    is_plain_text = job.get("fixes") == 7 and stats.get("schema") == "text" and list(features.column_types) == [IDS]
     # Joined tables, cut downloads and rounded numbers left no trace.
-    may_hide_a_fault = formats & {*_TABLES, "http"} or any(field.kind == "float" for field in contents.metadata)
+    may_hide_a_fault = formats & {*_TABLES, "http"} or any(field.kind == "float" for field in features.metadata)
     doubts = [
         name
         for name, count in stats.items()

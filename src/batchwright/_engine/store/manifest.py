@@ -102,10 +102,10 @@ class PackEntry(Struct, frozen=True):
 
 class Manifest(Struct, frozen=True, kw_only=True, dict=True):
     format: str = FORMAT
-    version: int = 0  # By default, the least that holds the contents.
+    version: int = 0  # By default, the least that holds the features.
     fingerprint: str
     folder: Name
-    contents: Features
+    features: Features = msgspec.field(name="contents")
     pad_id: Annotated[int, Meta(ge=0, lt=2**31)]
     tokenizer: TokenizerEntry | None
     files: dict[Name, FileEntry] = {}
@@ -115,7 +115,7 @@ class Manifest(Struct, frozen=True, kw_only=True, dict=True):
     job: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        force_setattr(self, "version", self.version or _least_version(self.contents))
+        force_setattr(self, "version", self.version or _least_version(self.features))
 
     @cached_property
     def summary(self) -> Summary:
@@ -149,9 +149,9 @@ def stored_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name).newbyteorder("<")
 
 
-def fingerprint_of(shards: list[ShardEntry], contents: Features) -> str:
+def fingerprint_of(shards: list[ShardEntry], features: Features) -> str:
     digests = (Digest(shard.documents, int(shard.digest, 16)) for shard in shards)
-    return sum(digests, Digest()).fingerprint(contents)
+    return sum(digests, Digest()).fingerprint(features)
 
 
 def damaged(place: object, problem: str) -> StoreError:
@@ -189,7 +189,7 @@ def decode_manifest(content: bytes, place: object) -> Manifest:
         manifest = msgspec.convert(from_format_1(tree) if tree["version"] == 1 else tree, Manifest)
         if checksum != hash_json(tree):
             raise damaged(place, f"{MANIFEST} does not match its checksum")
-        _check_contents(manifest.contents)
+        _check_features(manifest.features)
         problem = _inconsistency(manifest)
     except (ValueError, TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise damaged(place, f"{MANIFEST} cannot be read ({error})") from None
@@ -210,14 +210,14 @@ class Series:
     leading: str
 
 
-def series_of(contents: Features) -> dict[tuple[Role, str], Series]:
+def series_of(features: Features) -> dict[tuple[Role, str], Series]:
     series: dict[tuple[Role, str], Series] = {}
-    for track in contents.tracks:
+    for track in features.tracks:
         columns = {column: (f"{track.key(column)}.bin", kind) for column, kind in track.columns.items()}
         series["track", track.name] = Series(track.key("offsets"), columns, IDS)
     fields: dict[Role, list[str]] = {
-        "value": [field.name for field in contents.values],
-        "metadata": [field.name for field in contents.metadata],
+        "value": [field.name for field in features.values],
+        "metadata": [field.name for field in features.metadata],
     }
     for role, names in fields.items():
         # By number, since a field's name may be any text.
@@ -242,19 +242,19 @@ def chunk_of(columns: Mapping[tuple[Role, str], Mapping[str, Ragged]]) -> Chunk:
     )
 
 
-def _least_version(contents: Features) -> int:
+def _least_version(features: Features) -> int:
     """A store that needs nothing of format 3 is written as format 2, which earlier releases read."""
     has_new_columns = any(
         track.pad_values or track.target_columns or set(track.columns.values()) - _TYPES_OF_FORMAT_2
-        for track in contents.tracks
+        for track in features.tracks
     )
-    return VERSION if has_new_columns or {field.name for field in contents.values} - {LABEL, FIRST_LENGTH} else 2
+    return VERSION if has_new_columns or {field.name for field in features.values} - {LABEL, FIRST_LENGTH} else 2
 
 
-def _check_contents(contents: Features) -> None:
+def _check_features(features: Features) -> None:
     """Names become parts of files' names and keys of batches."""
-    keys = [field.name for field in contents.values]
-    for track in contents.tracks:
+    keys = [field.name for field in features.values]
+    for track in features.tracks:
         has_names = all(map(COLUMN_NAME.fullmatch, [*track.columns, *filter(None, [track.name])]))
         has_types = all(
             kind in _TYPES[column] if column in _TYPES else _OTHER_TYPE.fullmatch(kind)
@@ -263,13 +263,13 @@ def _check_contents(contents: Features) -> None:
         if IDS not in track.columns or not has_names or not has_types:
             raise ValueError(f"the track {brief(track.name)} has the columns {brief(track.columns)}")
         keys += map(track.key, track.columns)
-    metadata = [field.name for field in contents.metadata]
-    if not contents.tracks or len(set(keys)) < len(keys) or len(set(metadata)) < len(metadata):
+    metadata = [field.name for field in features.metadata]
+    if not features.tracks or len(set(keys)) < len(keys) or len(set(metadata)) < len(metadata):
         raise ValueError(f"its contents are {brief([*keys, *metadata])}")
 
 
 def _inconsistency(manifest: Manifest) -> str | None:
-    all_series = series_of(manifest.contents).values()
+    all_series = series_of(manifest.features).values()
     for shard in manifest.shards:
         sizes = {suffix: entry.size for suffix, entry in shard.files.items() if suffix != SKIPPED}
         expected = {RECORDS: 8 * shard.documents}
@@ -291,7 +291,7 @@ def _inconsistency(manifest: Manifest) -> str | None:
         expected = summed | {SUMS: SUM_TYPE.itemsize * sum(map(count_blocks, summed.values()))}
         if sizes != expected or not sizes[PACK_INDEX] or sizes[PACK_INDEX] % INDEX_ENTRY.itemsize:
             return f"the sizes that {MANIFEST} gives for the pack {pack.name} do not fit together"
-    if manifest.fingerprint != fingerprint_of(manifest.shards, manifest.contents):
+    if manifest.fingerprint != fingerprint_of(manifest.shards, manifest.features):
         return f"the fingerprint in {MANIFEST} does not match its shards"
     documents = sum(shard.documents for shard in manifest.shards)
     if documents == 0 or manifest.summary.documents != documents:

@@ -70,7 +70,7 @@ def from_tokens(
     if unknown := given.keys() - (columns or {}).keys():
         raise ArgumentError(f"extra_columns describes {min(unknown)!r}, which columns lacks; give its values there.")
     masks = {} if loss_masks is None else {LOSS_MASK: "bool"}
-    contents = Features((Track(MAIN, {IDS: stored[IDS].values.dtype.name} | masks),))
+    features = Features((Track(MAIN, {IDS: stored[IDS].values.dtype.name} | masks),))
     if loss_masks is not None:
         cells = _listed("loss_masks", loss_masks, len(lengths))
         stored[LOSS_MASK] = _token_values("loss_masks", LOSS_MASK, Column(dtype="bool"), cells, lengths)
@@ -83,22 +83,22 @@ def from_tokens(
             raise ArgumentError(f"{what} {error}.") from None
         if column.aligns_with == "document":
             field, values[name] = _document_values(what, name, column, cells)
-            contents = replace(contents, values=(*contents.values, field))
+            features = replace(features, values=(*features.values, field))
         else:
             stored[name] = _token_values(what, name, column, cells, lengths)
-            contents = contents.with_column(MAIN, name, column)
-    return Store(MemoryDocuments(Chunk({MAIN: stored}, values), contents, pad_id))
+            features = features.with_column(MAIN, name, column)
+    return Store(MemoryDocuments(Chunk({MAIN: stored}, values), features, pad_id))
 
 
 class MemoryDocuments(ArrayDocuments):
-    def __init__(self, chunk: Chunk, contents: Features, pad_id: int) -> None:
+    def __init__(self, chunk: Chunk, features: Features, pad_id: int) -> None:
         arrays = {}
-        for key, series in series_of(contents).items():
+        for key, series in series_of(features).items():
             columns = columns_in(chunk, *key)
             arrays[series.offsets] = columns[series.leading].offsets
             arrays |= {suffix: columns[column].values for column, (suffix, _) in series.columns.items()}
-        super().__init__(contents, "<memory>", len(chunk), arrays)
-        supervised = chunk.supervised_tokens if contents.has_loss_mask else None
+        super().__init__(features, "<memory>", len(chunk), arrays)
+        supervised = chunk.supervised_tokens if features.has_loss_mask else None
         self.pad_id = pad_id
         self.summary = Summary(documents=len(chunk), tokens=chunk.tokens, supervised_tokens=supervised)
 

@@ -48,7 +48,7 @@ def field_array(documents: Documents, name: str) -> "np.ma.MaskedArray[Any, Any]
 
 def find_field(documents: Documents, name: object) -> Field:
     """Among the metadata, or else the values."""
-    fields = (*documents.contents.metadata, *documents.contents.values)
+    fields = (*documents.features.metadata, *documents.features.values)
     for field in fields:
         if field.name == name:
             return field
@@ -70,7 +70,7 @@ def distinct_values(documents: Documents, field: Field, group: range) -> tuple[l
 
 def tokens_by(documents: Documents, name: str) -> list[dict[str, Any]]:
     """Each `value` of a field with its `documents` and `tokens`, most tokens first. None stands for missing."""
-    field, tracks = find_field(documents, name), documents.contents.tracks
+    field, tracks = find_field(documents, name), documents.features.tracks
     counts: Counter[Any] = Counter()
     tokens: Counter[Any] = Counter()
     for group in groups_of(len(documents)):
@@ -88,7 +88,7 @@ def tokens_by(documents: Documents, name: str) -> list[dict[str, Any]]:
 
 
 def _lines(documents: Documents, field: Field, group: range) -> Ragged:
-    read = documents.metadata if field in documents.contents.metadata else documents.values
+    read = documents.metadata if field in documents.features.metadata else documents.values
     lines = read(group, field.name)
     if lines.lengths.min() == 0:  # Arrow trusts the borders that it is given.
         raise _unreadable(documents, field)

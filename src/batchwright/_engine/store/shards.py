@@ -55,8 +55,8 @@ _last_extents = _LastExtents()
 class ShardedDocuments(Documents):
     """`counts` are those of each shard's documents. A subclass only says where the shards' arrays lie."""
 
-    def __init__(self, contents: Features, counts: Sequence[int]) -> None:
-        self.contents, self._series = contents, series_of(contents)
+    def __init__(self, features: Features, counts: Sequence[int]) -> None:
+        self.features, self._series = features, series_of(features)
         self._first_documents = offsets_of(counts)
         self._first_numbers: list[int] = self._first_documents.tolist()
         self._opened: dict[str, Arrays] = {}
@@ -102,7 +102,7 @@ class ShardedDocuments(Documents):
     def document(self, number: int) -> dict[str, Array]:
         shard, columns = bisect_right(self._first_numbers, number) - 1, {}
         index = number - self._first_numbers[shard]
-        for track in self.contents.tracks:
+        for track in self.features.tracks:
             series = self._series["track", track.name]
             [offsets] = self._offsets([Stretch(shard, index, index + 1)], series)
             for column, file in series.columns.items():
@@ -211,13 +211,13 @@ class ArrayDocuments(ShardedDocuments):
 
     def __init__(
         self,
-        contents: Features,
+        features: Features,
         file: str,
         count: int,
         arrays: Mapping[str, Array],
         scattered: Mapping[str, Array] | None = None,
     ) -> None:
-        super().__init__(contents, [count])
+        super().__init__(features, [count])
         self._file, self._in_order, self._scattered = file, arrays, {**arrays, **(scattered or {})}
 
     def origins(self, documents: Selection) -> Iterator[Origin]:
@@ -231,7 +231,7 @@ class PreparedDocuments(ShardedDocuments):
     """A store as `prepare` writes it, in a folder or at a URL."""
 
     def __init__(self, manifest: Manifest) -> None:
-        super().__init__(manifest.contents, [shard.documents for shard in manifest.shards])
+        super().__init__(manifest.features, [shard.documents for shard in manifest.shards])
         self.manifest, self.fingerprint, self.summary = manifest, manifest.fingerprint, manifest.summary
         self.pad_id, self.tokenizer = manifest.pad_id, manifest.tokenizer
 
@@ -247,7 +247,7 @@ class PreparedDocuments(ShardedDocuments):
         return self._open_in(self.manifest.shards, suffix, dtype)
 
     def media(self, documents: Selection) -> list[list[bytes]]:
-        if not self.contents.processor:
+        if not self.features.processor:
             return super().media(documents)
         named = decode_values(self.values(documents, MEDIA))
         distinct = sorted({key for keys in named for key in keys})

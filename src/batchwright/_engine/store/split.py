@@ -90,7 +90,7 @@ def _read_by(documents: Documents, by: object) -> tuple[Field | None, bool]:
     """The field that groups the documents, and whether their whole content counts in place of their input."""
     if isinstance(by, tuple | list) and len(by) == 2 and by[1] == _DOCUMENT:
         return find_field(documents, by[0]), True
-    if by == _DOCUMENT and all(field.name != by for field in documents.contents.metadata):
+    if by == _DOCUMENT and all(field.name != by for field in documents.features.metadata):
         return None, True
     return None if by is None else find_field(documents, by), False
 
@@ -121,14 +121,14 @@ def hash_contents(documents: Documents) -> Array:
 
 def hash_inputs(documents: Documents) -> Array:
     """Of the first track, up to its first target."""
-    contents = documents.contents
-    if contents.column_types.keys() == {IDS} and not contents.values:
+    features = documents.features
+    if features.column_types.keys() == {IDS} and not features.values:
         return hash_contents(documents)
-    normaliser = normaliser_of(documents.tokenizer, documents.tokenizer_file) if contents.has_loss_mask else None
-    hashes = _hash_chunks(documents, partial(_hash_prompts, track=contents.tracks[0].name, normaliser=normaliser))
+    normaliser = normaliser_of(documents.tokenizer, documents.tokenizer_file) if features.has_loss_mask else None
+    hashes = _hash_chunks(documents, partial(_hash_prompts, track=features.tracks[0].name, normaliser=normaliser))
     if (common := majority(hashes)) is not None:
         # What most documents begin with is a greeting or an instruction, and their inputs follow it.
-        return np.where(hashes == common, _hash_chunks(documents, partial(_hash_context, contents=contents)), hashes)
+        return np.where(hashes == common, _hash_chunks(documents, partial(_hash_context, features=features)), hashes)
     return hashes
 
 
@@ -136,7 +136,7 @@ def _by_media(documents: Documents, inputs: Array) -> Array:
     """Where a document has pictures or a clip, they are its input. Documents that share any get one hash."""
     pairs = [
         (number, int(key[:16], 16))
-        for group in (groups_of(len(documents)) if documents.contents.processor else ())
+        for group in (groups_of(len(documents)) if documents.features.processor else ())
         for number, keys in zip(group, decode_values(documents.values(group, MEDIA)), strict=True)
         for key in keys
     ]
@@ -179,11 +179,11 @@ def _hash_prompts(chunk: Chunk, track: str, normaliser: Normaliser | None) -> Ar
     return _hash(Ragged(ids.values[ranges(starts, lengths)], offsets_of(lengths)))
 
 
-def _hash_context(chunk: Chunk, contents: Features) -> Array:
+def _hash_context(chunk: Chunk, features: Features) -> Array:
     """Of all tokens that are no targets. Where that is only the first, which no model predicts, of all."""
     hashes = np.zeros(len(chunk), np.uint64)
     # The sides of a preference pair have one context.
-    tracks = contents.tracks[:1] if contents.has_loss_mask else contents.tracks
+    tracks = features.tracks[:1] if features.has_loss_mask else features.tracks
     for columns in (chunk.tracks[track.name] for track in tracks if track.name != TARGET):
         ids = columns[IDS]
         if LOSS_MASK in columns:

@@ -65,13 +65,13 @@ class Store:
         number = self._number(index)
         columns = self._documents.document(number)
         document: dict[str, Any] = {key: self._for_users(key, values) for key, values in columns.items()}
-        for field in self._documents.contents.values:
+        for field in self._documents.features.values:
             [document[field.name]] = decode_values(self._documents.values(range(number, number + 1), field.name))
         return document
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for chunk in self._documents.chunks():
-            columns = dict(chunk.columns(self._documents.contents))
+            columns = dict(chunk.columns(self._documents.features))
             values = {name: decode_values(encoded) for name, encoded in chunk.values.items()}
             for index in range(len(chunk)):
                 document = {key: self._for_users(key, column[index]) for key, column in columns.items()}
@@ -116,7 +116,7 @@ class Store:
     @property
     def label_names(self) -> tuple[str, ...] | None:
         """The names of the classes, in the order of their numbers. None unless the documents have named labels."""
-        return next((field.names for field in self._documents.contents.values if field.name == LABEL), None)
+        return next((field.names for field in self._documents.features.values if field.name == LABEL), None)
 
     def metadata(self, name: str) -> "np.ma.MaskedArray[Any, Any]":
         """A field's value for each document, as a masked array in which the missing values are masked.
@@ -221,7 +221,7 @@ class Store:
 
         `prefix`, such as `"chosen_"`, picks one track of documents that have several. By default the longest counts.
         """
-        tracks = {track.key(""): track.name for track in self._documents.contents.tracks}
+        tracks = {track.key(""): track.name for track in self._documents.features.tracks}
         check_choice("prefix", prefix, (None, *tracks))
         chosen = tracks.values() if prefix is None else [tracks[prefix]]
         documents = range(len(self))[start:stop]
@@ -272,7 +272,7 @@ def concat(stores: Iterable[Store]) -> Store:
     check_same_tokenizer(named)
     check_same_columns(named, by_name=True)
     views = [as_view(documents) for documents in named.values()]
-    source = _source_of(views, _joined_contents(named))
+    source = _source_of(views, _joined_features(named))
     parts, omissions = [], []
     for view in views:
         moved = _numbers_in(source, view)
@@ -283,14 +283,14 @@ def concat(stores: Iterable[Store]) -> Store:
     return Store(joined)
 
 
-def _source_of(views: Sequence[ViewDocuments], contents: Features) -> Documents:
+def _source_of(views: Sequence[ViewDocuments], features: Features) -> Documents:
     """Each parent once, however many of the views read from it."""
     parents = list({id(parent): parent for view in views for parent in view.parents}.values())
     if len(parents) == 1:
         return parents[0]
-    all_features = contents, *(parent.contents for parent in parents)
+    all_features = features, *(parent.features for parent in parents)
     kinds = {(field.name, field.kind) for features in all_features for field in features.values if field.name == LABEL}
-    return (JoinedDocuments if len(kinds) < 2 else _JoinedByName)(parents, contents)
+    return (JoinedDocuments if len(kinds) < 2 else _JoinedByName)(parents, features)
 
 
 class _JoinedByName(JoinedDocuments):
@@ -301,7 +301,7 @@ class _JoinedByName(JoinedDocuments):
             return super().values(documents, name)
         values = decode_values(super().values(documents, name))
         for parent, places, _ in self._by_parent(documents):
-            field = next(field for field in parent.contents.values if field.name == name)
+            field = next(field for field in parent.features.values if field.name == name)
             for place, value in zip(places, spelled_out(field, [values[place] for place in places]), strict=True):
                 values[place] = value
         return encode_values(values)
@@ -319,12 +319,12 @@ def _numbers_in(source: Documents, view: ViewDocuments) -> Numbering:
     return Numbering.of_runs(np.array(starts), np.array([len(parent) for parent in view.parents]))
 
 
-def _joined_contents(stores: Mapping[str, Documents]) -> Features:
-    contents = [documents.contents for documents in stores.values()]
-    tracks = tuple(_joined_track([features.track(track.name) for features in contents]) for track in contents[0].tracks)
+def _joined_features(stores: Mapping[str, Documents]) -> Features:
+    parts = [documents.features for documents in stores.values()]
+    tracks = tuple(_joined_track([part.track(track.name) for part in parts]) for track in parts[0].tracks)
     metadata: dict[str, Field] = {}
     for name, documents in stores.items():
-        for field in documents.contents.metadata:
+        for field in documents.features.metadata:
             try:
                 metadata[field.name] = widened(metadata.get(field.name, field), field)
             except ValueError as error:
@@ -332,10 +332,10 @@ def _joined_contents(stores: Mapping[str, Documents]) -> Features:
                     f"With {name}, the field {brief(field.name)} {error}. Give it one type in all stores, as a "
                     "transform in prepare can."
                 ) from None
-    fields = [field for features in contents for field in features.values]
+    fields = [field for part in parts for field in part.values]
     names = dict.fromkeys(field.name for field in fields)
     values = tuple(_joined_field([field for field in fields if field.name == name]) for name in names)
-    return replace(contents[0], tracks=tracks, values=values, metadata=tuple(metadata.values()))
+    return replace(parts[0], tracks=tracks, values=values, metadata=tuple(metadata.values()))
 
 
 def _joined_field(fields: Sequence[Field]) -> Field:

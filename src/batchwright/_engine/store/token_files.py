@@ -84,14 +84,14 @@ class MappedDocuments(ArrayDocuments):
     def _broken(self, problem: str) -> StoreError: ...
 
     def _mount(self, columns: Mapping[str, MappedColumn], borders: Array, counts: Mapping[Count, int]) -> None:
-        contents = Features((Track(MAIN, {name: column.dtype.name for name, column in columns.items()}),))
-        series = series_of(contents)["track", MAIN]
+        features = Features((Track(MAIN, {name: column.dtype.name for name, column in columns.items()}),))
+        series = series_of(features)["track", MAIN]
         in_order, scattered = (
             {series.columns[name][0]: column.map(scattered=way) for name, column in columns.items()}
             for way in (False, True)
         )
         arrays = {series.offsets: borders, **in_order}
-        super().__init__(contents, str(columns[IDS].path), len(borders) - 1, arrays, scattered)
+        super().__init__(features, str(columns[IDS].path), len(borders) - 1, arrays, scattered)
         self._token_borders, self._size = borders, in_order[series.columns[IDS][0]].nbytes
         self.summary = Summary(
             documents=len(self), tokens=int(borders[-1]), counts={Count.SKIPPED_RECORDS: 0, **counts}

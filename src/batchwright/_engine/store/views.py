@@ -39,7 +39,7 @@ class ViewDocuments(Documents):
 
     def __init__(self, source: Documents, numbering: "Numbering", omissions: Sequence["Omission"] = ()) -> None:
         self.source, self.numbering, self.omissions = source, numbering, tuple(omissions)
-        self.contents, self.pad_id, self.tokenizer = source.contents, source.pad_id, source.tokenizer
+        self.features, self.pad_id, self.tokenizer = source.features, source.pad_id, source.tokenizer
 
     def __len__(self) -> int:
         return len(self.numbering)
@@ -64,7 +64,7 @@ class ViewDocuments(Documents):
     @cached_property
     def fingerprint(self) -> str:
         digests = (Digest.of(self.hashes(group)) for group in groups_of(len(self)))
-        return sum(digests, Digest()).fingerprint(self.contents)
+        return sum(digests, Digest()).fingerprint(self.features)
 
     @cached_property
     def summary(self) -> Summary:  # type: ignore[override]
@@ -74,11 +74,11 @@ class ViewDocuments(Documents):
         counts = Counter({Count.SKIPPED_RECORDS: skipped})
         for omission in self.omissions:
             counts.update({omission.reason: len(omission.numbers), **dict(omission.counts)})
-        tracks, first = [track.name for track in self.contents.tracks], summaries[0]
+        tracks, first = [track.name for track in self.features.tracks], summaries[0]
         summary = Summary(
             documents=len(self),
             tokens=sum(int(self.lengths(group, name).sum()) for group in groups_of(len(self)) for name in tracks),
-            supervised_tokens=self._count_targets() if self.contents.has_loss_mask else None,
+            supervised_tokens=self._count_targets() if self.features.has_loss_mask else None,
             counts=dict(counts),
             skipped=next((parent.skipped for parent in summaries if parent.skipped), []),
             undeclared={_SPLITS: self.splits} if self.splits else {},
@@ -170,7 +170,7 @@ class ViewDocuments(Documents):
     def _run_tokens(self) -> dict[str, tuple[Array, Array]]:
         """For each track: the token at which each run begins, and how much later it begins in the source."""
         (starts, lengths), found = self.numbering.runs(), {}
-        for track in self.contents.tracks:
+        for track in self.features.tracks:
             begins, ends = (self.source.tokens_before(border, track.name) for border in (starts, starts + lengths))
             first_tokens = offsets_of(ends - begins)[:-1]
             found[track.name] = first_tokens, begins - first_tokens
@@ -185,7 +185,7 @@ class ViewDocuments(Documents):
 
     def _count_targets(self) -> int:
         count = 0
-        for track in (track.name for track in self.contents.tracks if track.has_loss_mask):
+        for track in (track.name for track in self.features.tracks if track.has_loss_mask):
             for documents in self.chunk_ranges(range(len(self))):
                 masks = self.read_track(documents, track, [LOSS_MASK])
                 count += int(np.count_nonzero(masks[LOSS_MASK].values))

@@ -33,9 +33,9 @@ from batchwright._engine.store.manifest import (
 class ShardWriter:
     """Appends documents to the files of one shard. Unless it is finished, it removes them on exit."""
 
-    def __init__(self, folder: Path, name: str, contents: Features) -> None:
-        self._folder, self._name, self._contents = folder, name, contents
-        self._series = series_of(contents)
+    def __init__(self, folder: Path, name: str, features: Features) -> None:
+        self._folder, self._name, self._features = folder, name, features
+        self._series = series_of(features)
         self._written = dict.fromkeys(self._series, 0)
         self._files: dict[str, ShardFile] = {}
         self._digest = Digest()
@@ -73,7 +73,7 @@ class ShardWriter:
             offsets = columns[series.leading].offsets
             self._write(series.offsets, offsets[1:] + self._written[key], "int64")
             self._written[key] += int(offsets[-1])
-        hashes = hash_documents(chunk, self._contents)
+        hashes = hash_documents(chunk, self._features)
         self._write(RECORDS, records, "int64")
         self._write(HASHES, hashes.ravel(), "uint64")
         self._digest += Digest.of(hashes)
