@@ -16,8 +16,8 @@ from batchwright._engine.core.documents import PlanFolder
 from batchwright._engine.core.errors import StoreError, warn
 from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array, group_indices
+from batchwright._engine.io.files import atomic_path, file_lock, map_file, remove_leftovers, remove_path
 from batchwright._engine.io.layouts import FileEntry, Name
-from batchwright._engine.io.local import atomic_path, file_lock, map_file, remove_leftovers, remove_path
 
 # Each block of a file has a checksum. It is about one document: a larger one would multiply what a range must fetch.
 BLOCK_BYTES = 1 << 10

@@ -22,7 +22,7 @@ import xxhash
 
 from batchwright._engine.core.documents import RemoteStore
 from batchwright._engine.core.errors import warn
-from batchwright._engine.io.local import map_open_file
+from batchwright._engine.io.files import map_open_file
 
 # Smaller chunks would cost more requests, and larger ones more bytes at the ends of a block of documents.
 CHUNK_BYTES = 1 << 19

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from batchwright._engine.core.documents import Count
 from batchwright._engine.core.errors import InputError, public_name
-from batchwright._engine.io.local import HELD_SUFFIX, TEMPORARY_SUFFIX
+from batchwright._engine.io.files import HELD_SUFFIX, TEMPORARY_SUFFIX
 
 # Readers need these names too, to keep stores out of their inputs.
 MANIFEST = "manifest.json"
