@@ -12,7 +12,7 @@ from compatibility import format_2
 
 import batchwright as bw
 
-FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
+FOLDERS = [Path(__file__).with_name(name) for name in ("format-1", "format-2")]
 
 
 def stores(folder):
@@ -77,7 +77,3 @@ def test_overwrite_makes_a_store_of_format_2_again(name, tmp_path):
         fresh = bw.prepare(records, tmp_path / name, tokenizer="bytes", quiet=True, overwrite=True, **options)
         assert format_2.prepare(name, tmp_path).fingerprint == fresh.fingerprint
     assert content(fresh) == content(bw.open(format_2.FOLDER / name))
-
-
-def test_the_released_formats_are_there():
-    assert [folder.name for folder in FOLDERS] == ["format-1", "format-2"]

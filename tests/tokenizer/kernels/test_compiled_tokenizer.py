@@ -214,3 +214,13 @@ def test_damaged_tables_raise_or_give_ids_of_the_vocabulary(name, comparison_of)
                 assert "damaged" in str(error)
             else:
                 assert ids.values.max(initial=0) < len(good._tables.tokens)
+
+
+def test_a_damaged_table_of_characters_raises(comparison_of):
+    good = comparison_of(BERT).compiled
+    compiled = CompiledTokenizer(good._tables, good._reference)
+    compiled._characters.table[ord("a") * 16 + 1] = 255  # The size of its form.
+    with pytest.raises(ValueError, match="damaged"):
+        compiled(["a"])
+    with pytest.raises(ValueError, match="damaged"):
+        _kernels.new_characters(compiled._characters.table[:-1], b"a")
