@@ -1,20 +1,17 @@
-"""CPU time of the small calls that tuners and gradient trainers make, against the last release.
-
-Each target is the factor by which that release was slower than the original.
-"""
+"""CPU time of the small calls that tuners and gradient trainers make, against the last release."""
 
 from benchmarks import released
 from benchmarks.harness import SMOKE, Result
 
-# The work, and its target. The script prints their times in this order.
-WORK = {
-    "`MinMaxRandomDataset(500)`": 3.2,
-    "Samples from 512 tensors, at batch sizes 1, 4 and 16": 1.15,
-    "A gradient row with a trivial creator": 1.5,
-    "A cache hit, 1,000 values a side": 2.5,
-    "A cache hit, 1,000,000 values a side": 1.6,
-    "A cache hit, keyed on the weights of a six-layer BERT": 2.5,
-}
+# The script prints their times in this order.
+WORK = (
+    "`MinMaxRandomDataset(500)`",
+    "Samples from 512 tensors, at batch sizes 1, 4 and 16",
+    "A gradient row with a trivial creator",
+    "A cache hit, 1,000 values a side",
+    "A cache hit, 1,000,000 values a side",
+    "A cache hit, keyed on the weights of a six-layer BERT",
+)
 
 SCRIPT = """
 import sys, tempfile, time
@@ -62,6 +59,6 @@ for creator in creators:
 def run():
     repeats = [1 if SMOKE else 15]
     ours, theirs = released.least_of_both(SCRIPT, repeats, repeats)
-    for (work, target), own, other in zip(WORK.items(), ours, theirs, strict=True):
+    for work, own, other in zip(WORK, ours, theirs, strict=True):
         shown = [f"{seconds * 1e6:,.0f} µs" for seconds in (own, other)]
-        yield Result(work, shown[0], released.NAME, shown[1], ratio=other / own, target=target)
+        yield Result(work, shown[0], released.NAME, shown[1], ratio=other / own, target=released.LEAST_RATIO)

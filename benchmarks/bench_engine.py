@@ -69,7 +69,14 @@ def warm_cache():
     for mean in (700, 60):
         [own], [then] = released.least_of_both(WARM, *stores(TOKENS, mean))
         own_rate, then_rate = (f"{STEPS * 8 * 2048 / seconds / 1e6:.0f} M tokens/s" for seconds in (own, then))
-        yield Result(f"Loader, documents of about {mean} tokens", own_rate, released.NAME, then_rate, then / own, 1)
+        yield Result(
+            f"Loader, documents of about {mean} tokens",
+            own_rate,
+            released.NAME,
+            then_rate,
+            then / own,
+            released.LEAST_RATIO,
+        )
 
 
 def cold_disk():
@@ -80,7 +87,14 @@ def cold_disk():
         yield Result(work, f"{ours:.1f}", f"limit, where {released.NAME} reads {theirs:.0f}", "6", ours and 6 / ours, 1)
     works = ("An unshuffled epoch, best fit", "An unshuffled epoch, concat", "verify", "export")
     for work, ours, theirs in zip(works, own[2:], then[2:], strict=True):
-        yield Result(f"{work}, from a cold disk", f"{ours:.2f} s", released.NAME, f"{theirs:.2f} s", theirs / ours, 1)
+        yield Result(
+            f"{work}, from a cold disk",
+            f"{ours:.2f} s",
+            released.NAME,
+            f"{theirs:.2f} s",
+            theirs / ours,
+            released.LEAST_RATIO,
+        )
 
 
 def many_ranks():

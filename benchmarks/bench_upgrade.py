@@ -44,5 +44,5 @@ def run():
     assert ours[1::2] == theirs[1::2], "the fingerprints differ"
     works = f"prepare, GPT-2, {MEGABYTES} MB of JSON Lines", f"prepare, {CHATS:,} chats"
     for work, own, peer in zip(works, ours[::2], theirs[::2], strict=True):
-        yield Result(work, f"{own:.2f} s", released.NAME, f"{peer:.2f} s", peer / own, 0.9)
+        yield Result(work, f"{own:.2f} s", released.NAME, f"{peer:.2f} s", peer / own, released.LEAST_RATIO)
     shutil.rmtree(FOLDER)

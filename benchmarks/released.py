@@ -11,6 +11,7 @@ from benchmarks.harness import ROOT, SMOKE, WORK
 
 RELEASE = "087272b"
 NAME = "release 0.2"
+LEAST_RATIO = 0.9  # Nothing may get more than a tenth slower.
 
 
 def _release_source():
