@@ -10,7 +10,6 @@ import batchwright.cli
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = [
-    "batchwright",
     *(f"batchwright.{path.parent.name}" for path in ROOT.glob("src/batchwright/[a-z]*/__init__.py")),
     *(f"batchwright.{path.stem}" for path in ROOT.glob("src/batchwright/[a-z]*.py")),
 ]
@@ -20,6 +19,7 @@ def on_files(files, config):
     sources = {"index.md": "README.md", "contributing.md": "CONTRIBUTING.md", "changelog.md": "CHANGELOG.md"}
     pages = {name: _with_site_links((ROOT / source).read_text()) for name, source in sources.items()}
     pages |= {f"api/{name}.md": f"# {name}\n\n::: {name}\n" for name in MODULES if name != "batchwright.cli"}
+    pages["api/batchwright.md"] = _public_names()
     pages["api/commands.md"] = _commands()
     for name, text in pages.items():
         files.append(File.generated(config, name, content=text))
@@ -30,6 +30,13 @@ def _with_site_links(text):
     text = text.replace("](docs/", "](").replace("](CONTRIBUTING.md", "](contributing.md")
     text = text.replace("](CHANGELOG.md", "](changelog.md")
     return re.sub(r"\[([^]]+)\]\(LICENSE\)", r"\1", text)
+
+
+def _public_names():
+    """The package lists its names only when it runs, so each is asked for by itself."""
+    entry = "::: batchwright.{}\n    options: {{heading: {name}, toc_label: {name}}}"
+    entries = [entry.format(getattr(batchwright, name).__name__, name=name) for name in batchwright.__all__]
+    return "\n\n".join(["# batchwright", *entries])
 
 
 def _commands():

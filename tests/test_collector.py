@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from batchwright._engine.core.collector import collecting_rarely
+from batchwright._engine.core.jobs import collecting_rarely
 
 
 def test_the_thresholds_come_back_after_an_error_and_after_jobs_that_overlap():

@@ -1,1 +1,1 @@
-"""What every layer shares: the words and protocols of the engine, ragged arrays, hashes and errors."""
+"""What every layer shares: the types and interfaces of the engine, ragged arrays, hashes, counters and errors."""

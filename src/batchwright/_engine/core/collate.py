@@ -21,7 +21,7 @@ _WIDENED = {"b": "bool", "i": "int64", "u": "int64", "f": "float32", "c": "compl
 
 
 def cut(sequence: Any, length: int, side: Side = "right") -> Any:
-    """At most `length` items. `side` is the end that goes."""
+    """Keep at most `length` items. `side` is the end that goes."""
     return sequence[:length] if side == "right" else sequence[max(len(sequence) - length, 0) :]
 
 
@@ -67,7 +67,7 @@ class Truncated:
     tokens: int = 0
 
     def add(self, owner: object, sequences: int, tokens: int, limit: int) -> None:
-        """The first cut warns, since the counts of a worker process reach nobody."""
+        """Count a cut. The first one warns, since the counts of a worker process reach nobody."""
         first = self.sequences == 0
         self.sequences += sequences
         self.tokens += tokens
@@ -177,7 +177,7 @@ def shift(values: Array, towards: Side, fill: Any, axis: int = -1) -> Array:
 
 
 def _shift_immutable(values: Any, towards: Side, fill: Any, axis: int) -> Array:
-    """A JAX array stays one, on its devices or under tracing."""
+    """Shift a JAX array, which stays one, on its devices or under tracing."""
     step, empty = (-1, slice(-1, None)) if towards == "left" else (1, slice(1))
     rolled = values.__array_namespace__().roll(values, step, axis)
     shifted: Array = rolled.at[(slice(None),) * (axis % values.ndim) + (empty,)].set(fill)

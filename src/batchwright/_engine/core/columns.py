@@ -1,4 +1,4 @@
-"""`Column`: what travels beside the ids, for each token or each document, and how a user's values become one.
+"""`Column`: what travels beside the ids, and how values become one, also as people write them in tables.
 
 The functions that read values raise a ValueError whose text follows the column's name.
 """
@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
@@ -36,6 +36,24 @@ _RESERVED = {
     *_BATCH_KEYS,
     *("label", "row_mask", "label_mask", "start_positions", "end_positions", "completion_mask", "num_targets"),
     *("first_length", WORD_STARTS, ANSWER_SPAN, DESIRABLE),
+}
+
+# What R, pandas, databases and spreadsheets write for a missing value.
+NO_VALUE = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "\\N"})
+# These mean the same where the other cells are numbers.
+_NO_NUMBER = {word.lower() for word in NO_VALUE} | {
+    *("none", "nil", "missing", "unknown", "undefined", "n.a.", "-nan", "(null)"),
+    *("-", "--", "\u2013", "\u2014", "?", ".", "#div/0!", "#value!", "#num!", "#null!"),
+}
+_WHOLE = re.compile(r"[-+]?[0-9]{1,19}")
+_DECIMAL = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)", re.I)
+_GROUPING = "'\u00a0\u202f"
+# By the decimal mark.
+_GROUPED = {
+    ".": re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(?:[,{_GROUPING}][0-9]{{3}}){{1,5}}(?:\.[0-9]+)?"),
+    ",": re.compile(
+        rf"[-+]?(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[.{_GROUPING}][0-9]{{3}}){{1,5}})(?:,[0-9]+(?:[eE][-+]?[0-9]+)?)?"
+    ),
 }
 
 
@@ -85,7 +103,7 @@ class Column:
 
 
 def parse_extra_columns(given: Any) -> dict[str, Column | None]:
-    """The argument `extra_columns`, checked. A dict stands for a `Column`'s arguments, as in JSON or YAML."""
+    """Check the argument `extra_columns`. A dict stands for a `Column`'s arguments, as in JSON or YAML."""
     is_names = (
         isinstance(given, Sequence) and not isinstance(given, str) and all(isinstance(name, str) for name in given)
     )
@@ -104,7 +122,7 @@ def parse_extra_columns(given: Any) -> dict[str, Column | None]:
 
 
 def check_name(name: object, reserved: Collection[str] = _RESERVED) -> None:
-    """It becomes a key of batches and a part of a file's name."""
+    """Refuse a column's name unless it can be a key of batches and a part of a file's name."""
     if not isinstance(name, str) or not COLUMN_NAME.fullmatch(name):
         raise ArgumentError(f"A column is named {brief(name)}; use letters, digits and underscores.")
     if name in reserved:
@@ -112,7 +130,7 @@ def check_name(name: object, reserved: Collection[str] = _RESERVED) -> None:
 
 
 def check_token_column(name: object) -> None:
-    """As `check_name`, for a mask or another column of tokens. It must not pass for a side of a pair."""
+    """Check the name of a mask or another column of tokens, which must not pass for a side of a pair."""
     is_side = isinstance(name, str) and name.startswith(("chosen_", "rejected_"))
     check_name(name, {str(name)} if is_side else {*_BATCH_KEYS, WORD_STARTS})
 
@@ -189,7 +207,7 @@ def is_list(cell: Any) -> bool:
 
 
 def as_array(cell: Any, *, flat: bool = False) -> Array:
-    """A number, or lists, an array or a tensor of them."""
+    """Make an array of a number, or of lists, an array or a tensor of numbers."""
     try:
         if hasattr(cell, "detach"):  # NumPy has no bfloat16, and float32 holds it exactly.
             cell = cell.detach().cpu().float() if "bfloat16" in str(cell.dtype) else cell.detach().cpu()
@@ -229,6 +247,79 @@ def _holds(dtype: str, values: Array) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         stored = values.astype(dtype)
     return np.asarray(np.isinf(stored) == np.isinf(values) if stored.dtype.kind == "f" else stored == values)
+
+
+class DeclaredClass:
+    """A cell of a column that declares its classes' `names`. It stays the number or text that it was."""
+
+    names: tuple[str, ...]
+
+    def among(self, names: tuple[str, ...]) -> Self:
+        self.names = names
+        return self
+
+
+class ClassNumber(int, DeclaredClass):
+    """A class's number, as in a `ClassLabel` of datasets, where -1 stands for no label."""
+
+
+class ClassName(str, DeclaredClass):
+    """A class's name, as in an ordered dictionary of Arrow, or an ordered `Categorical` of pandas."""
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a column writes its numbers. `decimal_mark` is None unless its cells show it."""
+
+    decimal_mark: str | None = None
+
+    @classmethod
+    def of(cls, cells: Iterable[object]) -> "Notation":
+        readings = [_readings(cell) for cell in cells if isinstance(cell, str)]
+        marks = {mark for reading in readings if len(reading) == 1 for mark in reading}
+        return cls(marks.pop() if len(marks) == 1 else None)
+
+    def number(self, text: str) -> int | float | None:
+        """The number that a text spells, or None. Raises a ValueError if it may be either of two."""
+        if _WHOLE.fullmatch(text):
+            return int(text)
+        readings = _readings(text)
+        if len(set(readings.values())) < 2:
+            return next(iter(readings.values()), None)
+        if self.decimal_mark is None and "," in text:
+            raise ValueError(
+                f"holds {brief(text)}, which may be {readings['.']} or {readings[',']}. Make a number of it with a "
+                "transform"
+            )
+        return readings[self.decimal_mark or "."]
+
+
+def is_number(text: str) -> bool:
+    return bool(_readings(text))
+
+
+def is_no_number(text: str) -> bool:
+    """Whether a text says that a number is missing."""
+    return text.strip().lower() in _NO_NUMBER
+
+
+def as_truth(text: str) -> bool | None:
+    return {"true": True, "false": False}.get(text.strip().lower())
+
+
+def _readings(text: str) -> dict[str, int | float]:
+    """The number that a text is with each decimal mark that fits it."""
+    text = text.strip().replace("\u2212", "-")
+    readings = {".": _as_number(text)} if _DECIMAL.fullmatch(text) else {}
+    for mark, pattern in _GROUPED.items():
+        # Several points alone are an address or a version.
+        if pattern.fullmatch(text) and (text.count(".") < 2 or "," in text):
+            readings[mark] = _as_number(re.sub(f"[^-+0-9eE{mark}]", "", text).replace(",", "."))
+    return readings
+
+
+def _as_number(text: str) -> int | float:
+    return int(text) if _WHOLE.fullmatch(text) else float(text)
 
 
 TAGGING_COLUMNS = {WORD_IDS: Column(dtype="int32", shape=(), pad_value=-1), WORD_STARTS: Column(dtype="bool", shape=())}

@@ -226,7 +226,7 @@ class Ignored:
 
 
 def explain_counts(counts: Mapping[Count, int]) -> dict[Count, str]:
-    """For each count that has them, the words that follow it."""
+    """The words that follow each count's number, where it has any."""
     return {
         kind: _FORMS.sub(r"\1" if counts[kind] == 1 else r"\2", kind.meaning) + "."
         for kind in Count
@@ -315,7 +315,7 @@ class Summary:
 
     @classmethod
     def from_stats(cls, stats: Mapping[str, Any]) -> "Summary":
-        """Raises a `msgspec.ValidationError`."""
+        """Read what `as_stats` wrote. Raises a `msgspec.ValidationError` for anything else."""
         declared = {"documents", "tokens", "supervised_tokens", "schema", "columns", "engine", "skipped", "ignored"}
         kinds = {kind.value for kind in Count}
         counts = {name: value for name, value in stats.items() if name in kinds}
@@ -337,11 +337,11 @@ class Summary:
         return stats
 
     def warnings(self) -> dict[Count, str]:
-        """For each count that is cause for a warning, the words that follow it."""
+        """The counts that are cause for a warning, each with the words that follow its number."""
         return explain_counts(self.counts)
 
     def ignored_in_words(self) -> str:
-        """Such as "column 'title'; message key 'mood'". Empty if everything was used."""
+        """List what was not used, as in "column 'title'; message key 'mood'". Empty if everything was."""
         names: dict[str, dict[str, None]] = {}
         for entry in self.ignored:
             place = entry.place if entry.place in ("column", "sheet", "member") else f"{entry.place} key"

@@ -1,24 +1,29 @@
-"""`Documents` and `Rows`: what planners and the loader need of a store and of its rows, wherever the tokens lie."""
+"""`Documents` and `Rows`: what planners and the loader need of a store and of its rows, wherever the tokens lie.
+
+Stores keep each document's hash, and the fingerprint that follows from them, so neither may ever change.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
+import xxhash
 from msgspec import Meta, Struct
 from numpy.typing import DTypeLike
 
 from batchwright._engine.core.counters import SkippedRecord, Summary
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.features import IDS, Chunk, Features, Frame
-from batchwright._engine.core.fingerprint import Digest, hash_documents
+from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.kernels import Buffers
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 
-Count = Annotated[int, Meta(ge=0, le=2**62)]
+Natural = Annotated[int, Meta(ge=0, le=2**62)]
 Side = Literal["left", "right"]
 # Documents by number. A range lets a store read them in one go.
 Selection = Array | range
@@ -26,6 +31,13 @@ _Selection = TypeVar("_Selection", range, Array)
 
 _CHUNK_TOKENS = 1 << 22
 _CHUNK_DOCUMENTS = 1 << 16
+
+HASH_BYTES = 16
+_PRIME = 2**127 - 1
+_BASE = 0x5851F42D4C957F2D14057B7EF767814F
+_BLOCK = 2048
+# One width for all integers, so that uint16 and int32 stores of the same ids agree.
+_CANONICAL_TYPES = {"b": "u1", "i": "<i4", "u": "<i4", "f": "<f4"}
 
 
 class Documents(ABC):
@@ -51,11 +63,11 @@ class Documents(ABC):
 
     @abstractmethod
     def values(self, documents: Selection, name: str) -> Ragged:
-        """One of `features.values`, as `encode_values` gives it."""
+        """Each document's value of one of `features.values`, as `encode_values` gives it."""
 
     @abstractmethod
     def metadata(self, documents: Selection, name: str) -> Ragged:
-        """One of `features.metadata`, in the same form."""
+        """Each document's value of one of `features.metadata`, in the same form."""
 
     @abstractmethod
     def origins(self, documents: Selection) -> Iterator["Origin"]: ...
@@ -92,7 +104,7 @@ class Documents(ABC):
         return sum(store.size for store in self.remote_stores()) * min(count / len(self), 1)
 
     def read(self, documents: Selection) -> Chunk:
-        """Whole documents. The arrays may be read-only."""
+        """Read whole documents. The arrays may be read-only."""
         tracks = {track.name: self.read_track(documents, track.name, track.columns) for track in self.features.tracks}
         values = {value.name: self.values(documents, value.name) for value in self.features.values}
         metadata = {value.name: self.metadata(documents, value.name) for value in self.features.metadata}
@@ -123,7 +135,7 @@ class Documents(ABC):
         return map(self.read, self.chunk_ranges(range(len(self))))
 
     def chunk_ranges(self, documents: range) -> Iterator[range]:
-        """As `in_chunks`, cut where reading is cheapest."""
+        """Cut a range as `in_chunks` does. A store overrides this to cut where reading is cheapest."""
         return self.in_chunks(documents)
 
     def in_chunks(self, documents: _Selection) -> Iterator[_Selection]:
@@ -138,11 +150,11 @@ class Documents(ABC):
                 start = stop
 
     def hashes(self, documents: Selection) -> Array:
-        """As `hash_documents` gives them."""
+        """Each document's hash, as `hash_documents` gives it. A store that keeps them overrides this."""
         return self.compute_hashes(documents)
 
     def compute_hashes(self, documents: Selection) -> Array:
-        """From the documents themselves, whatever hashes are stored."""
+        """Hash the documents themselves, whatever hashes are stored."""
         parts = self.chunk_ranges(documents) if isinstance(documents, range) else self.in_chunks(documents)
         found = [hash_documents(self.read(part), self.features) for part in parts]
         return np.concatenate([np.zeros((0, 2), np.uint64), *found])
@@ -152,7 +164,7 @@ class Documents(ABC):
         return self.compute_fingerprint()
 
     def compute_fingerprint(self) -> str:
-        """From the documents themselves, whatever fingerprint is stored."""
+        """Work out the fingerprint from the documents themselves, whatever fingerprint is stored."""
         digests = (Digest.of(hash_documents(chunk, self.features)) for chunk in self.chunks())
         return sum(digests, Digest()).fingerprint(self.features)
 
@@ -186,13 +198,79 @@ def numbers_at(documents: Selection, indices: Array) -> Array:
     return numbers
 
 
+def hash_documents(chunk: Chunk, features: Features) -> Array:
+    """128 bits for each document, as a `(documents, 2)` array of uint64: the high half, then the low one."""
+    columns = {}
+    for track in features.tracks:
+        for name, kind in track.columns.items():
+            column, stored = chunk.tracks[track.name][name], np.dtype(kind).base
+            is_wide = name != IDS and stored.itemsize == 8
+            canonical = stored.newbyteorder("<") if is_wide else _CANONICAL_TYPES[column.values.dtype.kind]
+            columns[track.key(name)] = np.ascontiguousarray(column.values, canonical), column.offsets
+    columns |= {name: (np.ascontiguousarray(field.values), field.offsets) for name, field in chunk.values.items()}
+    hashes = np.zeros((len(chunk), 2), np.uint64)
+    for key in sorted(columns):
+        values, offsets = columns[key]
+        view, borders, seeds = values.data, offsets.tolist(), hashes[:, 1].tolist()
+        places = zip(borders, borders[1:], seeds, strict=False)
+        digests = [xxhash.xxh3_128_digest(view[start:stop], seed) for start, stop, seed in places]
+        hashes = np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2).astype(np.uint64)
+    return hashes
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    """A polynomial over documents' hashes. Digests of neighbouring documents add up, wherever the border lies."""
+
+    count: int = 0
+    value: int = 0
+
+    @classmethod
+    def of(cls, hashes: Array) -> "Digest":
+        """The digest of some hashes. They are cut into 16-bit limbs, whose products add up exactly in 64 bits."""
+        digest = cls()
+        for first in range(0, len(hashes), _BLOCK):
+            limbs = np.ascontiguousarray(hashes[first : first + _BLOCK, ::-1], "<u8").view("<u2").astype(np.uint64)
+            sums = (limbs.T @ _powers()[-len(limbs) :]).tolist()
+            value = sum(
+                total << 16 * (row + column) for row, totals in enumerate(sums) for column, total in enumerate(totals)
+            )
+            digest += cls(len(limbs), value % _PRIME)
+        return digest
+
+    def __add__(self, later: "Digest") -> "Digest":
+        value = (self.value * pow(_BASE, later.count, _PRIME) + later.value) % _PRIME
+        return Digest(self.count + later.count, value)
+
+    def fingerprint(self, features: Features) -> str:
+        keys = [*features.column_types, *(field.name for field in features.values)]
+        tree = {"columns": sorted(keys), "documents": self.count, "digest": f"{self.value:032x}"}
+        names = {field.name: field.names for field in features.values if field.names is not None}
+        # They decide the batches too.
+        pads = {track.key(name): pad for track in features.tracks for name, pad in track.pad_values.items()}
+        pads |= {
+            field.name: field.column.pad_value for field in features.values if field.column and field.column.pad_value
+        }
+        targets = sorted(track.key(name) for track in features.tracks for name in track.target_columns)
+        optional = {"names": names, "pad_values": pads, "target_columns": targets, "processor": features.processor}
+        return hash_json(tree | {key: entry for key, entry in optional.items() if entry})
+
+
+@cache
+def _powers() -> Array:
+    """The limbs of the base's powers, descending to the power 0."""
+    powers = accumulate(range(_BLOCK - 1), lambda power, _: power * _BASE % _PRIME, initial=1)
+    content = b"".join(power.to_bytes(HASH_BYTES, "little") for power in powers)
+    return np.frombuffer(content, "<u2").reshape(_BLOCK, -1)[::-1].astype(np.uint64)
+
+
 class TokenizerEntry(Struct, frozen=True):
     name: str
-    vocabulary_size: Count
+    vocabulary_size: Natural
     vocabulary_hash: str
-    eos_id: Count | None
-    bos_id: Count | None
-    mask_id: Count | None = None
+    eos_id: Natural | None
+    bos_id: Natural | None
+    mask_id: Natural | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,7 +306,7 @@ class Fetched:
 
 
 class PieceReader:
-    """One column of many fetched pieces, from which a few at a time are copied. `kind` is the type of no pieces."""
+    """Copies a few at a time out of many fetched pieces of one column, whose NumPy type is `kind`."""
 
     def __init__(self, fetched: Fetched, column: str, lengths: Array, kind: DTypeLike) -> None:
         self._buffers = Buffers(fetched.buffers[column] or [np.empty(0, kind)], kind)
@@ -285,7 +363,7 @@ class RemoteStore:
 
 @dataclass(frozen=True, slots=True)
 class RowShape:
-    """Packed rows are `length` wide. Padded rows are as wide as their batch needs, and at most `length`.
+    """How rows are laid out. Packed rows are `length` wide, and padded ones as wide as their batch needs, up to that.
 
     `group_rows`, unless it is 0, is the number of consecutive rows of an order that are sorted by length. A piece
     that does not begin its document begins with `context` tokens that were targets in an earlier row. Each segment of a
@@ -329,7 +407,7 @@ class Parts:
 
 
 class Rows(Protocol):
-    """`PlannedRows` implements all of this but `__len__` and `locate`."""
+    """The rows behind a `Dataset`. `PlannedRows` implements all of this but `__len__` and `locate`."""
 
     blocks: Array | None  # With `block_tokens`: the first row of each block, and then their end.
     neighbourhood: float  # Neighbouring rows draw on about so many consecutive documents.
@@ -359,7 +437,10 @@ class Rows(Protocol):
         """By track, the tokenizer's own tokens that truncation has spared. Only those tracks have `parts`."""
 
     def parts(self, pieces: Pieces, track: str) -> Parts | None:
-        """Those of the located `pieces` that are not one stretch of their document."""
+        """The located `pieces` that are not one stretch of their document, or None if there are none."""
 
     def describe(self) -> dict[str, Any]:
         """Kind, algorithm version, settings and children, as JSON."""
+
+
+from batchwright._engine.core.documents import Natural as Count  # MOVED # noqa

@@ -15,9 +15,6 @@ from urllib.parse import quote, quote_plus, unquote
 
 from batchwright._engine.core.hashing import hash_json
 
-# Taking URLs apart, to keep their credentials out of names and messages, which end up in stores and logs.
-
-
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+://")
 _WEB = re.compile(r"https?://", re.I)
@@ -34,6 +31,114 @@ _VALIDITY = re.compile(r"(se|st|expires|policy)=", re.I)
 _URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://\S+")
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "host", "account_name", "project", "profile"}
 _SHORTEST_SECRET = 4
+# `Path` turns a URL's two slashes into one.
+_URL_AS_PATH = re.compile(r"\A((?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+):/(?!/)")
+
+
+class BatchwrightError(Exception):
+    """Base of the engine's own errors. The message names the place, the value and the fix."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class ArgumentError(BatchwrightError, ValueError):
+    """An argument that cannot work."""
+
+
+class InputError(BatchwrightError):
+    """An input file or record that cannot be read."""
+
+
+class StoreError(BatchwrightError):
+    """A store that is missing, unfinished or damaged, or an output folder that cannot be used."""
+
+
+class BatchIndexError(BatchwrightError, IndexError):
+    """A document or batch number outside the data."""
+
+
+class MissingExtraError(BatchwrightError, ImportError):
+    """An optional dependency that is not installed."""
+
+
+class BatchwrightWarning(UserWarning):
+    """Data was dropped, cut or repaired, or a setting deserves a second look."""
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points at the user's own line."""
+    warnings.warn(printable(message), BatchwrightWarning, stacklevel=caller()[1])
+
+
+def caller() -> tuple[str, int]:
+    """The module that called into this package, and its stack level as seen from the function that asks."""
+    level = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "batchwright":
+        frame, level = frame.f_back, level + 1
+    return frame.f_globals.get("__name__", "") if frame else "", level
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """Quote a user's value for a message: escaped, so that it stays text, short, and without a URL's secrets."""
+    value = _masked(value, limit)
+    shown = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
+    return shown if len(shown) <= limit else shown[: limit - 3] + "..."
+
+
+def as_url(value: object) -> str | None:
+    """The URL that a string is, or that a `Path` was made from."""
+    text = _URL_AS_PATH.sub(r"\1://", str(value)) if isinstance(value, PurePath) else value
+    return text if isinstance(text, str) and is_url(text) else None
+
+
+def _masked(value: object, limit: int, depth: int = 2) -> object:
+    if depth and type(value) in (list, tuple) and isinstance(value, list | tuple):
+        return type(value)(_masked(item, limit, depth - 1) for item in value[: limit + 1])
+    if depth and type(value) is dict:
+        return {key: _masked(item, limit, depth - 1) for key, item in value.items()}
+    return without_secrets(url) if (url := as_url(value)) else value
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Spell out escape codes and other characters that a terminal would obey or hide."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ArgumentError(f"{name} is {brief(value)}; use one of {', '.join(map(repr, choices))}.")
+
+
+def check_integer(name: str, value: object, minimum: int | None = 1, maximum: int | None = None) -> int:
+    """Return `value` as a Python int, so that NumPy's integers never reach JSON. Whole floats, such as 1e9, will do."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentError(f"{name} is {brief(value)}; use a whole number.")
+    number = int(value)
+    if minimum is not None and number < minimum:
+        raise ArgumentError(f"{name} is {number}; use {minimum} or more.")
+    if maximum is not None and number > maximum:
+        raise ArgumentError(f"{name} is {number}; use {maximum} or less.")
+    return number
+
+
+def require(feature: str, extra: str, *modules: str) -> None:
+    """Raise, with the install command, unless the top-level `modules` are installed."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise MissingExtraError(f"{feature} needs {module}. Install it with: pip install 'batchwright[{extra}]'")
+
+
+# URLs are taken apart to keep their credentials out of names and messages, which end up in stores and logs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,116 +224,3 @@ def _secrets_in_options(value: object) -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _secrets_in_options(item)
-
-
-# The engine's errors and warnings.
-
-
-# `Path` turns a URL's two slashes into one.
-_URL_AS_PATH = re.compile(r"\A((?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+):/(?!/)")
-
-
-class BatchwrightError(Exception):
-    """Base of the engine's own errors. The message names the place, the value and the fix."""
-
-    def __str__(self) -> str:
-        return printable(super().__str__())
-
-
-class ArgumentError(BatchwrightError, ValueError):
-    """An argument that cannot work."""
-
-
-class InputError(BatchwrightError):
-    """An input file or record that cannot be read."""
-
-
-class StoreError(BatchwrightError):
-    """A store that is missing, unfinished or damaged, or an output folder that cannot be used."""
-
-
-class BatchIndexError(BatchwrightError, IndexError):
-    """A document or batch number outside the data."""
-
-
-class MissingExtraError(BatchwrightError, ImportError):
-    """An optional dependency that is not installed."""
-
-
-class BatchwrightWarning(UserWarning):
-    """Data was dropped, cut or repaired, or a setting deserves a second look."""
-
-
-def warn(message: str) -> None:
-    """Issue a warning that points at the user's own line."""
-    warnings.warn(printable(message), BatchwrightWarning, stacklevel=caller()[1])
-
-
-def caller() -> tuple[str, int]:
-    """The module that called into this package, and its stack level as seen from the function that asks."""
-    level = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "batchwright":
-        frame, level = frame.f_back, level + 1
-    return frame.f_globals.get("__name__", "") if frame else "", level
-
-
-def brief(value: object, limit: int = 80) -> str:
-    """Quote a user's value for a message: escaped, so that it stays text, short, and without a URL's secrets."""
-    value = _masked(value, limit)
-    shown = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
-    return shown if len(shown) <= limit else shown[: limit - 3] + "..."
-
-
-def as_url(value: object) -> str | None:
-    """The URL that a string is, or that a `Path` was made from."""
-    text = _URL_AS_PATH.sub(r"\1://", str(value)) if isinstance(value, PurePath) else value
-    return text if isinstance(text, str) and is_url(text) else None
-
-
-def _masked(value: object, limit: int, depth: int = 2) -> object:
-    if depth and type(value) in (list, tuple) and isinstance(value, list | tuple):
-        return type(value)(_masked(item, limit, depth - 1) for item in value[: limit + 1])
-    if depth and type(value) is dict:
-        return {key: _masked(item, limit, depth - 1) for key, item in value.items()}
-    return without_secrets(url) if (url := as_url(value)) else value
-
-
-def printable(text: str, keep: str = "\n\t") -> str:
-    """Spell out escape codes and other characters that a terminal would obey or hide."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-# Checks of arguments and optional dependencies.
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise ArgumentError(f"{name} is {brief(value)}; use one of {', '.join(map(repr, choices))}.")
-
-
-def check_integer(name: str, value: object, minimum: int | None = 1, maximum: int | None = None) -> int:
-    """Return `value` as a Python int, so that NumPy's integers never reach JSON. Whole floats, such as 1e9, will do."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"{name} is {brief(value)}; use a whole number.")
-    number = int(value)
-    if minimum is not None and number < minimum:
-        raise ArgumentError(f"{name} is {number}; use {minimum} or more.")
-    if maximum is not None and number > maximum:
-        raise ArgumentError(f"{name} is {number}; use {maximum} or less.")
-    return number
-
-
-def require(feature: str, extra: str, *modules: str) -> None:
-    """Raise, with the install command, unless the top-level `modules` are installed."""
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise MissingExtraError(f"{feature} needs {module}. Install it with: pip install 'batchwright[{extra}]'")

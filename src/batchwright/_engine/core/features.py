@@ -90,7 +90,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Features:
-    """`values`, such as a label, are for the model and count in the fingerprint. `metadata` is neither."""
+    """The tracks and fields of a store. `values` are for the model and count in the fingerprint, unlike `metadata`."""
 
     tracks: tuple[Track, ...]
     values: tuple[Field, ...] = ()
@@ -107,7 +107,7 @@ class Features:
 
     @property
     def column_types(self) -> dict[str, str]:
-        """Of all tracks, by key."""
+        """The NumPy type of each column of each track, by its key."""
         return {track.key(column): kind for track in self.tracks for column, kind in track.columns.items()}
 
     @property
@@ -170,7 +170,7 @@ class Chunk:
 
     @property
     def supervised_tokens(self) -> int:
-        """Of the tracks that have a loss mask."""
+        """The number of targets in the tracks that have a loss mask."""
         masks = (columns[LOSS_MASK] for columns in self.tracks.values() if LOSS_MASK in columns)
         return sum(int(np.count_nonzero(mask.values)) for mask in masks)
 
@@ -194,7 +194,7 @@ def encode_values(values: Sequence[Any]) -> Ragged:
 
 
 def decode_values(encoded: Ragged, field: Field | None = None) -> list[Any]:
-    """Raises a `msgspec.DecodeError`. Given the `field`, lists of its names are decoded faster."""
+    """Undo `encode_values`, or raise a `msgspec.DecodeError`. Given the `field`, lists of its names decode faster."""
     content = np.ascontiguousarray(encoded.values).data
     if field and field.names:
         with suppress(msgspec.ValidationError):
@@ -227,7 +227,7 @@ def spelled_out(field: Field, values: Sequence[Any]) -> list[Any]:
 
 
 def shallow(value: Any, depth: int = 3) -> Any:
-    """Without what lies so deep in it that printing or encoding it could overflow the stack."""
+    """A copy without what lies so deep that printing or encoding it could overflow the stack."""
     if isinstance(value, dict):
         return {key: shallow(item, depth - 1) for key, item in value.items()} if depth else "..."
     if isinstance(value, list | tuple):

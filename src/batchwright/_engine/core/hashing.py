@@ -10,7 +10,9 @@ import xxhash
 
 from batchwright._engine.core.ragged import Array
 
-# The hashes that name data. The results are stored and decide order, so they may never change.
+_ROUNDS = 8
+_POWERS_OF_TWO = np.uint64(1) << np.arange(63, dtype=np.uint64)
+_ROUND_CONSTANTS = np.arange(1, _ROUNDS + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def hash_chunks(chunks: Iterable[bytes | memoryview]) -> str:
@@ -36,14 +38,6 @@ def checksum_file(path: Path) -> str:
         while chunk := file.read(1 << 22):
             checksum.update(chunk)
     return checksum.hexdigest()
-
-
-# A keyed permutation with random access. It decides data order, so its results may never change.
-
-
-_ROUNDS = 8
-_POWERS_OF_TWO = np.uint64(1) << np.arange(63, dtype=np.uint64)
-_ROUND_CONSTANTS = np.arange(1, _ROUNDS + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def _mix(values: Array) -> Array:

@@ -27,7 +27,7 @@ def ranges(starts: Array | int, lengths: Array) -> Array:
 
 
 def group_indices(keys: Array) -> list[tuple[int, Array]]:
-    """For each distinct key, the indices that hold it. Keys are small and not negative."""
+    """Each distinct key, with the indices that hold it. Keys are small and not negative."""
     if len(keys) == 0:
         return []
     counts = np.bincount(keys)
@@ -39,7 +39,7 @@ def group_indices(keys: Array) -> list[tuple[int, Array]]:
 
 @dataclass(frozen=True, slots=True)
 class Ragged:
-    """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`; `offsets` starts at 0."""
+    """Sequences of different lengths: number `i` is `values[offsets[i]:offsets[i + 1]]`, and `offsets` starts at 0."""
 
     values: Array
     offsets: Array
@@ -88,7 +88,7 @@ class Ragged:
         return Ragged(np.concatenate([*pieces, self.values[done:]]), offsets_of(lengths))
 
     def distinct(self) -> tuple["Ragged", Array]:
-        """Of sequences of bytes: each once, in the order of their first places, and each one's index among those."""
+        """The distinct sequences of bytes, in the order of their first places, and each sequence's index among them."""
         import pyarrow as pa
 
         buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.values)]
