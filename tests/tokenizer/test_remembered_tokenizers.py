@@ -14,7 +14,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
 import batchwright as bw
-from batchwright._engine.tokenizer import cache
+from batchwright._engine.io.cache import MOST_ENTRIES
+from batchwright._engine.tokenizer import backends
 from batchwright._engine.tokenizer.load import load_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -105,12 +106,12 @@ def test_a_tokenizer_that_differs_from_its_file_on_this_data_is_warned_of(hub_to
 
 def test_tables_are_built_once_and_again_if_damaged(hub_tokenizer, monkeypatch, tmp_path):
     monkeypatch.setenv("BATCHWRIGHT_CACHE", str(tmp_path))
-    built, build = [], cache.build_tables
-    monkeypatch.setattr(cache, "build_tables", lambda tree: built.append(1) or build(tree))
+    built, build = [], backends.build_tables
+    monkeypatch.setattr(backends, "build_tables", lambda tree: built.append(1) or build(tree))
     pipeline = load_tokenizer(hub_tokenizer(GPT2)).pipeline
 
     def tables():
-        return [table.tobytes() for table in cache.cached_tables(pipeline)]
+        return [table.tobytes() for table in backends.cached_tables(pipeline)]
 
     first = tables()
     assert (tables() == first, len(built)) == (True, 1)
@@ -122,7 +123,7 @@ def test_tables_are_built_once_and_again_if_damaged(hub_tokenizer, monkeypatch, 
 
 
 def test_a_loaded_tokenizer_that_is_changed_is_read_again_and_old_entries_go(monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_ENTRIES", 3)
+    monkeypatch.setitem(MOST_ENTRIES, "tokenizers", 3)
     tokenizer = Tokenizer(models.WordLevel({"a": 0, "?": 1}, "?"))
     for size in range(2, 7):
         assert [load_tokenizer(tokenizer).vocabulary_size for _ in range(2)] == [size, size]

@@ -226,14 +226,14 @@ def test_spelled_control_tokens_give_the_same_ids_once_a_backend_is_worth_buildi
     spec = load_tokenizer(hub_tokenizer(name))
     encoder, eos = Encoder(spec, "text"), spec.control_tokens[spec.eos_id or spec.suffix[-1]]
     texts = [f"{text} {eos} and {encoder.aliases[eos]}" for text in odd_strings(400)]
-    chosen, choose = [], backends.fast_tokenizer
+    chosen, choose = [], backends.fastest_backend
     monkeypatch.setattr(backends, "_WORTH_BUILDING", sum(map(len, texts)))
-    monkeypatch.setattr(backends, "fast_tokenizer", lambda *a, **k: chosen.append(choose(*a, **k)) or chosen[-1])
+    monkeypatch.setattr(backends, "fastest_backend", lambda *a, **k: chosen.append(choose(*a, **k)) or chosen[-1])
     engine = encoder.literal_backend
     slow = engine.encode(texts, Counters())
     assert chosen == []
     fast = engine.encode(texts, counters := Counters())
-    assert chosen[0] is not None and not counters.counts
+    assert chosen[0].name != "tokenizers" and not counters.counts
     assert np.array_equal(slow.values, fast.values) and np.array_equal(slow.offsets, fast.offsets)
     assert np.flatnonzero(np.isin(fast.values, list(spec.control_tokens))).tolist() == list(fast.offsets[1:] - 1)
 

@@ -22,7 +22,7 @@ from typing import Any, Literal
 from batchwright._engine.chat.formats import REASONING_FIELDS, ChatError, Message
 from batchwright._engine.chat.template import ChatTemplate, RenderError
 from batchwright._engine.core.counters import Count
-from batchwright._engine.tokenizer.offsets import CharacterSpan, shared_length
+from batchwright._engine.tokenizer.encoder import CharacterSpan, shared_length
 
 # Digits survive trimming, JSON quoting and changes of case. No input can foresee these.
 _SALT = str(10**17 + secrets.randbelow(9 * 10**17))

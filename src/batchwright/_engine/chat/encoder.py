@@ -19,8 +19,7 @@ from batchwright._engine.chat.template import ChatTemplate
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.unused import Kept, in_words, is_filled, is_lost, kind_of, stem
-from batchwright._engine.tokenizer.encoder import Encoder, repair_surrogates
-from batchwright._engine.tokenizer.offsets import CharacterSpan, Masked
+from batchwright._engine.tokenizer.encoder import CharacterSpan, Encoder, Masked, repair_surrogates
 from batchwright._engine.tokenizer.reference import any_of
 
 # What a template may leave out: in words, and the name under which `columns` accepts the loss.

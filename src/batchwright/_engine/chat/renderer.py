@@ -25,7 +25,7 @@ from batchwright._engine.chat.formats import ChatError, Message
 from batchwright._engine.chat.messages import Conversation, Excerpt
 from batchwright._engine.chat.template import ChatTemplate, RenderError, variables_read
 from batchwright._engine.core.counters import Count
-from batchwright._engine.tokenizer.offsets import CharacterSpan
+from batchwright._engine.tokenizer.encoder import CharacterSpan
 from batchwright._engine.tokenizer.reference import any_of
 
 _CACHED_CHARACTERS = 1 << 23

@@ -6,57 +6,64 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from batchwright._engine.core.counters import Count, Counters
+from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.kernels import HAS_KERNELS, kernels
 from batchwright._engine.core.ragged import Array, Ragged, Texts
-from batchwright._engine.tokenizer.cache import cached_tables
+from batchwright._engine.io.cache import read_entry, write_entry
 from batchwright._engine.tokenizer.characters import Characters
-from batchwright._engine.tokenizer.reference import Reference, any_of
-from batchwright._engine.tokenizer.spec import TokenizerSpec
-from batchwright._engine.tokenizer.tables import Splitter, Tables, build_tables, may_have_tables
-from batchwright._engine.tokenizer.verify import Sampler
+from batchwright._engine.tokenizer.load import cache_entry
+from batchwright._engine.tokenizer.reference import Backend, Reference, Sampler, any_of, outline_of
+from batchwright._engine.tokenizer.spec import TokenizerSpec, tree_of
+from batchwright._engine.tokenizer.tables import RULES, TOKEN, Splitter, Tables, build_tables, may_have_tables
 
 _WORTH_BUILDING = 1 << 20  # Characters.
-
-
-class Backend(Protocol):
-    """Adds no special tokens, and parses those that a text spells. `name` is stored in summaries."""
-
-    name: str
-
-    def encode(self, texts: Sequence[str], counters: Counters) -> Ragged: ...
+_SIZES_BYTES = 32
 
 
 def fastest_backend(reference: Reference, *, cached: bool = True) -> Backend:
-    """`cached` keeps the C tokenizer's tables on disk for later jobs."""
-    tokenizer = fast_tokenizer(reference, cached=cached)
-    return reference if tokenizer is None else FastBackend(tokenizer, reference)
-
-
-def fast_tokenizer(reference: Reference, *, cached: bool = True) -> CompiledTokenizer | Fastokens | None:
+    """The fastest backend that is exact on the reference's pipeline. `cached` keeps its tables for later jobs."""
     if HAS_KERNELS and may_have_tables(reference.steps):
         tables = cached_tables(reference.pipeline) if cached else build_tables(reference.tree)
         if tables is not None:
-            return CompiledTokenizer(tables, reference)
-    if reference.model_type != "BPE":
-        return None
-    try:
-        return Fastokens(reference.pipeline)
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException:  # It refuses steps such as Metaspace, and a panic in Rust is no Exception.
-        return None
+            return FastBackend(CompiledTokenizer(tables, reference), reference)
+    if reference.steps["model"]["type"] == "BPE":
+        try:
+            return FastBackend(Fastokens(reference.pipeline), reference)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # It refuses steps such as Metaspace, and a panic in Rust is no Exception.
+            pass
+    return reference
 
 
 def is_compiled(spec: TokenizerSpec | None) -> bool:
     """Whether the C tokenizer runs it. This also builds its tables, once for all that will need them."""
     if not HAS_KERNELS or spec is None or spec.pipeline is None:
         return False
-    return may_have_tables(Reference(spec.pipeline).steps) and cached_tables(spec.pipeline) is not None
+    return may_have_tables(outline_of(spec.pipeline)) and cached_tables(spec.pipeline) is not None
+
+
+def cached_tables(pipeline: bytes) -> Tables | None:
+    """The C tokenizer's tables. They are mapped from their file, so all workers share one copy."""
+    entry = cache_entry("tables", xxhash.xxh3_128_hexdigest(pipeline), checksum_file(Path(kernels.__file__)))
+    # The file holds four sizes and four arrays. The rules go last, as their size would put others out of alignment.
+    if (content := read_entry(entry)) is not None:
+        body = np.frombuffer(content, np.uint8)
+        sizes = body[:_SIZES_BYTES].view("<i8")
+        tokens, trie, merges, rules = np.split(body[_SIZES_BYTES:], sizes.cumsum()[:-1])
+        return Tables(rules.view(RULES), tokens.view(TOKEN), trie.view("<u4"), merges.view("<u4"))
+    if (tables := build_tables(tree_of(pipeline))) is not None:
+        arrays = [tables.tokens, tables.trie, tables.merges, tables.rules]
+        sizes = np.array([array.nbytes for array in arrays], "<i8")
+        write_entry(entry, b"".join(array.tobytes() for array in [sizes, *arrays]))
+    return tables
 
 
 class FastBackend:
@@ -88,9 +95,7 @@ class DeferredBackend:
         if self._characters <= _WORTH_BUILDING:
             return self.reference.encode(texts)
         ids = self._fastest.encode(texts, counters)
-        self._sampler.offer(
-            Texts.of(texts), ids, self._fastest.name, lambda excerpts: self._fastest.encode(excerpts, counters)
-        )
+        self._sampler.offer(Texts.of(texts), ids, self._fastest)
         return ids
 
     @cached_property
@@ -156,7 +161,7 @@ class CompiledTokenizer:
         return self.encode_utf8(Texts.of(texts).utf8)
 
     def encode_utf8(self, texts: Ragged) -> Ragged:
-        """Takes bytes with int64 offsets. Bytes that are not UTF-8 raise `UnicodeDecodeError`."""
+        """Encode bytes with int64 offsets. Bytes that are not UTF-8 raise `UnicodeDecodeError`."""
         found = self._run(texts, wants_spans=False)
         if len(found.refused) == 0:
             return found.ids
@@ -164,7 +169,7 @@ class CompiledTokenizer:
         return found.ids.replace(found.refused, redone)
 
     def with_spans(self, texts: Ragged) -> Spanned:
-        """It refuses more texts than for ids alone: those with unknown tokens, or that the normalizer respells."""
+        """Ids with their places. Texts with unknown tokens, or that the normalizer respells, are refused too."""
         return self._run(texts, wants_spans=True)
 
     def _run(self, texts: Ragged, *, wants_spans: bool) -> Spanned:
@@ -181,7 +186,7 @@ class CompiledTokenizer:
 
 @dataclass(frozen=True, slots=True)
 class Spanned:
-    """`spans` has a row for each id: where its characters start and end, in bytes from the start of all the texts.
+    """Ids with their places. `spans` has each one's start and end, in bytes from the start of all the texts.
 
     The texts at the indices `refused` have no ids here.
     """

@@ -1,4 +1,4 @@
-"""A tokenizer as plain data, so that workers need not import transformers, and the parts of its `tokenizer.json`."""
+"""`TokenizerSpec`, with which workers need not import transformers, and reading the parts of a `tokenizer.json`."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ Tree = dict[str, Any]
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_SPELLINGS = [chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)]
 _NEVER_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 0x100)}
+_ENCODING_METHODS = {"__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "_convert_encoding"}
 
 
 @dataclass(frozen=True)
 class TokenizerSpec:
-    """`pipeline` is a `tokenizer.json` without post-processor, truncation and padding.
+    """A tokenizer as plain data. `pipeline` is its `tokenizer.json` without post-processor, truncation and padding.
 
     The ids that the post-processor would add are `prefix` and `suffix`. `python_tokenizer` is set in place of
     `pipeline` for the few transformers tokenizers that have no Rust backend; `"bytes"` has neither.
@@ -62,15 +63,22 @@ class TokenizerSpec:
         return getattr(getattr(self.loaded, "backend_tokenizer", self.loaded), "model", None)
 
     @property
+    def pipeline_is_enough(self) -> bool:
+        """Whether later jobs can do without `loaded`, because its class adds nothing to its pipeline."""
+        owners = [cls for cls in type(self.loaded).__mro__ if vars(cls).keys() & _ENCODING_METHODS]
+        is_plain = all(cls.__module__.startswith("transformers.tokenization_utils") for cls in owners)
+        return self.loaded is not None and is_plain
+
+    @property
     def is_for_seq2seq(self) -> bool:
-        """An encoder's tokenizer ends each text with its EOS, pads with another token, and has no chat template."""
+        """Whether it is an encoder's: it ends each text with its EOS, pads with another token, and has no template."""
         return self.eos_id in self.suffix and self.pad_id != self.eos_id and not self.chat_template
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"loaded": None}
 
     def check_parses_control_tokens(self, purpose: str) -> None:
-        """A tokenizer in Python may have control tokens that no text can give."""
+        """Refuse a tokenizer in Python that has control tokens which no text can give."""
         for number, text in self.control_tokens.items() if self.python_tokenizer is not None else ():
             if number not in (ids := self.python_tokenizer.encode(text, add_special_tokens=False)):
                 raise ArgumentError(
@@ -99,7 +107,7 @@ BYTES = TokenizerSpec("bytes", 258, hash_chunks([b"bytes"]), pad_id=257, eos_id=
 
 @dataclass(frozen=True)
 class Framing:
-    """`added` holds the ids before each text, and those after the last.
+    """The special tokens around a text or a pair. `added` holds the ids before each text, and those after the last.
 
     `added_types` are their token types, and `text_types` those of the texts. Both are None if the tokenizer makes none.
     """
@@ -113,7 +121,7 @@ class Framing:
         return Frame(len(self.added[0]), len(self.added[-1]), sum(map(len, self.added[1:-1])))
 
     def ids(self, texts: Sequence[Ragged]) -> Ragged:
-        """`texts` holds the ids of every document's first text and, for pairs, those of its second."""
+        """Join the special tokens and `texts`: the ids of every document's first text and, for pairs, of its second."""
         return _interleave(self.added, texts)
 
     def token_types(self, texts: Sequence[Ragged]) -> Ragged:
@@ -141,7 +149,7 @@ def _interleave(added: Sequence[Sequence[int]], texts: Sequence[Ragged]) -> Ragg
 
 
 def tree_of(pipeline: bytes) -> Tree:
-    """A model's merges stay JSON, which encodes again as it was. As lists they set off full garbage collections."""
+    """Parse a `tokenizer.json`. Its merges stay JSON, since as lists they would set off full garbage collections."""
     stages = msgspec.json.decode(pipeline, type=dict[str, msgspec.Raw])
     fields = msgspec.json.decode(stages.pop("model"), type=dict[str, msgspec.Raw])
     model = {name: raw if name == "merges" else msgspec.json.decode(raw) for name, raw in fields.items()}
@@ -165,12 +173,16 @@ def ids_by_piece(model: Tree) -> dict[str, int]:
     return pieces if isinstance(pieces, dict) else {piece: number for number, (piece, _) in enumerate(pieces)}
 
 
+def control_tokens_of(pipeline: Tree) -> dict[int, str]:
+    return {token["id"]: token["content"] for token in pipeline["added_tokens"] if token["special"]}
+
+
 def is_byte_level(pipeline: Tree) -> bool:
     return "ByteLevel" in kinds_of(pipeline["pre_tokenizer"])
 
 
 def missing_bytes(pipeline: Tree) -> bytes:
-    """Those that a byte-level vocabulary lacks. The tokenizer drops them, and leaves no unknown token."""
+    """The bytes that a byte-level vocabulary lacks. The tokenizer drops them, and leaves no unknown token."""
     model = pipeline["model"]
     if model["type"] != "BPE" or not is_byte_level(pipeline) or unknown_id(pipeline) is not None:
         return b""

@@ -16,7 +16,7 @@ from batchwright._engine.core.features import IDS, TOKEN_TYPES, Frame
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.tokenizer.encoder import Encoder
 from batchwright._engine.tokenizer.load import load_tokenizer
-from batchwright._engine.tokenizer.verify import BackendMismatchError, copy_is_enough
+from batchwright._engine.tokenizer.reference import BackendMismatchError
 
 # One column of texts, or two for pairs.
 TextColumns = Sequence[Sequence[str]]
@@ -58,7 +58,7 @@ def fit(tokenizer: Any, texts: TextColumns, limit: int | None, *, literal: bool 
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
-    """`cut_rows` rows lost `cut_tokens` tokens between them."""
+    """The columns that are left, after `cut_rows` rows lost `cut_tokens` tokens between them."""
 
     columns: Columns
     cut_rows: int = 0
@@ -76,11 +76,11 @@ def _by_calling(tokenizer: Any, texts: TextColumns, options: dict[str, bool]) ->
 
 
 def _by_fast_backend(tokenizer: Any, texts: TextColumns) -> Columns | None:
-    """None for a tokenizer that does more than its `tokenizer.json` says, or that has dropout."""
+    """Tokenise as `prepare` does. None for a tokenizer with dropout, or that does more than its pipeline says."""
     with suppress(ArgumentError, BackendMismatchError):
         spec = load_tokenizer(tokenizer)
         framing = spec.framings.get("pair" if len(texts) == 2 else "text")
-        if framing is None or not copy_is_enough(spec) or tokenizer.split_special_tokens:
+        if framing is None or not spec.pipeline_is_enough or tokenizer.split_special_tokens:
             return None
         encoder, bodies = Encoder(spec, "parse"), []
         for column in texts:
@@ -97,7 +97,7 @@ def _in_chunks(texts: TextColumns) -> list[list[Sequence[str]]]:
 
 
 def _frame(tokenizer: Any, row: Sequence[str]) -> Frame:
-    """The row's letters are in the probe, since a tokenizer may have no token for an "a"."""
+    """Count the special tokens around a row. The probe has its letters, since a tokenizer may lack the "a"."""
     probe = "a " + " ".join(text[:16] for text in row)
     is_added = tokenizer(*[[probe]] * len(row), return_special_tokens_mask=True)["special_tokens_mask"][0]
     opening, closing = is_added.index(0), is_added[::-1].index(0)
