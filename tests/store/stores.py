@@ -7,7 +7,7 @@ import numpy as np
 import batchwright as bw
 from batchwright._engine.core.features import MAIN, Chunk, Features, Track, encode_values, field_of, widened
 from batchwright._engine.core.ragged import Ragged
-from batchwright._engine.store.memory import MemoryDocuments
+from batchwright._engine.store.shards import MemoryDocuments
 
 
 def with_fields(tracks, labels=None, names=None, **metadata):

@@ -25,7 +25,7 @@ from batchwright._engine.core.features import (
     widened,
 )
 from batchwright._engine.core.ragged import Ragged
-from batchwright._engine.store.memory import MemoryDocuments
+from batchwright._engine.store.shards import MemoryDocuments
 from batchwright._engine.store.store import documents_of
 
 SOURCES, TARGETS = [[1, 2], [3], [4, 5, 6]], [[7], [8, 9], []]

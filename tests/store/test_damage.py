@@ -14,7 +14,7 @@ from support.json_trees import mutated
 
 import batchwright as bw
 from batchwright._engine.core.hashing import hash_json
-from batchwright._engine.store import folder
+from batchwright._engine.store import shards
 
 
 def make_store(path):
@@ -156,15 +156,15 @@ def test_what_is_no_store(tmp_path):
 
 def test_opening_while_another_job_replaces_the_store(tmp_path, monkeypatch):
     prepare([{"text": "old"}], tmp_path)
-    read_manifest = folder.read_manifest
+    read_manifest = shards.read_manifest
 
     def read_just_before_the_other_job_ends(path):
         manifest = read_manifest(path)
-        monkeypatch.setattr(folder, "read_manifest", read_manifest)
+        monkeypatch.setattr(shards, "read_manifest", read_manifest)
         prepare([{"text": "new"}, {"text": "er"}], tmp_path, overwrite=True)
         return manifest
 
-    monkeypatch.setattr(folder, "read_manifest", read_just_before_the_other_job_ends)
+    monkeypatch.setattr(shards, "read_manifest", read_just_before_the_other_job_ends)
     assert len(bw.open(tmp_path)) == 2
 
 

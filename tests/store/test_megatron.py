@@ -20,9 +20,8 @@ from support.faults import prepare, write_corpus
 from support.sparse import write_sparse_store
 
 import batchwright as bw
-from batchwright._engine.export import export as exporting
-from batchwright._engine.store import megatron as megatron_index
-from batchwright._engine.store import token_files as mapped
+from batchwright._engine.store import token_files, views
+from batchwright._engine.store.store import documents_of
 
 CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "float64": 6, "float32": 7, "uint16": 8}
 SEQUENCES, BOUNDARIES = [[1, 2, 3], [4], [], [5, 6, 7, 8, 9], [127, 10]], [0, 2, 2, 4, 5]
@@ -52,8 +51,8 @@ def store(tmp_path):
 
 @pytest.fixture
 def small_groups(monkeypatch):
-    for module in (exporting, megatron_index):
-        monkeypatch.setattr(module, "GROUP", 2)
+    monkeypatch.setattr(views, "_GROUP", 2)
+    monkeypatch.setattr(token_files, "_AT_ONCE", 2)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "int32"])
@@ -117,10 +116,16 @@ def test_every_integer_type_gives_the_batches_of_a_store(tmp_path, dtype, small_
     assert documents(bw.open(tmp_path / "pair")) == documents(bw.open(tmp_path / "copy")) == JOINED
 
 
+def test_a_token_file_of_uint32_is_exported(tmp_path):
+    np.array([70_000, 9, 80_000, 9], "<u4").tofile(tmp_path / "part.npy")
+    bw.export(bw.open(tmp_path / "part.npy", dtype="uint32", separator=9), tmp_path / "pair")
+    assert documents(bw.open(tmp_path / "pair")) == [[70_000, 9], [80_000, 9]]
+
+
 def test_offsets_past_32_bits(tmp_path, small_groups):
     store = bw.open(write_sparse_store(tmp_path / "store", [[400_000_000] * 3, [2**31 - 1, 2**31 - 1, 2]], "int32"))
     with (tmp_path / "pair.idx").open("wb") as file:
-        megatron_index.write_index(file, np.dtype("int32"), len(store), lambda: exporting._lengths(store))
+        token_files.write_index(file, np.dtype("int32"), documents_of(store))
     starts = np.fromfile(tmp_path / "pair.idx", "<i8", 6, offset=34 + 4 * 6).tolist()
     assert starts[:4] == [0, 1_600_000_000, 3_200_000_000, 4_800_000_000]
     with (tmp_path / "pair.bin").open("wb") as file:
@@ -214,7 +219,7 @@ def test_one_rank_reads_a_large_pair_for_its_fingerprint_and_an_edit_is_noticed(
 
 @pytest.mark.parametrize("cache", ["damaged", "unusable"])
 def test_a_pair_outlives_its_cache(tmp_path, monkeypatch, cache):
-    monkeypatch.setattr(mapped, "_CACHE_ABOVE_BYTES", 0)
+    monkeypatch.setattr(token_files, "_CACHE_ABOVE_BYTES", 0)
     expected = bw.open(write_pair(tmp_path / "pair")).fingerprint
     saved = list(Path(os.environ["BATCHWRIGHT_CACHE"]).glob("megatron/*/[of]*[!m]?"))
     assert len(saved) == 2

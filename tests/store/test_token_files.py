@@ -9,7 +9,6 @@ from support import documents
 
 import batchwright as bw
 from batchwright._engine.store import token_files
-from batchwright._engine.store import token_files as mapped
 
 END = 50256
 ENDED = [[5, 6, END], [END], [7, 8, 9, END], [10]]
@@ -40,7 +39,7 @@ def assert_same_as_a_store(store, sequences, **columns):
 def small_stretches(request, monkeypatch):
     monkeypatch.setattr(token_files, "_AT_ONCE", 3)
     if request.param == "cached":
-        monkeypatch.setattr(mapped, "_CACHE_ABOVE_BYTES", 0)
+        monkeypatch.setattr(token_files, "_CACHE_ABOVE_BYTES", 0)
 
 
 @pytest.mark.parametrize("first", [[], [[3, 4]]])

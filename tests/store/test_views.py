@@ -14,7 +14,7 @@ from support.sparse import write_sparse_store
 
 import batchwright as bw
 from batchwright._engine.core import documents as core_documents
-from batchwright._engine.core import progress
+from batchwright._engine.core import jobs
 from batchwright._engine.rows import best_fit as plan
 from batchwright._engine.store.metadata import tokens_by
 from batchwright._engine.store.store import documents_of
@@ -90,6 +90,16 @@ def test_concat_joins_the_fields_of_all_stores():
     both = bw.concat([with_fields([[1], [2]], score=[1, 2]), with_fields([[3]], score=[0.5], lang=["en"])])[::-1]
     assert both.metadata("score").tolist() == [0.5, 2, 1]
     assert both.metadata("lang").tolist() == ["en", None, None]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_concat_gives_weights_of_different_types_one_type(dtype, tmp_path):
+    weights, column = {"loss_weights": [[0.5, 2]]}, bw.Column(dtype=dtype, aligns_with="target")
+    other = bw.from_tokens([[1, 2]], columns=weights, extra_columns={"loss_weights": column})
+    both = bw.concat([bw.from_tokens([[1, 2]], columns=weights), other])
+    bw.copy(both, tmp_path)
+    assert bw.open(tmp_path).fingerprint == both.fingerprint
+    assert both[0]["loss_weights"].dtype == both[1]["loss_weights"].dtype and len(both.deduplicate()) == 1
 
 
 def test_a_view_keeps_no_hold_on_its_indices_and_has_its_own_pad_id(store):
@@ -230,6 +240,6 @@ def test_long_work_shows_progress_on_a_terminal_only(is_terminal, monkeypatch):
     monkeypatch.setattr("sys.stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(core_documents, "_CHUNK_TOKENS", 1)
-    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(jobs, "PROGRESS_DELAY_SECONDS", 0)
     bw.from_tokens(LISTS).find([9])
     assert ("Searching" in screen.getvalue()) == is_terminal == bool(screen.getvalue())

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import shutil
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from itertools import groupby
@@ -22,6 +21,7 @@ from batchwright._engine.core.progress import progress
 from batchwright._engine.io.arrays import INDEX, SUMS_SUFFIX, BlockSummer, decode_index
 from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, FileEntry, is_name
 from batchwright._engine.io.local import atomic_path, remove_path
+from batchwright._engine.store.dedup import replaced_documents
 from batchwright._engine.store.directory import (
     Directory,
     LocalDirectory,
@@ -31,19 +31,21 @@ from batchwright._engine.store.directory import (
     for_each,
     scratch_directory,
 )
-from batchwright._engine.store.folder import FolderDocuments
 from batchwright._engine.store.legacy import completed
 from batchwright._engine.store.manifest import (
     HASHES,
     PLANS,
     RECORD_BITS,
+    REPLACED_FILE,
     SUMS,
     TOKENIZER_FILE,
     Manifest,
     ShardEntry,
+    additions_of,
     fingerprint_of,
 )
 from batchwright._engine.store.media import write_packs
+from batchwright._engine.store.shards import FolderDocuments
 from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.store.writer import ShardWriter
 
@@ -158,7 +160,7 @@ def copy_build(
 
 
 def _copy_plans(plans: Directory, build: Directory, overwrite: bool) -> None:
-    """Saved plans spare readers a pass over all lengths. One can be made again, so a damaged one is left behind."""
+    """Copy saved plans, which spare readers a pass over all lengths. A damaged one is left behind."""
     target = build / PLANS
     if _is_link(plans) or _is_link(target) or (isinstance(plans, RemoteDirectory) and is_web(plans.url)):
         return
@@ -180,7 +182,7 @@ def _is_link(directory: Directory) -> bool:
 
 
 def _has_plan(directory: Directory, index: bytes) -> bool:
-    """A plan of release 0.1 has no sums, and so does not count."""
+    """Whether this plan is there already. One of release 0.1 has no sums, and so does not count."""
     is_same = not _is_link(directory) and directory.read(INDEX) == index
     return is_same and any(name.endswith(SUMS_SUFFIX) for name in directory.sizes())
 
@@ -205,7 +207,7 @@ class _DamagedPlanError(Exception):
 
 
 def _fetch_arrays(plan: Directory, index: bytes, folder: Path) -> None:
-    """The sums are made anew, from arrays that match their checksums."""
+    """Write a plan's arrays into `folder` if they match their checksums, with block sums that are made anew."""
     try:
         for name, entry in decode_index(index).items():
             summer = BlockSummer()
@@ -220,12 +222,16 @@ def _fetch_arrays(plan: Directory, index: bytes, folder: Path) -> None:
 
 def _write_store(documents: Documents, folder: Path) -> Manifest:
     """Write a view, a store in memory or a Megatron pair as a build in `folder`, with origins and metadata."""
-    features, files = _storable(documents.features), {}
+    features = _storable(documents.features)
     (unnamed := folder / "unnamed").mkdir()
     shard, packs = _write_shard(documents, features, unnamed), write_packs(documents, unnamed)
+    paths = []
     if documents.tokenizer_file is not None:
-        path = shutil.copyfile(documents.tokenizer_file, unnamed / TOKENIZER_FILE)
-        files[TOKENIZER_FILE] = FileEntry(path.stat().st_size, checksum_file(path))
+        paths.append(shutil.copyfile(documents.tokenizer_file, unnamed / TOKENIZER_FILE))
+    if shard.added and len(replaced := replaced_documents(documents)):
+        np.savetxt(unnamed / REPLACED_FILE, replaced, "[%d,%d,%d]")
+        paths.append(unnamed / REPLACED_FILE)
+    files = {path.name: FileEntry(path.stat().st_size, checksum_file(path)) for path in paths}
     # Named by its content, so that the same call can resume a copy.
     build = unnamed.rename(folder / f"{BUILD_PREFIX}{hash_json(msgspec.to_builtins(shard.files | files))[:16]}")
     return Manifest(
@@ -242,28 +248,23 @@ def _write_store(documents: Documents, folder: Path) -> Manifest:
 
 
 def _write_shard(documents: Documents, features: Features, folder: Path) -> ShardEntry:
-    """A shuffled view changes file with each document, so each file gets one run, and each record names its run."""
-    runs: dict[str, int] = {}
-    counts: Counter[int] = Counter()
+    """Write all documents as one shard. Each input file gets one run, however often a shuffled view returns to it."""
     with ShardWriter(folder, "documents", features) as writer, progress("Copying", len(documents)) as reach:
+        runs: dict[str, int] = {}
         for file, skipped in groupby(documents.skipped(), lambda bad: bad.file):
-            writer.begin_run(file)
-            runs[file] = writer.run
+            runs[file] = writer.begin_run(file)
             for bad in skipped:
-                writer.note_skipped(bad.record, bad.reason)
+                writer.note_skipped(bad.record, bad.reason, runs[file])
         for group in documents.chunk_ranges(range(len(documents))):
             origins = list(documents.origins(group))
             for origin in origins:
                 if origin.file not in runs:
-                    writer.begin_run(origin.file)
-                    runs[origin.file] = writer.run
-            counts.update(runs[origin.file] for origin in origins)
-            records = np.array([runs[origin.file] << RECORD_BITS | origin.record for origin in origins])
-            writer.append(documents.read(group), records)
+                    runs[origin.file] = writer.begin_run(origin.file)
+            numbers, records = np.array([(runs[origin.file], origin.record) for origin in origins]).T
+            writer.append(documents.read(group), numbers << RECORD_BITS | records, numbers)
             reach(group.stop)
         shard = writer.finish()
-    counted = [replace(run, documents=counts[number]) for number, run in enumerate(shard.runs)]
-    return replace(shard, runs=counted, interleaved=len(counted) > 1, added=_additions(documents))
+    return replace(shard, interleaved=len(shard.runs) > 1, added=_additions(documents))
 
 
 def _additions(documents: Documents) -> list[tuple[int, int]]:
@@ -273,26 +274,14 @@ def _additions(documents: Documents) -> list[tuple[int, int]]:
     """
     if not documents.last_added:
         return []
-    additions: list[tuple[int, int]] = []
-    for group in documents.chunk_ranges(range(len(documents))):
-        times = documents.added_at(group)
-        starts = np.flatnonzero(np.diff(times, prepend=-1))
-        for count, time in zip(np.diff(starts, append=len(times)).tolist(), times[starts].tolist(), strict=True):
-            before = additions.pop()[0] if additions and additions[-1][1] == time else 0
-            additions.append((before + count, time))
-        if len(additions) > _MOST_ADDITIONS:
-            return []
-    return additions
+    times = documents.added_at(range(len(documents)))
+    return additions_of(times) if np.count_nonzero(times[1:] != times[:-1]) < _MOST_ADDITIONS else []
 
 
 def _storable(features: Features) -> Features:
-    """A Megatron pair's ids may have any integer type."""
-
-    def storable(kind: str) -> str:
-        return "uint16" if np.can_cast(kind, "uint16") else "int32"
-
-    tracks = (
-        dataclasses.replace(track, columns=track.columns | {IDS: storable(track.columns[IDS])})
-        for track in features.tracks
-    )
+    """Give ids one of a store's two types. Those of a token file may have any integer type."""
+    tracks = []
+    for track in features.tracks:
+        kind = "uint16" if np.can_cast(track.columns[IDS], "uint16") else "int32"
+        tracks.append(dataclasses.replace(track, columns=track.columns | {IDS: kind}))
     return dataclasses.replace(features, tracks=tuple(tracks))

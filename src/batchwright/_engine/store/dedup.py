@@ -15,7 +15,8 @@ from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.store.find import count_holding
 from batchwright._engine.store.joined import check_same_tokenizer
 from batchwright._engine.store.ngrams import Alphabet, NgramIndex
-from batchwright._engine.store.views import ViewDocuments, groups_of, view_without
+from batchwright._engine.store.shards import PreparedDocuments
+from batchwright._engine.store.views import Numbering, ViewDocuments, as_view, groups_of, view_without
 from batchwright._engine.tokenizer.search import Normaliser, normaliser_of
 
 Comparison = Literal["text", "ids"]
@@ -27,29 +28,31 @@ _CONTAMINATION_BLOCK_TOKENS = 1 << 19
 
 
 def deduplicate(documents: Documents) -> ViewDocuments:
-    return view_without(documents, find_duplicates(documents), Count.DUPLICATE_DOCUMENTS)
+    duplicates, firsts = _find_duplicates(documents)
+    kept = Numbering(firsts[duplicates.argsort()]) if documents.last_added else None
+    return view_without(documents, duplicates, Count.DUPLICATE_DOCUMENTS, kept=kept)
 
 
 def count_duplicates(documents: Documents) -> int:
-    return len(find_duplicates(documents))
+    return len(_find_duplicates(documents)[0])
 
 
-def find_duplicates(documents: Documents) -> Array:
-    """The numbers of the documents whose columns and values all equal an earlier one's, in no order.
+def _find_duplicates(documents: Documents) -> Array:
+    """Two rows: the documents whose columns and values all equal an earlier one's, and the first such one of each.
 
     Hashes only propose them, and their contents decide.
     """
     numbers, keys = _sharing_keys(documents)
-    found = [np.zeros(0, np.int64)]
+    found = [np.zeros((2, 0), np.int64)]
     # Each is compared with the first of its key. Those that differ from it are then compared among themselves.
     while len(numbers):
         is_first = np.concatenate([[True], keys[1:] != keys[:-1]])
         firsts = numbers[is_first][is_first.cumsum() - 1][~is_first]
         numbers, keys = numbers[~is_first], keys[~is_first]
         is_equal = _are_equal(documents, numbers, firsts)
-        found.append(numbers[is_equal])
+        found.append(np.stack([numbers[is_equal], firsts[is_equal]]))
         numbers, keys = numbers[~is_equal], keys[~is_equal]
-    return np.concatenate(found)
+    return np.concatenate(found, axis=1)
 
 
 def _sharing_keys(documents: Documents) -> tuple[Array, Array]:
@@ -89,7 +92,8 @@ def _are_equal(documents: Documents, left: Array, right: Array) -> Array:
                 is_equal[chosen] &= _same_sequences(column, other)
             for name, lines in ours.values.items():
                 is_equal[chosen] &= _same_sequences(lines, theirs.values[name])
-            reach(done := done + len(chosen))
+            done += len(chosen)
+            reach(done)
     return is_equal
 
 
@@ -104,6 +108,41 @@ def _same_sequences(left: Ragged, right: Ragged) -> Array:
     )
     is_same[comparable[left.owners(np.nonzero(ours != theirs)[0])]] = False
     return is_same
+
+
+def documents_as_of(documents: Documents, time: int) -> Array:
+    """The documents that a store or view held after the update at `time`, in the order of that time.
+
+    Where `deduplicate` has since kept a newer copy in place of one of them, that copy stands in for it.
+    """
+    is_old = documents.added_at(range(len(documents))) <= time
+    old, (before, copies, added) = np.flatnonzero(is_old), replaced_documents(documents).T
+    rows = np.flatnonzero((added <= time) & ~is_old[copies])
+    rows = np.sort(rows[np.unique(copies[rows], return_index=True)[1]])
+    return np.insert(old, old.searchsorted(before[rows], side="right"), copies[rows])
+
+
+def replaced_documents(documents: Documents) -> Array:
+    """List the duplicates that were left out for a copy which a later update added, in stored order.
+
+    Each row holds the document after which the duplicate stood, its copy, and the time at which it was added.
+    """
+    view = as_view(documents)
+    tables, copy_of = [np.zeros((0, 3), np.int64)], np.arange(len(view.source))
+    for omission in reversed(view.omissions):  # A later step may have left out the copy that an earlier one kept.
+        if omission.kept:
+            duplicates = omission.numbers.listed()
+            copy_of[duplicates] = copy_of[omission.kept.listed()]
+            tables.append(np.column_stack([duplicates, duplicates, view.source.added_at(duplicates)]))
+    for first, parent in zip(view.first_of_parents, view.parents, strict=True):
+        if isinstance(parent, PreparedDocuments):
+            tables.append(parent.replaced() + np.array([first, first, 0]))
+    table, numbers = np.concatenate(tables), view.numbering.listed()
+    before, copies, added = table[table[:, 0].argsort(kind="stable")].T
+    copies = copy_of[copies]
+    table = np.column_stack([numbers.searchsorted(before, side="right") - 1, numbers.searchsorted(copies), added])
+    is_in_view = numbers.take(table[:, 1], mode="clip") == copies
+    return table[is_in_view & (added < view.source.added_at(copies))]
 
 
 class Overlap(NamedTuple):
@@ -125,8 +164,8 @@ def decontaminate(documents: Documents, other: Documents, n: int, by: Comparison
     overlap = find_overlap(documents, other, n, by)
     if by == "text":
         _refuse_common_text(documents, other, overlap)
-    counts = [(Count.TOO_SHORT_TO_MATCH, overlap.too_short)]
-    return view_without(documents, overlap.documents, Count.CONTAMINATED_DOCUMENTS, counts)
+    counts = {Count.TOO_SHORT_TO_MATCH: overlap.too_short}
+    return view_without(documents, overlap.documents, Count.CONTAMINATED_DOCUMENTS, counts=counts)
 
 
 def find_overlap(documents: Documents, other: Documents, n: int, by: Comparison = "text") -> Overlap:

@@ -1,5 +1,6 @@
 """`find`: the places where a text or a sequence of ids occurs."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,7 +12,7 @@ from batchwright._engine.core.columns import as_array, check_ids
 from batchwright._engine.core.documents import Documents, Origin, numbers_of
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, check_integer
 from batchwright._engine.core.progress import progress
-from batchwright._engine.core.ragged import Array, Ragged, offsets_of
+from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.store.views import as_view, groups_of
 from batchwright._engine.tokenizer.search import speller_of
 from batchwright._engine.tokenizer.spec import BYTES
@@ -68,9 +69,8 @@ def count_holding(documents: Documents, ids: list[int]) -> int:
 def hit_at(documents: Documents, number: int, track: str, offset: int, length: int) -> Hit:
     view, origin = as_view(documents), documents.origin(number)
     in_source = int(view.numbering.at(np.array([number]))[0])
-    firsts = offsets_of([len(parent) for parent in view.parents])
-    owner = int(firsts.searchsorted(in_source, side="right")) - 1
-    parent, local = view.parents[owner], in_source - int(firsts[owner])
+    owner = bisect_right(view.first_of_parents, in_source) - 1
+    parent, local = view.parents[owner], in_source - view.first_of_parents[owner]
     stored = StoredDocument(parent.fingerprint, local, int(parent.hashes(range(local, local + 1))[0, 0]))
     return Hit(number, offset, origin.file, origin.record, length, track, stored)
 
@@ -81,10 +81,8 @@ def numbers_of_hit(documents: Documents, hit: Hit) -> Array:
     Raises an `ArgumentError` unless `documents` read from the hit's store, or from a copy that holds the document.
     """
     view = as_view(documents)
-    firsts = offsets_of([len(parent) for parent in view.parents]).tolist()
-    in_source = [
-        first + number for first, parent in zip(firsts, view.parents, strict=False) for number in _copies(parent, hit)
-    ]
+    parents = zip(view.first_of_parents, view.parents, strict=True)
+    in_source = [first + number for first, parent in parents for number in _copies(parent, hit)]
     if not in_source:
         raise ArgumentError(
             f"The hit at {hit.file}, record {hit.record} is from a store that this data does not read. Call find on "
@@ -98,7 +96,7 @@ def numbers_of_hit(documents: Documents, hit: Hit) -> Array:
 
 
 def _copies(store: Documents, hit: Hit) -> list[int]:
-    """`copy` numbers a view's documents anew, but keeps their content and their origins."""
+    """Find a hit's document in its store, or in a copy, which has other numbers but keeps content and origins."""
     if store.fingerprint == hit.stored.fingerprint:
         return [hit.stored.number]
     return [
@@ -152,7 +150,7 @@ def _matches(tracks: Mapping[str, Ragged], patterns: Sequence[list[int]]) -> Ite
 
 
 def _starts(ids: Array, pattern: list[int]) -> Array:
-    """Two of the pattern's ids are looked for everywhere, and the others only where those fit."""
+    """Find where a pattern begins. Two of its ids are looked for everywhere, and the others only where those fit."""
     found, count = [np.zeros(0, np.int64)], len(ids) - len(pattern) + 1
     # Most vocabularies give their rarest tokens the highest ids.
     by_rarity = sorted(range(len(pattern)), key=pattern.__getitem__, reverse=True)

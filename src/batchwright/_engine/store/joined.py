@@ -1,10 +1,12 @@
 """Several stores' documents, one store after another, and the checks that they can be used together."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from batchwright._engine.core.columns import LOSS_WEIGHTS, MARGIN, OFFSETS, WORD_STARTS, Column
 from batchwright._engine.core.counters import SkippedRecord
@@ -12,13 +14,17 @@ from batchwright._engine.core.documents import Documents, Fetched, Origin, Piece
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.features import (
     IDS,
+    LABEL,
     LOSS_MASK,
     MEDIA_SPANS,
     TOKEN_TYPES,
     Features,
     Field,
     Track,
+    decode_values,
     encode_values,
+    spelled_out,
+    widened,
 )
 from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
 from batchwright._engine.io.local import cache_folder
@@ -29,32 +35,31 @@ _FILLS = {LOSS_MASK: True, LOSS_WEIGHTS: 1, TOKEN_TYPES: 0, MARGIN: None}
 
 
 class JoinedDocuments(Documents):
-    """Only ever read through a view. `features` may hold columns and metadata that some of the parents lack."""
+    """The source of a view that `concat` made. It fills in the columns and fields that some `parents` lack."""
 
     def __init__(self, parents: Sequence[Documents], features: Features) -> None:
         self.parents, self.features = parents, features
         leading = next((parent for parent in parents if parent.tokenizer), parents[0])
         self.pad_id, self.tokenizer = leading.pad_id, leading.tokenizer
-        self.first_documents = offsets_of([len(parent) for parent in parents])
+        self._first_documents = offsets_of([len(parent) for parent in parents])
 
     def __len__(self) -> int:
-        return int(self.first_documents[-1])
+        return int(self._first_documents[-1])
 
     def lengths(self, documents: Selection, track: str) -> Array:
-        lengths = np.empty(len(documents), np.int64)
-        for parent, places, local in self._by_parent(documents):
-            lengths[places] = parent.lengths(local, track)
-        return lengths
+        return self._collect(documents, lambda parent, numbers: parent.lengths(numbers, track))
 
     def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
         buffers: dict[str, list[Array]] = {column: [] for column in columns}
         numbers, starts = np.empty(len(pieces), np.int64), np.empty(len(pieces), np.int64)
+        types = self.features.track(track).columns
         for parent, places, local in self._by_parent(pieces.documents):
             part = Pieces(numbers_of(local), pieces.starts[places], pieces.lengths[places])
-            if set(columns) - parent.features.track(track).columns.keys():
-                fetched = _fetch_filled(parent, part, self.features.track(track), columns)
-            else:
+            stored = parent.features.track(track).columns
+            if all(column == IDS or stored.get(column) == types[column] for column in columns):
                 fetched = parent.fetch(part, track, columns, scattered=scattered)
+            else:
+                fetched = _fetch_converted(parent, part, self.features.track(track), columns)
             numbers[places] = fetched.numbers + len(next(iter(buffers.values()), ()))
             starts[places] = fetched.starts
             for column in columns:
@@ -68,37 +73,33 @@ class JoinedDocuments(Documents):
         return super().read_track(documents, track, columns)
 
     def values(self, documents: Selection, name: str) -> Ragged:
-        parts = []
-        for parent, places, local in self._by_parent(documents):
-            if any(field.name == name for field in parent.features.values):
-                parts.append((places, parent.values(local, name)))
-            else:
-                fill: object = [] if name in self.features.media_values else 1.0 if name == LOSS_WEIGHTS else None
-                parts.append((places, encode_values([fill] * len(local))))
-        return _in_order(parts)
+        def read(parent: Documents, numbers: Selection) -> Ragged:
+            field = _named(parent.features.values, name)
+            if field is None:
+                fill: object = 1.0 if name == LOSS_WEIGHTS else None
+                return encode_values([[] if name in self.features.media_values else fill] * len(numbers))
+            if name == LABEL and field.kind != _label_kind(self.features):
+                # The parent holds the numbers of its classes, and the join their names.
+                return encode_values(spelled_out(field, decode_values(parent.values(numbers, name))))
+            return parent.values(numbers, name)
+
+        return self._collect_lines(documents, read)
 
     def metadata(self, documents: Selection, name: str) -> Ragged:
-        parts = []
-        for parent, places, local in self._by_parent(documents):
-            has_field = any(field.name == name for field in parent.features.metadata)
-            parts.append((places, parent.metadata(local, name) if has_field else encode_values([None] * len(local))))
-        return _in_order(parts)
+        def read(parent: Documents, numbers: Selection) -> Ragged:
+            has_field = _named(parent.features.metadata, name)
+            return parent.metadata(numbers, name) if has_field else encode_values([None] * len(numbers))
+
+        return self._collect_lines(documents, read)
 
     def media(self, documents: Selection) -> list[list[bytes]]:
-        found: dict[int, list[bytes]] = {}
-        for parent, places, local in self._by_parent(documents):
-            found.update(zip(places.tolist(), parent.media(local), strict=True))
-        return [found[place] for place in range(len(documents))]
+        return list(self._collect(documents, lambda parent, at: np.fromiter(parent.media(at), object), object))
 
     def origins(self, documents: Selection) -> Iterator[Origin]:
-        found: dict[int, Origin] = {}
-        for parent, places, local in self._by_parent(documents):
-            found.update(zip(places.tolist(), parent.origins(local), strict=True))
-        return map(found.__getitem__, range(len(documents)))
+        return iter(self._collect(documents, lambda parent, at: np.fromiter(parent.origins(at), object), object))
 
     def skipped(self) -> Iterator[SkippedRecord]:
-        for parent in self.parents:
-            yield from parent.skipped()
+        return (record for parent in self.parents for record in parent.skipped())
 
     def plan_folders(self) -> Sequence[Path]:
         return [cache_folder() / PLANS] if any(parent.plan_folders() for parent in self.parents) else []
@@ -107,10 +108,7 @@ class JoinedDocuments(Documents):
         return [store for parent in self.parents for store in parent.remote_stores()]
 
     def added_at(self, documents: Selection) -> Array:
-        times = np.empty(len(documents), np.int64)
-        for parent, places, local in self._by_parent(documents):
-            times[places] = parent.added_at(local)
-        return times
+        return self._collect(documents, lambda parent, numbers: parent.added_at(numbers))
 
     @property
     def last_added(self) -> int:
@@ -119,15 +117,9 @@ class JoinedDocuments(Documents):
     def hashes(self, documents: Selection) -> Array:
         hashes, numbers = np.empty((len(documents), 2), np.uint64), numbers_of(documents)
         for parent, places, local in self._by_parent(documents):
-            hashes[places] = (
-                self.compute_hashes(numbers[places]) if self.adds_columns_to(parent) else parent.hashes(local)
-            )
+            is_unchanged = _hashed_form(parent.features) == _hashed_form(self.features)
+            hashes[places] = parent.hashes(local) if is_unchanged else self.compute_hashes(numbers[places])
         return hashes
-
-    def adds_columns_to(self, parent: Documents) -> bool:
-        """Its documents then have other hashes here."""
-        ours, theirs = self.features, parent.features
-        return ours.column_types.keys() != theirs.column_types.keys() or len(ours.values) != len(theirs.values)
 
     def verify(self) -> None:
         for parent in self.parents:
@@ -135,9 +127,9 @@ class JoinedDocuments(Documents):
 
     def tokens_before(self, documents: Array, track: str) -> Array:
         before = np.empty(len(documents), np.int64)
-        owners = self.first_documents[:-1].searchsorted(documents, side="right") - 1
+        owners = self._first_documents[:-1].searchsorted(documents, side="right") - 1
         for number, places in group_indices(owners):
-            local = self.parents[number].tokens_before(documents[places] - self.first_documents[number], track)
+            local = self.parents[number].tokens_before(documents[places] - self._first_documents[number], track)
             before[places] = self._first_tokens[track][number] + local
         return before
 
@@ -145,47 +137,111 @@ class JoinedDocuments(Documents):
         documents, first_tokens = np.empty(len(tokens), np.int64), self._first_tokens[track]
         for number, places in group_indices(first_tokens.searchsorted(tokens, side="right") - 1):
             local = self.parents[number].documents_at(tokens[places] - first_tokens[number], track)
-            documents[places] = self.first_documents[number] + local
+            documents[places] = self._first_documents[number] + local
         return documents
 
     @cached_property
     def _first_tokens(self) -> dict[str, Array]:
+        """For each track, the token at which each parent begins."""
         return {
-            track.name: offsets_of(
-                [parent.tokens_before(np.array([len(parent)]), track.name)[0] for parent in self.parents]
-            )
-            for track in self.features.tracks
+            name: offsets_of([parent.tokens_before(np.array([len(parent)]), name)[0] for parent in self.parents])
+            for name in (track.name for track in self.features.tracks)
         }
 
     def _by_parent(self, documents: Selection) -> Iterator[tuple[Documents, Array, Selection]]:
         """Each parent that holds some of `documents`, their places among those, and their numbers within it."""
         numbers = numbers_of(documents)
-        for number, places in group_indices(self.first_documents.searchsorted(numbers, side="right") - 1):
-            local = numbers[places] - self.first_documents[number]
+        for number, places in group_indices(self._first_documents.searchsorted(numbers, side="right") - 1):
+            local = numbers[places] - self._first_documents[number]
             is_run = isinstance(documents, range)
             yield self.parents[number], places, range(int(local[0]), int(local[-1]) + 1) if is_run else local
 
+    def _collect(
+        self, documents: Selection, read: Callable[[Documents, Selection], Array], kind: DTypeLike = np.int64
+    ) -> Array:
+        """Read an item for each document from its parent."""
+        items = np.empty(len(documents), kind)
+        for parent, places, local in self._by_parent(documents):
+            items[places] = read(parent, local)
+        return items
 
-def _fetch_filled(parent: Documents, pieces: Pieces, track: Track, columns: Collection[str]) -> Fetched:
-    """With the columns that the parent lacks. All columns share their starts, so its others are copied to lie alike."""
-    stored = parent.features.track(track.name).columns.keys() & columns
-    buffers = {column: [read.values] for column, read in parent.read_pieces(pieces, track.name, stored).items()}
-    offsets = offsets_of(pieces.lengths)
-    for name in set(columns) - stored:
-        buffers[name] = [np.full(offsets[-1], _FILLS[name], track.columns[name])]
+    def _collect_lines(self, documents: Selection, read: Callable[[Documents, Selection], Ragged]) -> Ragged:
+        """Read a field's line for each document from its parent."""
+        parts = list(self._by_parent(documents))
+        lines = Ragged.joined([read(parent, local) for parent, _, local in parts] or [encode_values([])])
+        return lines if len(parts) < 2 else lines.take(np.concatenate([places for _, places, _ in parts]).argsort())
+
+
+def _fetch_converted(parent: Documents, pieces: Pieces, track: Track, columns: Collection[str]) -> Fetched:
+    """Copy pieces into the types of the joined `track`, and fill in the columns that the parent lacks."""
+    stored = parent.read_pieces(pieces, track.name, parent.features.track(track.name).columns.keys() & columns)
+    offsets, buffers = offsets_of(pieces.lengths), {}
+    for name in columns:
+        kind = np.dtype(track.columns[name]).base
+        values = stored[name].values if name in stored else np.full(offsets[-1], _FILLS[name], kind)
+        buffers[name] = [values.astype(kind, copy=False)]
     return Fetched(buffers, np.zeros(len(pieces), np.int64), offsets[:-1])
 
 
-def _in_order(parts: Sequence[tuple[Array, Ragged]]) -> Ragged:
-    """Each part is some of a field's lines, and the places where they belong."""
-    if len(parts) < 2:
-        return parts[0][1] if parts else encode_values([])
-    joined = Ragged.joined([lines for _, lines in parts])
-    return joined.take(np.concatenate([places for places, _ in parts]).argsort())
+def _hashed_form(features: Features) -> object:
+    """All of the features that a join can change and that enters a document's hash."""
+    types = {key: kind for key, kind in features.column_types.items() if not key.endswith(IDS)}
+    return types, len(features.values), _label_kind(features)
+
+
+def _label_kind(features: Features) -> str | None:
+    return next((field.kind for field in features.values if field.name == LABEL), None)
+
+
+def _named(fields: Sequence[Field], name: str) -> Field | None:
+    return next((field for field in fields if field.name == name), None)
+
+
+def joined_features(stores: Mapping[str, Documents]) -> Features:
+    """Features that hold the documents of all `stores`, whose keys are their names in messages."""
+    check_same_tokenizer(stores)
+    check_same_columns(stores, by_name=True)
+    parts = [documents.features for documents in stores.values()]
+    tracks = tuple(_joined_track([part.track(track.name) for part in parts]) for track in parts[0].tracks)
+    metadata: dict[str, Field] = {}
+    for name, documents in stores.items():
+        for field in documents.features.metadata:
+            try:
+                metadata[field.name] = widened(metadata.get(field.name, field), field)
+            except ValueError as error:
+                raise ArgumentError(
+                    f"With {name}, the field {brief(field.name)} {error}. Give it one type in all stores, as a "
+                    "transform in prepare can."
+                ) from None
+    fields = [field for part in parts for field in part.values]
+    names = dict.fromkeys(field.name for field in fields)
+    values = tuple(_joined_field([field for field in fields if field.name == name]) for name in names)
+    return replace(parts[0], tracks=tracks, values=values, metadata=tuple(metadata.values()))
+
+
+def _joined_field(fields: Sequence[Field]) -> Field:
+    if fields[0].name != LABEL or len(set(fields)) == 1:
+        return reduce(widened, fields)
+    names = dict.fromkeys(name for field in fields for name in field.names or ())
+    return replace(fields[0], kind="text", names=tuple(names))
+
+
+def _joined_track(tracks: Sequence[Track]) -> Track:
+    if len({track.frame for track in tracks}) > 1:
+        raise ArgumentError(
+            "The stores differ in the special tokens around their texts, which truncating must know. Prepare them "
+            "with the same schema and tokenizer."
+        )
+    kinds = [pair for track in tracks for pair in track.columns.items()]
+    columns = dict(kinds)
+    for name in columns.keys() & {IDS, TOKEN_TYPES, LOSS_WEIGHTS}:
+        columns[name] = np.result_type(*(kind for key, kind in kinds if key == name)).name
+    targets = dict.fromkeys(name for track in tracks for name in track.target_columns)
+    return replace(tracks[0], columns=columns, target_columns=tuple(targets))
 
 
 def check_same_tokenizer(stores: Mapping[str, Documents]) -> None:
-    """`stores` are by their names in messages. One without a tokenizer, such as a Megatron pair, agrees with any."""
+    """Refuse stores of different vocabularies. One without a tokenizer, such as a Megatron pair, agrees with any."""
     known = [(name, documents.tokenizer) for name, documents in stores.items() if documents.tokenizer]
     for name, tokenizer in known:
         if tokenizer.vocabulary_hash != known[0][1].vocabulary_hash:
@@ -199,7 +255,7 @@ def check_same_tokenizer(stores: Mapping[str, Documents]) -> None:
 
 
 def check_same_columns(stores: Mapping[str, Documents], *, by_name: bool = False) -> None:
-    """With `by_name`, classes that have names need not have the same numbers."""
+    """Refuse stores that cannot be mixed or, with `by_name`, joined. A join may renumber classes that have names."""
     (first_name, first), *others = ((name, documents.features) for name, documents in stores.items())
     processors = {documents.features.processor: name for name, documents in stores.items()}
     if len(differing := [name for processor, name in processors.items() if processor]) > 1:
@@ -207,10 +263,9 @@ def check_same_columns(stores: Mapping[str, Documents], *, by_name: bool = False
             f"{differing[0]} and {differing[1]} differ in their processor or its settings. Prepare them with the same."
         )
     for name, features in others:
-        fields = {field.name: field for field in first.values}
         for field in features.values:
-            other = fields.get(field.name, field)
-            if field.names != other.names and not (by_name and has_named_classes(field) and has_named_classes(other)):
+            other = _named(first.values, field.name) or field
+            if field.names != other.names and not (by_name and _has_classes(field) and _has_classes(other)):
                 raise ArgumentError(
                     f"The stores number the classes of {field.name!r} differently: {first_name} has the names "
                     f"{brief(other.names, 200)}, and {name} has {brief(field.names, 200)}. Prepare them with the same "
@@ -224,13 +279,13 @@ def check_same_columns(stores: Mapping[str, Documents], *, by_name: bool = False
             )
 
 
-def has_named_classes(field: Field) -> bool:
-    """Whether documents hold the names or the numbers makes no difference to a model."""
+def _has_classes(field: Field) -> bool:
+    """Whether a field holds named classes. A model sees no difference between their names and their numbers."""
     return field.names is not None and field.kind in ("text", "int")
 
 
 def _columns(features: Features, *, extras: bool) -> str:
-    """Ids may differ in width, and some columns may be lacking. A mixture's `extras` may differ, but not its masks."""
+    """Describe the columns that stores must share. Without `extras`, as in a mixture, those are only the masks."""
     keys = [track.key(IDS) for track in features.tracks]
     for track in features.tracks:
         names = track.columns.keys() - {IDS, *_FILLS}
@@ -240,16 +295,16 @@ def _columns(features: Features, *, extras: bool) -> str:
     # Chats with pictures go with text.
     pictures = features.media_values if any(name.endswith(MEDIA_SPANS) for name in features.media_values) else ()
     for field in (field for field in features.values if field.name not in pictures):
-        kind: str = "classes" if has_named_classes(field) else field.kind
+        kind: str = "classes" if _has_classes(field) else field.kind
         if not field.column:
             keys.append(f"{field.name} ({'list of ' * field.is_list}{kind})")
         elif extras and field.name not in _FILLS:
-            kind = "text" if kind == "text" else field.column.numpy_type if field.column.dtype else "number"
+            if kind != "text":
+                kind = field.column.numpy_type if field.column.dtype else "number"
             keys.append(f"{field.name} ({'list of ' * field.is_list}{kind}{_details(field.column)})")
     return ", ".join(sorted(keys))
 
 
 def _details(column: Column) -> str:
-    return ", of targets" * (column.aligns_with == "target") + f", padded with {column.pad_value}" * bool(
-        column.pad_value
-    )
+    padding = f", padded with {column.pad_value}" if column.pad_value else ""
+    return f", of targets{padding}" if column.aligns_with == "target" else padding

@@ -31,7 +31,7 @@ _TABLES = ("csv", "tsv", "excel")
 
 
 def from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
-    """Its manifest listed all columns by key. A store without `input_ids` held preference pairs."""
+    """Convert a manifest of format 1, which listed all columns by key. Without `input_ids`, it held preferences."""
     columns = msgspec.convert(tree.get("columns"), dict[str, str])
     if IDS in columns:
         tracks = [Track(MAIN, columns)]
@@ -44,7 +44,7 @@ def from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def pin_files_without_sums(client: "RangeClient", manifest: Manifest, known: Mapping[str, str | None]) -> None:
-    """Format 1 has no block checksums, so streaming watches its files' versions. `known` are those from a pickle."""
+    """Pin the versions of a streamed store's files that have no block checksums. `known` are those from a pickle."""
     sizes = {
         f"{manifest.folder}/{shard.name}.{suffix}": shard.files[suffix].size
         for shard in manifest.shards

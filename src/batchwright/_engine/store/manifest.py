@@ -1,13 +1,11 @@
 """The manifest, which makes a folder a store and lists its shards' files. `docs/store-format.md` describes it."""
 
 import re
-import stat
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -22,13 +20,14 @@ from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.core.features import FIRST_LENGTH, IDS, LABEL, LOSS_MASK, Chunk, Features
 from batchwright._engine.core.fingerprint import HASH_BYTES, Digest
 from batchwright._engine.core.hashing import hash_json
-from batchwright._engine.core.ragged import Ragged
+from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.io.arrays import SUM_TYPE, count_blocks
-from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, FileEntry, Name
+from batchwright._engine.io.layouts import MANIFEST, FileEntry, Name
 
 FORMAT = "batchwright-store"
 VERSION = 3
 TOKENIZER_FILE = "tokenizer.json"
+REPLACED_FILE = "replaced.jsonl"
 PLANS = "plans"
 RECORD_BITS = 40
 
@@ -56,9 +55,9 @@ class FileRun(Struct, frozen=True):
 
 
 class ShardEntry(Struct, frozen=True, dict=True):
-    """The documents of `interleaved` runs lie in any order. Each record number then has its run above `RECORD_BITS`.
+    """A shard's files, and where its documents came from.
 
-    `added` tells which update added the documents: pairs of a count of them and a time in microseconds.
+    In an `interleaved` shard the runs' documents lie in any order, and each record has its run above `RECORD_BITS`.
     """
 
     name: Name
@@ -70,12 +69,17 @@ class ShardEntry(Struct, frozen=True, dict=True):
     added: list[tuple[Count, Count]] = []
 
     @property
+    def additions(self) -> list[tuple[int, int]]:
+        """Counts of consecutive documents, each with the time of the update that added them, or else 0."""
+        return self.added or [(self.documents, 0)]
+
+    @property
     def summed_suffixes(self) -> list[str]:
         """The files whose block checksums the `sums` file holds, in its order."""
         return sorted(self.files.keys() - {SKIPPED, SUMS})
 
     def origin(self, index: int, record: int) -> Origin:
-        """Of the document `index`, for which the shard's records hold `record`."""
+        """The origin of the document `index`, whose entry in the records file is `record`."""
         if self.interleaved:
             number, record = divmod(record, 1 << RECORD_BITS)
         else:
@@ -154,26 +158,18 @@ def fingerprint_of(shards: list[ShardEntry], features: Features) -> str:
     return sum(digests, Digest()).fingerprint(features)
 
 
+def additions_of(times: Array) -> list[tuple[int, int]]:
+    """`ShardEntry.added` for documents that were added at these times."""
+    starts = np.flatnonzero(np.diff(times, prepend=-1))
+    return list(zip(np.diff(starts, append=len(times)).tolist(), times[starts].tolist(), strict=True))
+
+
 def damaged(place: object, problem: str) -> StoreError:
     return StoreError(f"The store at {place} is damaged: {problem}. Restore it, or prepare it again with overwrite.")
 
 
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        if not stat.S_ISREG((folder / MANIFEST).stat().st_mode):
-            raise damaged(folder, f"{MANIFEST} is not a file")
-        return decode_manifest((folder / MANIFEST).read_bytes(), folder)
-    except (FileNotFoundError, NotADirectoryError):
-        if any(folder.glob(f"{BUILD_PREFIX}*")):
-            raise StoreError(f"The store at {folder} is unfinished. Run the same command again to resume.") from None
-        reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
-        raise StoreError(f"No store at {folder}: {reason}. Give the folder that prepare wrote.") from None
-    except OSError as error:
-        raise StoreError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from None
-
-
 def decode_manifest(content: bytes, place: object) -> Manifest:
-    """A manifest of any format so far, in today's."""
+    """Decode and check a manifest of any format so far. `place` is the store's, for messages."""
     from batchwright._engine.store.legacy import from_format_1  # It builds on this module.
 
     try:
@@ -211,6 +207,7 @@ class Series:
 
 
 def series_of(features: Features) -> dict[tuple[Role, str], Series]:
+    """The files in which a shard keeps these features, by the role and name of each track or field."""
     series: dict[tuple[Role, str], Series] = {}
     for track in features.tracks:
         columns = {column: (f"{track.key(column)}.bin", kind) for column, kind in track.columns.items()}
@@ -234,14 +231,6 @@ def columns_in(chunk: Chunk, role: Role, name: str) -> Mapping[str, Ragged]:
     return {LINES: (chunk.values if role == "value" else chunk.metadata)[name]}
 
 
-def chunk_of(columns: Mapping[tuple[Role, str], Mapping[str, Ragged]]) -> Chunk:
-    return Chunk(
-        tracks={name: arrays for (role, name), arrays in columns.items() if role == "track"},
-        values={name: arrays[LINES] for (role, name), arrays in columns.items() if role == "value"},
-        metadata={name: arrays[LINES] for (role, name), arrays in columns.items() if role == "metadata"},
-    )
-
-
 def _least_version(features: Features) -> int:
     """A store that needs nothing of format 3 is written as format 2, which earlier releases read."""
     has_new_columns = any(
@@ -252,7 +241,7 @@ def _least_version(features: Features) -> int:
 
 
 def _check_features(features: Features) -> None:
-    """Names become parts of files' names and keys of batches."""
+    """Refuse names and types that could not be parts of files' names, or keys and arrays of batches."""
     keys = [field.name for field in features.values]
     for track in features.tracks:
         has_names = all(map(COLUMN_NAME.fullmatch, [*track.columns, *filter(None, [track.name])]))
@@ -269,6 +258,7 @@ def _check_features(features: Features) -> None:
 
 
 def _inconsistency(manifest: Manifest) -> str | None:
+    """Say which of the manifest's sizes and counts contradict each other, if any do."""
     all_series = series_of(manifest.features).values()
     for shard in manifest.shards:
         sizes = {suffix: entry.size for suffix, entry in shard.files.items() if suffix != SKIPPED}
@@ -282,7 +272,7 @@ def _inconsistency(manifest: Manifest) -> str | None:
             expected[HASHES] = HASH_BYTES * shard.documents
         if SUMS in sizes:
             expected[SUMS] = SUM_TYPE.itemsize * sum(map(count_blocks, expected.values()))
-        listed = {sum(run.documents for run in shard.runs), sum(count for count, _ in shard.added) or shard.documents}
+        listed = {sum(run.documents for run in shard.runs), sum(count for count, _ in shard.additions)}
         if sizes != expected or listed != {shard.documents}:
             return f"the sizes that {MANIFEST} gives for shard {shard.name} do not fit together"
     for pack in manifest.packs:

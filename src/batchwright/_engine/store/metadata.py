@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partialmethod
 from typing import Any
 
 import msgspec
@@ -19,13 +20,7 @@ from batchwright._engine.store.views import groups_of
 # The value that decides each operation, whatever its other side is.
 _DECIDING = {np.bitwise_or: True, np.logical_or: True, np.bitwise_and: False, np.logical_and: False}
 
-_TYPES: dict[str, type] = {
-    "missing": np.float64,
-    "bool": np.bool_,
-    "int": np.int64,
-    "float": np.float64,
-    "text": object,
-}
+_TYPES: dict[str, type] = {"missing": float, "bool": bool, "int": np.int64, "float": float, "text": object}
 # What lies under the mask, where a value is missing.
 _FILLERS = {"missing": np.nan, "bool": False, "int": 0, "float": np.nan, "text": ""}
 _EXACT_IN_A_FLOAT = 2**53
@@ -38,16 +33,18 @@ def field_array(documents: Documents, name: str) -> "np.ma.MaskedArray[Any, Any]
     if field.kind in ("int", "float") and not field.is_list:
         # Whole numbers that 64 bits do not hold, and damage, are left to the general way.
         with suppress(ValueError):
-            numbers = _joined(documents, field, _parse_numbers, _TYPES[field.kind])
+            numbers = _read_field(documents, field, _parse_numbers, _TYPES[field.kind])
             if field.kind == "int" or not np.any(np.abs(numbers.data) >= _EXACT_IN_A_FLOAT):
                 return numbers
-            exact = _joined(documents, field, _decode, object)
+            exact = _read_field(documents, field, _decode, object)
             return numbers if exact.tolist() == numbers.tolist() else exact
-    return _joined(documents, field, _decode, object if field.is_list or field.kind == "int" else _TYPES[field.kind])
+    return _read_field(
+        documents, field, _decode, object if field.is_list or field.kind == "int" else _TYPES[field.kind]
+    )
 
 
 def find_field(documents: Documents, name: object) -> Field:
-    """Among the metadata, or else the values."""
+    """Find a field by its name among the metadata, or else among the values."""
     fields = (*documents.features.metadata, *documents.features.values)
     for field in fields:
         if field.name == name:
@@ -99,7 +96,7 @@ def _unreadable(documents: Documents, field: Field) -> StoreError:
     return damaged(documents.path, f"the field {brief(field.name)} cannot be read")
 
 
-def _joined(documents: Documents, field: Field, read: _Reader, kind: type) -> "np.ma.MaskedArray[Any, Any]":
+def _read_field(documents: Documents, field: Field, read: _Reader, kind: type) -> "np.ma.MaskedArray[Any, Any]":
     array: Array = np.full(len(documents), _FILLERS[field.kind], kind)
     is_missing = np.empty(len(documents), bool)
     for group in groups_of(len(documents)):
@@ -118,7 +115,7 @@ def _decode(documents: Documents, field: Field, group: range) -> tuple[Array, Ar
 
 
 def _parse_numbers(documents: Documents, field: Field, group: range) -> tuple[Array, Array]:
-    """Without a Python object for each. To Arrow, each line is a text and then a null, which covers its line feed."""
+    """Parse numbers without a Python object for each. To Arrow, each line is a text, and its line feed a null."""
     import pyarrow as pa
 
     lines, kind = _lines(documents, field, group), _TYPES[field.kind]
@@ -136,7 +133,7 @@ def no_such_document(number: int, count: int) -> BatchIndexError:
 
 
 def selection_of(chosen: Any, count: int) -> Selection:
-    """Of a store with `count` documents. An array is a new one."""
+    """Check what `select` was given for a store of `count` documents, and return a range or a new array."""
     if isinstance(chosen, slice):
         try:
             return range(count)[chosen]
@@ -173,7 +170,7 @@ def _as_indices(chosen: Any) -> Array:
                 "select got numbers of which some are masked. Give a condition on them, as in numbers == 1, or the "
                 "indices that .compressed() gives."
             )
-        if not is_exact(chosen):
+        if not _is_exact(chosen):
             unknown = int(np.count_nonzero(chosen.mask))
             raise ArgumentError(
                 f"The condition is masked for {counted(unknown, 'document')}, where some of its "
@@ -209,24 +206,6 @@ class FieldArray(np.ma.MaskedArray[Any, Any]):
             result = FieldArray(result.data, np.ma.getmaskarray(result) & ~(first | second))
         return result._as_result_of(*operands)
 
-    def __eq__(self, other: Any) -> Any:
-        return self._compared("__eq__", other)
-
-    def __ne__(self, other: Any) -> Any:
-        return self._compared("__ne__", other)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compared("__lt__", other)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compared("__le__", other)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compared("__gt__", other)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compared("__ge__", other)
-
     def _compared(self, method: str, other: Any) -> Any:
         if self.holds_texts and isinstance(other, int | float | np.number):
             raise ArgumentError(
@@ -236,10 +215,17 @@ class FieldArray(np.ma.MaskedArray[Any, Any]):
         result = getattr(super(), method)(other)
         return result._as_result_of(self, other) if isinstance(result, FieldArray) else result
 
+    __eq__ = partialmethod(_compared, "__eq__")  # type: ignore[assignment]
+    __ne__ = partialmethod(_compared, "__ne__")  # type: ignore[assignment]
+    __lt__ = partialmethod(_compared, "__lt__")  # type: ignore[assignment]
+    __le__ = partialmethod(_compared, "__le__")  # type: ignore[assignment]
+    __gt__ = partialmethod(_compared, "__gt__")  # type: ignore[assignment]
+    __ge__ = partialmethod(_compared, "__ge__")  # type: ignore[assignment]
+
     def _as_result_of(self, *operands: Any) -> "FieldArray":
         # What is unknown is false for whoever ignores the mask, as `keep &= condition` on a plain array does.
         self.data[np.ma.getmaskarray(self)] = False
-        self.is_exact = all(map(is_exact, operands))
+        self.is_exact = all(map(_is_exact, operands))
         return self
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
@@ -249,6 +235,6 @@ class FieldArray(np.ma.MaskedArray[Any, Any]):
         return self & other
 
 
-def is_exact(condition: Any) -> bool:
+def _is_exact(condition: Any) -> bool:
     """Whether none of its masked values could be known."""
     return not np.ma.is_masked(condition) or condition.dtype != bool or getattr(condition, "is_exact", False)

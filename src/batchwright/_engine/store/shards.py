@@ -1,45 +1,49 @@
 """Documents that lie in shards, one after another: in memory, in a folder or at a URL."""
 
+import os
+import stat
 import threading
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
 
-from batchwright._engine.core.counters import SkippedRecord
+from batchwright._engine.core.counters import SkippedRecord, Summary
 from batchwright._engine.core.documents import Documents, Fetched, Origin, PieceReader, Pieces, Selection, numbers_of
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.features import MEDIA, Features, decode_values
+from batchwright._engine.core.features import MEDIA, Chunk, Features, decode_values
+from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
-from batchwright._engine.io.arrays import Arrays, LocalArrays, Stretch
-from batchwright._engine.io.layouts import FileEntry
+from batchwright._engine.io.arrays import Arrays, LocalArrays, MappedArrays, Stretch, verify_arrays
+from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, FileEntry
+from batchwright._engine.io.local import cache_folder, map_file
 from batchwright._engine.store.manifest import (
     HASHES,
     LINES,
+    PLANS,
     RECORDS,
+    REPLACED_FILE,
     SKIPPED,
+    TOKENIZER_FILE,
     Manifest,
     PackEntry,
     Series,
     ShardEntry,
+    columns_in,
     damaged,
+    decode_manifest,
     series_of,
     stored_dtype,
 )
 from batchwright._engine.store.media import PackReader
 
-
-class _Extents(NamedTuple):
-    """Each document's shard, and where it starts and stops in there."""
-
-    shards: Array
-    starts: Array
-    stops: Array
+_Extents = tuple[Array, Array, Array]  # Each document's shard, and where it starts and stops in there.
 
 
 class _LastExtents(threading.local):
@@ -53,7 +57,7 @@ _last_extents = _LastExtents()
 
 
 class ShardedDocuments(Documents):
-    """`counts` are those of each shard's documents. A subclass only says where the shards' arrays lie."""
+    """Reads documents from shards that hold `counts` of them. A subclass only says where the shards' arrays lie."""
 
     def __init__(self, features: Features, counts: Sequence[int]) -> None:
         self.features, self._series = features, series_of(features)
@@ -63,14 +67,14 @@ class ShardedDocuments(Documents):
 
     @abstractmethod
     def _open(self, suffix: str, dtype: np.dtype[Any]) -> Arrays:
-        """One file of every shard."""
+        """Open the file with this suffix of every shard."""
 
     def __len__(self) -> int:
         return self._first_numbers[-1]
 
     @property
     def place(self) -> str:
-        """For messages."""
+        """The store's name in messages."""
         return str(self.path)
 
     def lengths(self, documents: Selection, track: str) -> Array:
@@ -156,7 +160,7 @@ class ShardedDocuments(Documents):
         return shards, documents - self._first_documents[shards]
 
     def _offsets(self, stretches: Sequence[Stretch], series: Series) -> list[Array]:
-        """For each stretch of a shard's documents, where each of them starts, and then their end."""
+        """Read and check the offsets of each stretch of a shard's documents, with that of their end."""
         wanted = [Stretch(shard, start, stop + 1) for shard, start, stop in stretches]
         found, items = self._arrays(series.offsets, "int64").stretches(wanted), self._item_counts(series)
         for (shard, start, stop), offsets in zip(stretches, found, strict=True):
@@ -173,11 +177,11 @@ class ShardedDocuments(Documents):
         if (last := _last_extents.by_offsets.get(offsets)) and np.array_equal(last[0], documents):
             return last[1]
         shards, indices = self._in_shards(documents)
-        extents = _, starts, stops = _Extents(shards, *offsets.take_with_next(shards, indices))
+        starts, stops = offsets.take_with_next(shards, indices)
         if ((starts < 0) | (stops < starts) | (stops > self._item_counts(series)[shards])).any():
             raise self._disordered()
-        _last_extents.by_offsets[offsets] = documents.copy(), extents
-        return extents
+        _last_extents.by_offsets[offsets] = documents.copy(), (shards, starts, stops)
+        return shards, starts, stops
 
     def _disordered(self) -> StoreError:
         return damaged(self.place, "its offsets do not ascend through their shard")
@@ -191,7 +195,7 @@ class ShardedDocuments(Documents):
         return Fetched(buffers, *places)
 
     def _read(self, documents: Selection, series: Series, columns: Collection[str]) -> dict[str, Ragged]:
-        """Whole documents. Consecutive ones of one local shard are not copied."""
+        """Read whole documents. Consecutive ones of one local shard are not copied."""
         if not isinstance(documents, range) or not documents:
             shards, starts, stops = self._extents(numbers_of(documents), series)
             lengths = stops - starts
@@ -206,25 +210,25 @@ class ShardedDocuments(Documents):
         return {name: Ragged.joined(list(map(Ragged, values, from_zero))) for name, values in found.items()}
 
 
-class ArrayDocuments(ShardedDocuments):
-    """One shard, whose `arrays` are at hand, by their suffixes. `scattered` holds other maps of the same files."""
+class MemoryDocuments(ShardedDocuments):
+    """One shard, whose arrays are a chunk's."""
 
-    def __init__(
-        self,
-        features: Features,
-        file: str,
-        count: int,
-        arrays: Mapping[str, Array],
-        scattered: Mapping[str, Array] | None = None,
-    ) -> None:
-        super().__init__(features, [count])
-        self._file, self._in_order, self._scattered = file, arrays, {**arrays, **(scattered or {})}
+    def __init__(self, chunk: Chunk, features: Features, pad_id: int) -> None:
+        super().__init__(features, [len(chunk)])
+        self._by_suffix: dict[str, Array] = {}
+        for key, series in self._series.items():
+            columns = columns_in(chunk, *key)
+            self._by_suffix[series.offsets] = columns[series.leading].offsets
+            self._by_suffix |= {suffix: columns[column].values for column, (suffix, _) in series.columns.items()}
+        supervised = chunk.supervised_tokens if features.has_loss_mask else None
+        self.pad_id = pad_id
+        self.summary = Summary(documents=len(chunk), tokens=chunk.tokens, supervised_tokens=supervised)
 
     def origins(self, documents: Selection) -> Iterator[Origin]:
-        return (Origin(self._file, number + 1) for number in numbers_of(documents).tolist())
+        return (Origin("<memory>", number + 1) for number in numbers_of(documents).tolist())
 
     def _open(self, suffix: str, dtype: np.dtype[Any]) -> Arrays:
-        return LocalArrays([self._in_order[suffix]], [self._scattered[suffix]])
+        return LocalArrays([self._by_suffix[suffix]])
 
 
 class PreparedDocuments(ShardedDocuments):
@@ -234,14 +238,15 @@ class PreparedDocuments(ShardedDocuments):
         super().__init__(manifest.features, [shard.documents for shard in manifest.shards])
         self.manifest, self.fingerprint, self.summary = manifest, manifest.fingerprint, manifest.summary
         self.pad_id, self.tokenizer = manifest.pad_id, manifest.tokenizer
+        self._has_hashes = manifest.has(HASHES)
 
     @abstractmethod
     def _lines(self, name: str, entry: FileEntry) -> Iterable[bytes]:
-        """Those of a file of the build."""
+        """Read the lines of a file of the build."""
 
     @abstractmethod
     def _open_in(self, parts: Sequence[ShardEntry | PackEntry], suffix: str, dtype: np.dtype[Any]) -> Arrays:
-        """One file of each of these."""
+        """Open the file with this suffix of each shard or pack."""
 
     def _open(self, suffix: str, dtype: np.dtype[Any]) -> Arrays:
         return self._open_in(self.manifest.shards, suffix, dtype)
@@ -294,8 +299,123 @@ class PreparedDocuments(ShardedDocuments):
     @cached_property
     def _additions(self) -> Array:
         """Two rows: counts of consecutive documents, and when they were added."""
-        return np.array([run for shard in self.manifest.shards for run in shard.added or [(shard.documents, 0)]]).T
+        return np.array([run for shard in self.manifest.shards for run in shard.additions]).T
 
-    @cached_property
-    def _has_hashes(self) -> bool:
-        return self.manifest.has(HASHES)
+    def replaced(self) -> Array:
+        """What `replaced_documents` gave for the view of which this store is a copy."""
+        entry = self.manifest.files.get(REPLACED_FILE)
+        try:
+            lines = self._lines(REPLACED_FILE, entry) if entry else ()
+            rows = [msgspec.json.decode(line, type=tuple[int, int, int]) for line in lines]
+        except (OSError, msgspec.MsgspecError):
+            raise damaged(self.place, f"{REPLACED_FILE} cannot be read") from None
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+
+class FolderDocuments(PreparedDocuments):
+    """A store in a local folder. Opening checks every file's size, and `verify` their checksums."""
+
+    path: Path
+
+    def __init__(self, path: Path, expected_fingerprint: str | None = None) -> None:
+        self.path = path.absolute()
+        super().__init__(manifest := _checked_manifest(self.path))
+        if expected_fingerprint not in (None, manifest.fingerprint):
+            raise StoreError(f"The store at {path} was replaced by other data while in use. Open it again.")
+        self._build = self.path / manifest.folder
+        self.tokenizer_file = self._build / TOKENIZER_FILE if TOKENIZER_FILE in manifest.files else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.fingerprint), {"pad_id": self.pad_id}
+
+    def plan_folders(self) -> list[Path]:
+        """The store's own folder of plans and, for a read-only store, the user's cache."""
+        beside = self._build / PLANS
+        return [cache_folder() / PLANS] if beside.is_symlink() else [beside, cache_folder() / PLANS]
+
+    def verify(self) -> None:
+        check_files(self.path, self.manifest)
+        for name, entry in self.manifest.all_files().items():
+            try:
+                checksum = checksum_file(self.path / name)
+            except OSError as error:
+                raise damaged(self.path, f"{name} cannot be read ({error.strerror})") from None
+            if checksum != entry.checksum:
+                raise damaged(self.path, f"{name} does not match its checksum")
+        super().verify()
+        plans = self._build / PLANS
+        for plan in () if plans.is_symlink() else plans.glob("[!.]*"):
+            verify_arrays(plan)
+
+    def _open_in(self, parts: Sequence[ShardEntry | PackEntry], suffix: str, dtype: np.dtype[Any]) -> Arrays:
+        build = self._build  # If the closure held `self`, that cycle would keep the maps after the store is gone.
+        sizes = [part.files[suffix].size for part in parts]
+
+        def map_one(number: int, scattered: bool) -> Array:
+            path = build / f"{parts[number].name}.{suffix}"
+            try:
+                if path.stat().st_size != sizes[number]:
+                    raise damaged(build.parent, f"{path.name} changed its size while the store was open")
+                return map_file(path, dtype, scattered=scattered)
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot map {path}: {error.strerror}. If the store was replaced, open it again."
+                ) from None
+
+        return MappedArrays(sizes, dtype, map_one)
+
+    def _lines(self, name: str, entry: FileEntry) -> Iterator[bytes]:
+        with (self._build / name).open("rb") as lines:
+            yield from lines
+
+
+def _checked_manifest(path: Path) -> Manifest:
+    manifest = read_manifest(path)
+    while True:
+        try:
+            check_files(path, manifest)
+            return manifest
+        except StoreError:
+            # Another job may have replaced the store since its manifest was read.
+            checked, manifest = manifest, read_manifest(path)
+            if manifest.folder == checked.folder:
+                raise
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        if not stat.S_ISREG((folder / MANIFEST).stat().st_mode):
+            raise damaged(folder, f"{MANIFEST} is not a file")
+        return decode_manifest((folder / MANIFEST).read_bytes(), folder)
+    except (FileNotFoundError, NotADirectoryError):
+        if any(folder.glob(f"{BUILD_PREFIX}*")):
+            raise StoreError(f"The store at {folder} is unfinished. Run the same command again to resume.") from None
+        reason = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+        raise StoreError(f"No store at {folder}: {reason}. Give the folder that prepare wrote.") from None
+    except OSError as error:
+        raise StoreError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from None
+
+
+def check_files(path: Path, manifest: Manifest) -> None:
+    """Raise unless every file lies within `path`, and has the size that was written."""
+    _check_within(path, manifest.folder)
+    for name, entry in manifest.all_files().items():
+        try:
+            status = os.lstat(f"{path}/{name}")  # A Path for each of 20,000 files is slow.
+            if stat.S_ISLNK(status.st_mode):
+                _check_within(path, name)
+                status = (path / name).stat()
+        except OSError as error:
+            raise damaged(path, f"{name} cannot be read ({error.strerror})") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise damaged(path, f"{name} is not a file")
+        if status.st_size != entry.size:
+            raise damaged(path, f"{name} has {status.st_size:,} bytes where {entry.size:,} were written")
+
+
+def _check_within(path: Path, name: str) -> None:
+    if not Path(os.path.realpath(path / name)).is_relative_to(os.path.realpath(path)):
+        raise StoreError(
+            f"In the store at {path}, {name} is a link that leads outside its folder. "
+            "If you trust the link, replace it with its target, as `cp -RL` does."
+        )

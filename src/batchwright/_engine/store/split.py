@@ -5,8 +5,7 @@ trained on, so they may never change.
 """
 
 import numbers
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -50,40 +49,48 @@ def split(documents: Documents, held_out: float, seed: int, by: SplitBy) -> tupl
     is_count = _is_count(held_out, len(documents))
     seed = check_integer("seed", seed, None)
     field, by_document = _read_by(documents, by)
-    inputs = hash_contents(documents) if by_document else _by_media(documents, hash_inputs(documents))
+    inputs = _hash_contents(documents) if by_document else _by_media(documents, _hash_inputs(documents))
     groups = inputs if field is None else _hash_values(documents, field, inputs)
+
+    # An earlier split with this seed has taken the lots at one end. A count does not mind, but a share draws anew.
     draw = {"seed": seed, "by": field and field.name}
     repeats, lots = as_view(documents).splits.count(draw), _draw_lots(groups, seed, 0)
-    # An earlier split with this seed has taken the lots at one end. A count does not mind, but a share does.
     is_spent = not is_count and (repeats > 0 or _were_split_before(lots))
-    if repeat := max(repeats, 1) if is_spent and not by_document else 0:
+    repeat = max(repeats, 1) if is_spent and not by_document else 0
+    if repeat:
         lots = _draw_lots(groups, seed, repeat)
     is_held = _lowest(lots, held_out, is_count)
+
     if field is not None and not by_document and _share_any(inputs[is_held], inputs[~is_held]):
         joined = _joined_groups(groups, inputs)
         _refuse_a_giant(groups, joined, field.name)
-        is_held = _lowest(lots := _draw_lots(joined, seed, repeat), held_out, is_count)
-    del inputs, groups
+        lots = _draw_lots(joined, seed, repeat)
+        is_held = _lowest(lots, held_out, is_count)
+
+    advice = None
     if is_spent and by_document:
         advice = f"These documents are one side of an earlier split with seed={seed}; give this one another seed."
-        if is_held.any() and not is_held.all():
-            warn(f"This split holds out {is_held.mean():.1%} of the documents, not {float(held_out):.1%}. {advice}")
-    elif lots.min() < lots.max():
-        advice = "Give another share or seed, or a count such as held_out=1."
-    elif field is not None:
-        advice = f"All of them have the same {brief(field.name)}."
-    elif by_document or len(np.unique(hash_contents(documents))) == 1:
-        advice = "All of them are equal."
-    else:
-        advice = "All of them have the same input. To part its labels or answers, give by='document'."
     if is_held.all() or not is_held.any():
         side = "for training" if is_held.all() else "held out"
+        advice = advice or _why_one_sided(documents, lots, field)
         raise ArgumentError(f"held_out={held_out} leaves none of the {len(documents):,} documents {side}. {advice}")
-    del lots
+    if advice:
+        warn(f"This split holds out {is_held.mean():.1%} of the documents, not {float(held_out):.1%}. {advice}")
+    del inputs, groups, lots  # Each takes as much memory as the views will.
     train, held = (
         view_of(documents, np.flatnonzero(side), Count.OTHER_SIDE_DOCUMENTS, split=draw) for side in (~is_held, is_held)
     )
     return train, held
+
+
+def _why_one_sided(documents: Documents, lots: Array, field: Field | None) -> str:
+    if lots.min() < lots.max():
+        return "Give another share or seed, or a count such as held_out=1."
+    if field is not None:
+        return f"All of them have the same {brief(field.name)}."
+    if np.ptp(_hash_contents(documents)) == 0:
+        return "All of them are equal."
+    return "All of them have the same input. To part its labels or answers, give by='document'."
 
 
 def _read_by(documents: Documents, by: object) -> tuple[Field | None, bool]:
@@ -109,27 +116,34 @@ def _is_count(held_out: object, documents: int) -> bool:
     return is_count
 
 
-def hash_contents(documents: Documents) -> Array:
-    """Of all columns and values."""
+def _hash_all(documents: Documents, groups: Iterable[range], hash_group: Callable[[range], Array]) -> Array:
     hashes = np.empty(len(documents), np.uint64)
     with progress("Splitting", len(documents)) as reach:
-        for group in groups_of(len(documents)):
-            hashes[group.start : group.stop] = documents.hashes(group)[:, 0]
+        for group in groups:
+            hashes[group.start : group.stop] = hash_group(group)
             reach(group.stop)
     return hashes
 
 
-def hash_inputs(documents: Documents) -> Array:
-    """Of the first track, up to its first target."""
+def _hash_contents(documents: Documents) -> Array:
+    """Hash all of each document's columns and values."""
+    return _hash_all(documents, groups_of(len(documents)), lambda group: documents.hashes(group)[:, 0])
+
+
+def _hash_inputs(documents: Documents) -> Array:
+    """Hash each document's first track, up to its first target."""
     features = documents.features
     if features.column_types.keys() == {IDS} and not features.values:
-        return hash_contents(documents)
+        return _hash_contents(documents)
     normaliser = normaliser_of(documents.tokenizer, documents.tokenizer_file) if features.has_loss_mask else None
-    hashes = _hash_chunks(documents, partial(_hash_prompts, track=features.tracks[0].name, normaliser=normaliser))
-    if (common := majority(hashes)) is not None:
-        # What most documents begin with is a greeting or an instruction, and their inputs follow it.
-        return np.where(hashes == common, _hash_chunks(documents, partial(_hash_context, features=features)), hashes)
-    return hashes
+    chunks, track = list(documents.chunk_ranges(range(len(documents)))), features.tracks[0].name
+    prompts = _hash_all(documents, chunks, lambda group: _hash_prompts(documents.read(group), track, normaliser))
+    common = _majority(prompts)
+    if common is None:
+        return prompts
+    # What most documents begin with is a greeting or an instruction, and their inputs follow it.
+    contexts = _hash_all(documents, chunks, lambda group: _hash_context(documents.read(group), features))
+    return np.where(prompts == common, contexts, prompts)
 
 
 def _by_media(documents: Documents, inputs: Array) -> Array:
@@ -146,23 +160,14 @@ def _by_media(documents: Documents, inputs: Array) -> Array:
     return inputs
 
 
-def majority(hashes: Array) -> np.uint64 | None:
-    """The hash that over half of the documents have."""
+def _majority(hashes: Array) -> np.uint64 | None:
+    """The hash that over half of the documents have, if there is one."""
     median: np.uint64 = np.partition(hashes, len(hashes) // 2)[len(hashes) // 2]
     return median if 2 * np.count_nonzero(hashes == median) > len(hashes) else None
 
 
-def _hash_chunks(documents: Documents, hash_chunk: Callable[[Chunk], Array]) -> Array:
-    hashes = np.empty(len(documents), np.uint64)
-    with progress("Splitting", len(documents)) as reach:
-        for group in documents.chunk_ranges(range(len(documents))):
-            hashes[group.start : group.stop] = hash_chunk(documents.read(group))
-            reach(group.stop)
-    return hashes
-
-
 def _hash_prompts(chunk: Chunk, track: str, normaliser: Normaliser | None) -> Array:
-    """A document that has no prompt, or no target, counts whole."""
+    """Hash the ids before each document's first target. One that has no prompt, or no target, counts whole."""
     ids, mask = chunk.tracks[track][IDS], chunk.tracks[track].get(LOSS_MASK)
     if mask is None:
         return _hash(ids)
@@ -180,7 +185,7 @@ def _hash_prompts(chunk: Chunk, track: str, normaliser: Normaliser | None) -> Ar
 
 
 def _hash_context(chunk: Chunk, features: Features) -> Array:
-    """Of all tokens that are no targets. Where that is only the first, which no model predicts, of all."""
+    """Hash all tokens that are no targets. Where that is only the first, which no model predicts, hash all."""
     hashes = np.zeros(len(chunk), np.uint64)
     # The sides of a preference pair have one context.
     tracks = features.tracks[:1] if features.has_loss_mask else features.tracks
@@ -206,24 +211,20 @@ def _draw_lots(hashes: Array, seed: int, repeat: int) -> Array:
 
 
 def _hash_values(documents: Documents, field: Field, otherwise: Array) -> Array:
-    """A document that has no value in the field keeps its hash in `otherwise`."""
-    hashes = otherwise.copy()
-    with progress("Splitting", len(documents)) as reach:
-        for group in groups_of(len(documents)):
-            values, indices = distinct_values(documents, field, group)
-            is_present = np.array([value is not None for value in values])[indices]
-            of_values = np.fromiter(map(_hash_value, values), np.uint64, len(values))
-            hashes[group.start : group.stop][is_present] = of_values[indices[is_present]]
-            reach(group.stop)
-    return hashes
+    """Hash each document's value in a field. One that has none keeps its hash in `otherwise`."""
 
+    def hash_group(group: range) -> Array:
+        values, indices = distinct_values(documents, field, group)
+        is_present = np.array([value is not None for value in values])
+        encoded = (msgspec.json.encode(_canonical(value)) for value in values)
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
+        return np.where(is_present[indices], hashes[indices], otherwise[group.start : group.stop])
 
-def _hash_value(value: Any) -> int:
-    return xxhash.xxh3_64_intdigest(msgspec.json.encode(_canonical(value)))
+    return _hash_all(documents, groups_of(len(documents)), hash_group)
 
 
 def _canonical(value: Any) -> Any:
-    """1.0 equals 1."""
+    """Turn whole floats into ints, so that 1.0 is hashed as 1 is."""
     if type(value) is list:
         return list(map(_canonical, value))
     return int(value) if type(value) is float and value.is_integer() else value
@@ -238,7 +239,7 @@ def _joined_groups(groups: Array, inputs: Array) -> Array:
     """Groups that share an input become one, under the lowest of their hashes."""
     order = inputs.argsort()
     links = np.flatnonzero(inputs[order[1:]] == inputs[order[:-1]])
-    leaders = dict(_leaders(set(zip(groups[order[links]].tolist(), groups[order[links + 1]].tolist(), strict=True))))
+    leaders = _leaders(set(zip(groups[order[links]].tolist(), groups[order[links + 1]].tolist(), strict=True)))
     if not leaders:
         return groups
     old, new = np.array(sorted(leaders.items()), np.uint64).T
@@ -247,8 +248,8 @@ def _joined_groups(groups: Array, inputs: Array) -> Array:
 
 
 def _refuse_a_giant(groups: Array, joined: Array, name: str) -> None:
-    """A page such as "Not found" may stand on every site."""
-    if (largest := majority(joined)) is not None and len(np.unique(groups[joined == largest])) > _FEW_VALUES:
+    """Refuse a group that joining has made of most documents. A page such as "Not found" may stand on every site."""
+    if (largest := _majority(joined)) is not None and len(np.unique(groups[joined == largest])) > _FEW_VALUES:
         raise ArgumentError(
             f"Equal inputs stand under several values of {brief(name)}, and tie {np.sum(joined == largest):,} of the "
             f"{len(groups):,} documents to one side. Call deduplicate() first, or let equal inputs fall on both "
@@ -256,7 +257,7 @@ def _refuse_a_giant(groups: Array, joined: Array, name: str) -> None:
         )
 
 
-def _leaders(links: set[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def _leaders(links: set[tuple[int, int]]) -> dict[int, int]:
     """Union-find: each member of a connected set but the lowest, with the lowest."""
     parents: dict[int, int] = {}
 
@@ -270,11 +271,11 @@ def _leaders(links: set[tuple[int, int]]) -> Iterator[tuple[int, int]]:
         low, high = sorted(map(root, link))
         if low != high:
             parents[high] = low
-    return ((member, root(member)) for member in list(parents))
+    return {member: root(member) for member in list(parents)}
 
 
 def _lowest(lots: Array, held_out: float, is_count: bool) -> Array:
-    """Equal lots that straddle a count are all held out, unless that would leave nothing else."""
+    """Which lots are held out. Equal ones that straddle a count all are, unless that would leave nothing else."""
     if not is_count:
         return lots < np.uint64(int(float(held_out) * _LOTS))
     count = int(held_out)
@@ -284,7 +285,7 @@ def _lowest(lots: Array, held_out: float, is_count: bool) -> Array:
 
 
 def _were_split_before(lots: Array) -> bool:
-    """For stores that do not list their splits: whether the lots lie closer together than chance allows."""
+    """Whether the lots lie closer together than chance allows. That shows a split which the store does not list."""
     spread = (int(lots.max()) - int(lots.min())) / _LOTS
 
     def is_unlikely(distinct: int) -> bool:

@@ -1,7 +1,7 @@
-"""`Store`: what users see of tokenised documents."""
+"""`Store`, which is what users see of tokenised documents, and the functions that make one from others or from ids."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
 from pathlib import Path
@@ -9,29 +9,43 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from batchwright._engine.core.columns import LOSS_WEIGHTS
+from batchwright._engine.core.columns import (
+    ID_LIMIT,
+    Column,
+    as_array,
+    check_ids,
+    check_name,
+    check_token_column,
+    described,
+    document_value,
+    parse_extra_columns,
+    token_type,
+    token_values,
+)
 from batchwright._engine.core.counters import SkippedRecord
-from batchwright._engine.core.documents import Documents, Origin, Selection, TokenizerEntry
-from batchwright._engine.core.errors import ArgumentError, brief, check_choice, counted
+from batchwright._engine.core.documents import Documents, Origin, TokenizerEntry
+from batchwright._engine.core.errors import ArgumentError, brief, check_choice, check_integer, counted
 from batchwright._engine.core.features import (
     IDS,
     LABEL,
-    TOKEN_TYPES,
+    LOSS_MASK,
+    MAIN,
+    Chunk,
     Features,
     Field,
     Track,
     decode_values,
     encode_values,
-    spelled_out,
+    field_of,
     widened,
 )
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.store.dedup import Comparison, decontaminate, deduplicate
 from batchwright._engine.store.find import Hit, find
-from batchwright._engine.store.joined import JoinedDocuments, check_same_columns, check_same_tokenizer
 from batchwright._engine.store.metadata import field_array, no_such_document, selection_of
+from batchwright._engine.store.shards import MemoryDocuments
 from batchwright._engine.store.split import SplitBy, split
-from batchwright._engine.store.views import LeftOut, Numbering, ViewDocuments, as_view, view_of
+from batchwright._engine.store.views import LeftOut, as_view, concatenate, view_of
 
 
 class Store:
@@ -232,7 +246,7 @@ class Store:
         self._documents.verify()
 
     def _for_users(self, key: str, values: Array) -> Array:
-        """A copy. Ids come as int32, because torch has few operations for uint16."""
+        """Copy a column. Ids come as int32, because torch has few operations for uint16."""
         is_ids = key.endswith(IDS) and values.dtype.kind in ("u" if self._keeps_signed_types else "iu")
         return values.astype(np.int32 if is_ids or values.dtype == np.uint16 else values.dtype)
 
@@ -244,7 +258,7 @@ class Store:
 
 
 def documents_of(store: object, name: str = "store", *, may_be_empty: bool = False) -> Documents:
-    """What the engine works with, for the argument `name` of a public function."""
+    """Check that the argument `name` of a public function is a store, and return the documents behind it."""
     if not isinstance(store, Store):
         raise ArgumentError(f"{name} is {brief(store)}; give what prepare, open or from_tokens returned.")
     if len(store) == 0 and not may_be_empty:
@@ -267,93 +281,102 @@ def concat(stores: Iterable[Store]) -> Store:
     """
     if isinstance(stores, Store | str | Mapping) or not isinstance(stores, Iterable) or not (given := list(stores)):
         raise ArgumentError(f"stores is {brief(stores)}; give a list of one or more stores.")
-    names = [f"stores[{place}]" for place in range(len(given))]
-    named = {name: documents_of(store, name, may_be_empty=True) for name, store in zip(names, given, strict=True)}
-    check_same_tokenizer(named)
-    check_same_columns(named, by_name=True)
-    views = [as_view(documents) for documents in named.values()]
-    source = _source_of(views, _joined_features(named))
-    parts, omissions = [], []
-    for view in views:
-        moved = _numbers_in(source, view)
-        parts.append(moved.take(view.numbering))
-        omissions += [replace(omission, numbers=moved.take(omission.numbers)) for omission in view.omissions]
-    joined = ViewDocuments(source, Numbering.joined(parts), omissions)
-    joined.pad_id = next((view for view in views if view.tokenizer), views[0]).pad_id
-    return Store(joined)
+    named = {f"stores[{place}]": store for place, store in enumerate(given)}
+    return Store(concatenate({name: documents_of(store, name, may_be_empty=True) for name, store in named.items()}))
 
 
-def _source_of(views: Sequence[ViewDocuments], features: Features) -> Documents:
-    """Each parent once, however many of the views read from it."""
-    parents = list({id(parent): parent for view in views for parent in view.parents}.values())
-    if len(parents) == 1:
-        return parents[0]
-    all_features = features, *(parent.features for parent in parents)
-    kinds = {(field.name, field.kind) for features in all_features for field in features.values if field.name == LABEL}
-    return (JoinedDocuments if len(kinds) < 2 else _JoinedByName)(parents, features)
+def from_tokens(
+    documents: Iterable[Any],
+    *,
+    loss_masks: Iterable[Any] | None = None,
+    pad_id: int = 0,
+    columns: Mapping[str, Iterable[Any]] | None = None,
+    extra_columns: Mapping[str, Column] | None = None,
+) -> Store:
+    """Make a store in memory from lists or arrays of ids. Nothing is added to them.
+
+    Args:
+        documents: The ids of each document.
+        loss_masks: For each document, which of its tokens are targets.
+        pad_id: The id that fills rows.
+        columns: Other values that reach the batches, by name. For each document, one holds a number or a text, or
+            a list with a value or a vector for each token.
+        extra_columns: A `Column` for those of `columns` of which there is more to say.
+
+    Examples:
+        >>> store = bw.from_tokens([[5, 6], [7]], columns={"loss_weights": [[1, 0.5], [2]], "reward": [0.1, 0.9]})
+    """
+    pad_id = check_integer("pad_id", pad_id, 0, ID_LIMIT - 1)
+    ids = _token_ids(_listed("documents", documents))
+    columns, given, lengths = columns or {}, parse_extra_columns(extra_columns), ids.lengths.tolist()
+    if unknown := given.keys() - columns.keys():
+        raise ArgumentError(f"extra_columns describes {min(unknown)!r}, which columns lacks; give its values there.")
+    track, values, types = {IDS: ids}, {}, {IDS: ids.values.dtype.name}
+    if loss_masks is not None:
+        cells = _listed("loss_masks", loss_masks, len(ids))
+        track[LOSS_MASK] = _token_values("loss_masks", LOSS_MASK, Column(dtype="bool"), cells, lengths)
+        types[LOSS_MASK] = "bool"
+    features = Features((Track(MAIN, types),))
+    for name, listed in columns.items():
+        check_token_column(name)
+        what = f"columns[{name!r}]"
+        cells = _listed(what, listed, len(ids))
+        try:
+            column = described(name, given.get(name) or Column(), cells)
+        except ValueError as error:
+            raise ArgumentError(f"{what} {error}.") from None
+        if column.aligns_with == "document":
+            field, values[name] = _document_values(what, name, column, cells)
+            features = replace(features, values=(*features.values, field))
+        else:
+            track[name] = _token_values(what, name, column, cells, lengths)
+            features = features.with_column(MAIN, name, column)
+    return Store(MemoryDocuments(Chunk({MAIN: track}, values), features, pad_id))
 
 
-class _JoinedByName(JoinedDocuments):
-    """Where a parent holds the numbers of its classes, this holds their names."""
-
-    def values(self, documents: Selection, name: str) -> Ragged:
-        if name != LABEL:
-            return super().values(documents, name)
-        values = decode_values(super().values(documents, name))
-        for parent, places, _ in self._by_parent(documents):
-            field = next(field for field in parent.features.values if field.name == name)
-            for place, value in zip(places, spelled_out(field, [values[place] for place in places]), strict=True):
-                values[place] = value
-        return encode_values(values)
-
-    def hashes(self, documents: Selection) -> Array:
-        return self.compute_hashes(documents)
+def _listed(what: str, cells: Iterable[Any], documents: int | None = None) -> list[Any]:
+    if not isinstance(cells, Iterable):
+        raise ArgumentError(f"{what} is {brief(cells)}; give one list of numbers for each document.")
+    listed = list(cells)
+    if documents not in (None, len(listed)):
+        raise ArgumentError(f"{what} has {len(listed)} entries for {documents} documents; give one for each.")
+    return listed
 
 
-def _numbers_in(source: Documents, view: ViewDocuments) -> Numbering:
-    """The number that each document of a view's source has in `source`."""
-    if not isinstance(source, JoinedDocuments):
-        return Numbering.of(range(len(source)))
-    firsts = dict(zip(map(id, source.parents), source.first_documents.tolist(), strict=False))
-    starts = [firsts[id(parent)] for parent in view.parents]
-    return Numbering.of_runs(np.array(starts), np.array([len(parent) for parent in view.parents]))
+def _read_each(what: str, cells: list[Any], read: Callable[[int, Any], Any]) -> list[Any]:
+    results = []
+    for index, cell in enumerate(cells):
+        try:
+            results.append(read(index, cell))
+        except ValueError as error:
+            raise ArgumentError(f"{what}[{index}] {error}.") from None
+    return results
 
 
-def _joined_features(stores: Mapping[str, Documents]) -> Features:
-    parts = [documents.features for documents in stores.values()]
-    tracks = tuple(_joined_track([part.track(track.name) for part in parts]) for track in parts[0].tracks)
-    metadata: dict[str, Field] = {}
-    for name, documents in stores.items():
-        for field in documents.features.metadata:
-            try:
-                metadata[field.name] = widened(metadata.get(field.name, field), field)
-            except ValueError as error:
-                raise ArgumentError(
-                    f"With {name}, the field {brief(field.name)} {error}. Give it one type in all stores, as a "
-                    "transform in prepare can."
-                ) from None
-    fields = [field for part in parts for field in part.values]
-    names = dict.fromkeys(field.name for field in fields)
-    values = tuple(_joined_field([field for field in fields if field.name == name]) for name in names)
-    return replace(parts[0], tracks=tracks, values=values, metadata=tuple(metadata.values()))
+def _token_ids(documents: list[Any]) -> Ragged:
+    arrays = _read_each("documents", documents, lambda _, ids: as_array(ids, flat=True))
+    if not arrays:
+        raise ArgumentError("documents is empty; give at least one list of token ids.")
+    if all(array.dtype.kind in "iu" for array in arrays if len(array)):
+        ids = Ragged.from_arrays(arrays, np.int64)
+        largest = int(ids.values.max(initial=0))
+        if ids.values.min(initial=0) >= 0 and largest < ID_LIMIT:
+            return Ragged(ids.values.astype(token_type(largest)), ids.offsets)
+    # Something is wrong; only now is it worth looking at each document.
+    _read_each("documents", arrays, lambda _, array: check_ids(array))
+    raise AssertionError("the bulk check and check_ids disagree")
 
 
-def _joined_field(fields: Sequence[Field]) -> Field:
-    if fields[0].name != LABEL or len(set(fields)) == 1:
-        return reduce(widened, fields)
-    names = dict.fromkeys(name for field in fields for name in field.names or ())
-    return replace(fields[0], kind="text", names=tuple(names))
+def _token_values(what: str, name: str, column: Column, cells: list[Any], lengths: list[int]) -> Ragged:
+    arrays = _read_each(what, cells, lambda index, cell: token_values(name, column, cell, lengths[index]))
+    return Ragged.from_arrays(arrays, column.dtype)
 
 
-def _joined_track(tracks: Sequence[Track]) -> Track:
-    if len({track.frame for track in tracks}) > 1:
-        raise ArgumentError(
-            "The stores differ in the special tokens around their texts, which truncating must know. Prepare them "
-            "with the same schema and tokenizer."
-        )
-    kinds = [pair for track in tracks for pair in track.columns.items()]
-    columns = dict(kinds)
-    for name in columns.keys() & {IDS, TOKEN_TYPES, LOSS_WEIGHTS}:
-        columns[name] = np.result_type(*(kind for key, kind in kinds if key == name)).name
-    targets = dict.fromkeys(name for track in tracks for name in track.target_columns)
-    return replace(tracks[0], columns=columns, target_columns=tuple(targets))
+def _document_values(what: str, name: str, column: Column, cells: list[Any]) -> tuple[Field, Ragged]:
+    check_name(name)
+    values = _read_each(what, cells, lambda _, cell: document_value(name, column, cell))
+    try:
+        field = reduce(widened, (field_of(name, value) for value in values), Field(name, column=column))
+    except ValueError as error:
+        raise ArgumentError(f"{what} {error}; give it one type.") from None
+    return field, encode_values(values)

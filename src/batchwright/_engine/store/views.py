@@ -1,8 +1,8 @@
 """A view: some of a store's documents, in any order. No token is copied."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from batchwright._engine.core.documents import (
 from batchwright._engine.core.features import LOSS_MASK, Chunk
 from batchwright._engine.core.fingerprint import Digest
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
-from batchwright._engine.store.joined import JoinedDocuments
+from batchwright._engine.store.joined import JoinedDocuments, joined_features
 
 _GROUP = 1 << 16
 # Runs must be searched, and a list is only indexed. So they are worth having only where they are long.
@@ -52,12 +52,18 @@ class ViewDocuments(Documents):
         return self.source.parents if isinstance(self.source, JoinedDocuments) else [self.source]
 
     @property
+    def first_of_parents(self) -> list[int]:
+        """The number that each parent's first document has in the source."""
+        firsts: list[int] = offsets_of([len(parent) for parent in self.parents])[:-1].tolist()
+        return firsts
+
+    @property
     def tokenizer_file(self) -> Path | None:  # type: ignore[override]
         return next(filter(None, (parent.tokenizer_file for parent in self.parents)), None)
 
     @property
     def splits(self) -> list[dict[str, Any]]:
-        """Those on the way to this view. A copy keeps them in its stats."""
+        """The splits on the way to this view. A copy keeps them in its stats."""
         earlier = [split for parent in self.parents for split in parent.summary.undeclared.get(_SPLITS, ())]
         return earlier + [omission.split for omission in self.omissions if omission.split]
 
@@ -68,12 +74,12 @@ class ViewDocuments(Documents):
 
     @cached_property
     def summary(self) -> Summary:  # type: ignore[override]
-        """The parents' other counts are left behind, since they may concern documents that are not here."""
+        """The view's counts. Of the parents' only the skipped records remain: others may not concern this view."""
         summaries = [parent.summary for parent in self.parents]
         skipped = sum(parent.counts.get(Count.SKIPPED_RECORDS, 0) for parent in summaries)
         counts = Counter({Count.SKIPPED_RECORDS: skipped})
         for omission in self.omissions:
-            counts.update({omission.reason: len(omission.numbers), **dict(omission.counts)})
+            counts.update({omission.reason: len(omission.numbers), **omission.counts})
         tracks, first = [track.name for track in self.features.tracks], summaries[0]
         summary = Summary(
             documents=len(self),
@@ -125,8 +131,7 @@ class ViewDocuments(Documents):
                     yield LeftOut(origin.file, origin.record, omission.reason.value)
 
     def plan_folders(self) -> Sequence[PlanFolder]:
-        """The source's will do, since what is saved there is named by the fingerprint."""
-        return self.source.plan_folders()
+        return self.source.plan_folders()  # Plans are named by their fingerprint, so views can share a folder.
 
     def remote_stores(self) -> Sequence[RemoteStore]:
         return self.source.remote_stores()
@@ -178,7 +183,7 @@ class ViewDocuments(Documents):
 
     @cached_property
     def _spread(self) -> tuple[float, int]:
-        """In the source: how far apart neighbours lie, on average, and how far the first and the last."""
+        """The mean distance between neighbours in the source, and the span of all documents there."""
         places = np.linspace(0, len(self) - 1, _SAMPLED_STEPS, dtype=np.int64)
         numbers, following = (numbers_of(self.numbering.at(at)) for at in (places, (places + 1) % len(self)))
         return float(np.abs(following - numbers).clip(1, _FAR_STEP).mean()), int(np.ptp(numbers)) + 1
@@ -199,20 +204,39 @@ def as_view(documents: Documents) -> ViewDocuments:
 
 
 def view_of(
-    documents: Documents,
-    chosen: Selection,
-    reason: Count = Count.UNSELECTED_DOCUMENTS,
-    counts: Sequence[tuple[Count, int]] = (),
-    split: dict[str, Any] | None = None,
+    documents: Documents, chosen: Selection, reason: Count = Count.UNSELECTED_DOCUMENTS, **details: Any
 ) -> ViewDocuments:
-    """The documents `chosen`, which must exist. The view may keep that array, and counts the rest under `reason`."""
-    whole, places = as_view(documents), Numbering.of(chosen)
-    kept, others = places, places.others(len(documents))
+    """A view of the documents `chosen`, which may keep that array. The others are its latest `Omission`."""
+    whole, numbering = as_view(documents), Numbering.of(chosen)
+    omission = Omission(reason, numbering.others(len(documents)), **details)
     if whole is documents:
-        kept, others = whole.numbering.take(kept), whole.numbering.take(others)
-    view = ViewDocuments(whole.source, kept, [*whole.omissions, Omission(reason, others, tuple(counts), split)])
+        numbering, omission = whole.numbering.take(numbering), omission.renumbered(whole.numbering)
+    view = ViewDocuments(whole.source, numbering, [*whole.omissions, omission])
     view.pad_id = whole.pad_id
     return view
+
+
+def view_without(documents: Documents, unwanted: Array, reason: Count, **details: Any) -> ViewDocuments:
+    is_kept = np.ones(len(documents), bool)
+    is_kept[unwanted] = False
+    return view_of(documents, np.flatnonzero(is_kept), reason, **details)
+
+
+def concatenate(stores: Mapping[str, Documents]) -> ViewDocuments:
+    """A view of all `stores`, whose keys are their names in messages. Its source holds each of their parents once."""
+    features, views = joined_features(stores), [as_view(documents) for documents in stores.values()]
+    parents = list(dict.fromkeys(parent for view in views for parent in view.parents))
+    firsts = dict(zip(parents, offsets_of([len(parent) for parent in parents]), strict=False))
+    parts, omissions = [], []
+    for view in views:
+        starts, lengths = np.array([(firsts[parent], len(parent)) for parent in view.parents]).T
+        new_numbers = Numbering.of_runs(starts, lengths)
+        parts.append(new_numbers.take(view.numbering))
+        omissions += [omission.renumbered(new_numbers) for omission in view.omissions]
+    source = JoinedDocuments(parents, features) if len(parents) > 1 else parents[0]
+    joined = ViewDocuments(source, Numbering.joined(parts), omissions)
+    joined.pad_id = next((view for view in views if view.tokenizer), views[0]).pad_id
+    return joined
 
 
 def left_out_duplicates(documents: Documents) -> tuple[Documents, Array, Array]:
@@ -220,14 +244,6 @@ def left_out_duplicates(documents: Documents) -> tuple[Documents, Array, Array]:
     view = as_view(documents)
     gone = [step.numbers.listed() for step in view.omissions if step.reason is Count.DUPLICATE_DOCUMENTS]
     return view.source, view.numbering.listed(), np.concatenate([np.zeros(0, np.int64), *gone])
-
-
-def view_without(
-    documents: Documents, unwanted: Array, reason: Count, counts: Sequence[tuple[Count, int]] = ()
-) -> ViewDocuments:
-    is_kept = np.ones(len(documents), bool)
-    is_kept[unwanted] = False
-    return view_of(documents, np.flatnonzero(is_kept), reason, counts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,23 +257,23 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Omission:
-    """What one step of choosing left out, by their numbers in the view's source, and what else it counted.
-
-    `split` holds the `seed` and the field `by` which a split drew its lots.
-    """
+    """The documents that one step of choosing left out, by their `numbers` in the view's source."""
 
     reason: Count
     numbers: "Numbering"
-    counts: tuple[tuple[Count, int], ...] = ()
-    split: dict[str, Any] | None = None
+    counts: Mapping[Count, int] = field(default_factory=dict)  # What else the step counted.
+    split: dict[str, Any] | None = None  # The `seed` and the field `by` which a split drew its lots.
+    kept: "Numbering | None" = None  # In a store that has been updated: the copy that was kept of each duplicate.
+
+    def renumbered(self, new_numbers: "Numbering") -> "Omission":
+        return replace(self, numbers=new_numbers.take(self.numbers), kept=self.kept and new_numbers.take(self.kept))
 
 
 @dataclass(frozen=True, eq=False)
 class Numbering:
-    """A sequence of documents' numbers. Without `firsts`, it is `starts`.
+    """A sequence of documents' numbers: the list `starts` or, with `firsts`, runs that make a slice cost nothing.
 
-    With them it is runs, so that a slice of any size costs nothing. Run `i` fills the places from `firsts[i]` up to
-    `firsts[i + 1]`, with the numbers from `starts[i]` on.
+    Run `i` fills the places from `firsts[i]` up to `firsts[i + 1]`, with the numbers from `starts[i]` on.
     """
 
     starts: Array
@@ -295,9 +311,7 @@ class Numbering:
             return self.starts[places.start : places.stop] if isinstance(places, range) else self.starts[places]
         if isinstance(places, range):
             part = self.take(Numbering.of(places))
-            return (
-                range(int(part.starts[0]), int(part.starts[0]) + len(part)) if len(part.starts) == 1 else part.listed()
-            )
+            return range(part.starts[0], part.starts[0] + len(part)) if len(part.starts) == 1 else part.listed()
         runs = self.firsts.searchsorted(places, side="right") - 1
         numbers: Array = self.starts[runs] + (places - self.firsts[runs])
         return numbers
@@ -334,12 +348,12 @@ class Numbering:
 
 
 def groups_of(count: int) -> Iterator[range]:
-    """The numbers below `count`, in ranges that keep arrays with an item for each small."""
+    """Cut the numbers below `count` into ranges, so that an array with an item for each number stays small."""
     return (range(first, min(first + _GROUP, count)) for first in range(0, count, _GROUP))
 
 
 def _packed(numbers: Array) -> bytes:
-    """Most numbers ascend in small steps, whose higher bytes are all zero."""
+    """Compress numbers for a pickle. Most ascend in small steps, whose higher bytes are all zero."""
     steps = np.diff(numbers, prepend=0).astype("<i8", copy=False)
     return zstandard.compress(steps.view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
 

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
 from typing import IO, Self
 
 import msgspec
@@ -46,7 +45,7 @@ class ShardWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         for written in self._files.values():
             # On a full disk, closing fails as the write did.
             with suppress(OSError):
@@ -54,17 +53,13 @@ class ShardWriter:
             if not self._finished:
                 written.path.unlink(missing_ok=True)
 
-    @property
-    def run(self) -> int:
-        """The number of the input file that is being written."""
+    def begin_run(self, file: str) -> int:
+        """Start on the documents of another input file, and return the number of their run."""
+        self._runs.append(FileRun(encodable(file), 0))
         return len(self._runs) - 1
 
-    def begin_run(self, file: str) -> None:
-        """Start on the documents of another input file."""
-        self._runs.append(FileRun(encodable(file), 0))
-
     def append(self, chunk: Chunk, records: Array, runs: Array | None = None) -> None:
-        """`records` holds each document's line or row in its file, and `runs` its run, where that is not the last."""
+        """Write documents, each with its line or row in `records` and its run in `runs`, or else in the last run."""
         for key, series in self._series.items():
             columns = columns_in(chunk, *key)
             for column, (suffix, kind) in series.columns.items():
@@ -79,12 +74,11 @@ class ShardWriter:
         self._digest += Digest.of(hashes)
         self.tokens += chunk.tokens
         self.supervised_tokens += chunk.supervised_tokens
-        for run, documents in ({self.run: len(records)} if runs is None else Counter(runs.tolist())).items():
+        for run, documents in ({-1: len(records)} if runs is None else Counter(runs.tolist())).items():
             self._runs[run] = FileRun(self._runs[run].file, self._runs[run].documents + documents)
 
-    def note_skipped(self, record: int, reason: str, run: int | None = None) -> None:
-        entry = [self.run if run is None else run, record, encodable(reason)]
-        self._file(SKIPPED).write(msgspec.json.encode(entry) + b"\n")
+    def note_skipped(self, record: int, reason: str, run: int) -> None:
+        self._file(SKIPPED).write(msgspec.json.encode([run, record, encodable(reason)]) + b"\n")
 
     def finish(self) -> ShardEntry:
         """Sync the files and describe them."""
@@ -110,6 +104,8 @@ class ShardWriter:
 
 
 class ShardFile:
+    """A new file, which is checksummed as it is written."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.file: IO[bytes] = path.open("xb")
@@ -127,7 +123,7 @@ class ShardFile:
 
 
 def encodable(text: str) -> str:
-    """A file's name, or a quoted record, may hold bytes that are not UTF-8."""
+    """Escape the bytes that are not UTF-8, which a file's name or a quoted record may hold."""
     return text.encode(errors="backslashreplace").decode()
 
 
