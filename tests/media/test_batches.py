@@ -16,7 +16,18 @@ import torch
 import transformers as hf
 from PIL import ImageOps
 from support import ROOT
-from support.vision import FAMILIES, SMOLVLM, VIT, WHISPER, model_of, picture, png, processor_of, tokenizer_of
+from support.vision import (
+    FAMILIES,
+    SMOLVLM,
+    VIT,
+    WHISPER,
+    model_of,
+    picture,
+    png,
+    processor_of,
+    reference_of,
+    tokenizer_of,
+)
 
 import batchwright as bw
 from batchwright.calibration import collect_covariance, sample_documents, sample_windows
@@ -53,20 +64,9 @@ def pictures_of(messages):
 
 
 def by_its_processor(family, messages):
-    processor, images = processor_of(family), pictures_of(messages)
-    if not isinstance(processor, str):
-        text = processor.apply_chat_template(messages)
-        return dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
-    # What Qwen's processor does, which needs torchvision.
-    tokenizer = tokenizer_of(family)
-    tensors = (
-        dict(hf.Qwen2VLImageProcessorPil.from_pretrained(processor)(images, return_tensors="pt")) if images else {}
-    )
-    counts = iter(tensors["image_grid_thw"].prod(1) // 4 if images else ())
-    text = tokenizer.apply_chat_template(messages, tokenize=False)
-    text = re.sub(re.escape("<|image_pad|>"), lambda found: found[0] * int(next(counts)), text)
-    ids = tokenizer(text, return_tensors="pt").input_ids
-    return tensors | {"input_ids": ids, "mm_token_type_ids": (ids == tokenizer.image_token_id).long()}
+    processor, images = reference_of(family), pictures_of(messages)
+    text = processor.apply_chat_template(messages)
+    return dict(processor(text=[text], images=[images] if images else None, return_tensors="pt"))
 
 
 @pytest.fixture(scope="module")

@@ -42,6 +42,8 @@ def test_a_picture_is_turned_as_its_exif_says(kind, orientation):
         (Image.new("L", (8, 8), 90), {}, (90, 90, 90)),
         (Image.new("1", (8, 8), 1), {}, (255, 255, 255)),
         (Image.fromarray(np.full((8, 8), 90 * 257, np.uint16)), {}, (90, 90, 90)),
+        (Image.fromarray(np.full((8, 8), 90 * 257, np.uint16)), {"transparency": 90 * 257}, (255, 255, 255)),
+        (Image.new("I", (8, 8), 90 * 257), {"kind": "PPM"}, (90, 90, 90)),
         (Image.new("P", (8, 8), (9, 8, 7)), {}, (9, 8, 7)),
         (Image.new("P", (8, 8), (9, 8, 7)), {"transparency": 0}, (255, 255, 255)),
         (Image.new("RGBA", (8, 8), (0, 0, 255, 51)), {}, (204, 204, 255)),
@@ -61,6 +63,12 @@ def test_a_cut_picture_is_a_fault(kind, monkeypatch):
         measure_image(content[: len(content) * 3 // 4])
 
 
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_pixels_on_no_known_scale_are_refused(mode):
+    with pytest.raises(ValueError, match="no known scale"):
+        encode_image(Image.new(mode, (8, 8), 90))
+
+
 def test_a_thin_line_is_refused():
     assert measure_image(saved(Image.new("L", (200, 1)))) == (1, 200)
     with pytest.raises(ValueError, match="ratio is 200"):
@@ -73,7 +81,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
         measure_image(b"P5 %d %d 255 " % (side, side))
 
 
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3", "AIFF"])
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "RF64", "W64", "AU", "NIST"])
 def test_stereo_at_another_rate_is_mixed_and_resampled_and_half_of_it_is_a_fault(kind):
     noise = np.random.default_rng(0).normal(0, 0.002, 88200)
     content = clip(np.stack([1.5 * tone(44100), 0.5 * tone(44100) + noise], axis=1), 44100, kind)
@@ -89,6 +97,35 @@ def test_an_mp3_file_that_states_no_length_must_end_with_a_whole_frame(shared_da
     assert len(decode_audio(content, 16000)) == 64512
     with pytest.raises(ValueError, match="cut short"):
         decode_audio(content[: len(content) // 2 + 50], 16000)
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (16000, 2), (44100, 1), (48000, 2)])
+@pytest.mark.parametrize("loud_second", [0, 3])
+def test_an_mp3_file_of_variable_bit_rate_that_states_no_length_is_read_whole(rate, channels, loud_second):
+    samples = np.zeros((4, rate, channels))
+    samples[loud_second] = np.random.default_rng(0).normal(0, 0.2, (rate, channels))
+    content = clip(samples.reshape(-1, channels), rate, "MP3")
+    without_length = content[content.index(content[:2], 4) :]
+    tag = b"ID3\3\0\0\0\0\0\x0fTIT2\0\0\0\5\0\0\0Info"
+    found, wanted = (decode_audio(each, rate) for each in (tag + without_length, content))
+    assert 0 <= len(found) - len(wanted) < 2400
+    assert np.square(found).sum() == pytest.approx(np.square(wanted).sum(), rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["MP3", "OGG"])
+def test_joined_files_are_not_read_in_part(kind):
+    with pytest.raises(ValueError, match="joins several recordings"):
+        decode_audio(clip(tone(16000), 16000, kind) * 2, 16000)
+
+
+def test_a_flac_file_from_a_pipe_does_not_know_its_length():
+    content = clip(tone(16000), 16000, "FLAC")
+    from_a_pipe = content[:22] + bytes(4) + content[26:]
+    assert np.array_equal(decode_audio(from_a_pipe, 16000), decode_audio(content, 16000))
+    with pytest.raises(ValueError, match="lasts too long, and the limit is 1 s"):
+        decode_audio(from_a_pipe, 16000, 16000)
+    with pytest.raises(ValueError, match="cut short"):
+        decode_audio(from_a_pipe[:-100], 16000)
 
 
 def test_a_wav_file_from_a_pipe_does_not_know_its_length():

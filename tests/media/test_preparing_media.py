@@ -2,6 +2,7 @@ import base64
 import copy
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 import soundfile
 import transformers as hf
 from PIL import Image
-from support.vision import SMOLVLM, WHISPER, picture, png, processor_of, tokenizer_of
+from support.vision import FAMILIES, SMOLVLM, WHISPER, picture, png, processor_of, reference_of, tokenizer_of
 from tokenizers.processors import TemplateProcessing
 
 import batchwright as bw
@@ -63,25 +64,38 @@ def parts(*contents):
     return [{"type": "text", "text": c} if isinstance(c, str) else {"type": "image", "image": c} for c in contents]
 
 
-@pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_ids_are_the_processors_and_only_replies_are_targets(prepare, family):
-    processor, images = processor_of(family), [picture(0), picture(1, 90, 30), picture(0)]
+    processor, images = reference_of(family), [picture(0), picture(1, 90, 30), picture(0)]
     messages = [
         {"role": "user", "content": parts(images[0], images[1], "Which?")},
         {"role": "assistant", "content": parts("Left.")},
         {"role": "user", "content": parts("And ", images[2], " now?")},
         {"role": "assistant", "content": parts("Same.")},
     ]
-    [document] = store = prepare([{"messages": messages}], processor=processor)
+    [document] = store = prepare([{"messages": messages}], processor=processor_of(family))
     ids, decode = document["input_ids"], processor.tokenizer.decode
     assert ids.tolist() == list(reference_ids(processor, messages))
     assert decode(ids[document["loss_mask"]]) == "Left.<|im_end|>Same.<|im_end|>"
     inside = np.zeros(len(ids), bool)
     for start, stop in np.reshape(document["media_spans"], (3, 2)):
         inside[start:stop] = True
-    assert decode(ids[~inside]).replace("\n", "").count("userWhich?") == 1
-    assert "And  now?" in decode(ids[~inside]).replace("\n", "")
+    outside = re.sub(r"\n|<\|vision_\w+\|>", "", decode(ids[~inside]))
+    assert outside.count("userWhich?") == 1
+    assert "And  now?" in outside
     assert [Image.open(io.BytesIO(content)).tobytes() for content in store.media(0)] == [i.tobytes() for i in images]
+
+
+@pytest.mark.parametrize("longest", [16, 32, 37, 40])
+def test_pictures_of_any_shape_have_as_many_tiles_as_the_processor_cuts(prepare, longest):
+    processor = copy.deepcopy(processor_of("idefics3"))
+    processor.image_processor = hf.Idefics3ImageProcessorPil(
+        size={"longest_edge": longest}, max_image_size={"longest_edge": 16}
+    )
+    sizes = [size for side in (1, 3, *range(8, 61, 4)) for size in ((side, 60), (60, side))]
+    records = [chat(parts(picture(0, *size), "Who?"), parts("Me.")) for size in sizes]
+    for document, record in zip(prepare(records, processor=processor), records, strict=True):
+        assert document["input_ids"].tolist() == list(reference_ids(processor, record["messages"]))
 
 
 def test_the_bos_is_added_as_the_processor_adds_it(prepare):

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from support.tasks import MASKED, SPANS, on_ranks, preference_store, segments, sequences, task_store, tiny
+from support.tasks import (
+    MASKED,
+    SPANS,
+    on_ranks,
+    preference_store,
+    question_store,
+    segments,
+    sequences,
+    task_store,
+    tiny,
+)
 
 import batchwright as bw
 
@@ -47,6 +57,14 @@ def test_a_rank_without_a_labelled_row_has_no_score_to_learn():
     assert [batch["labels"].tolist() for batch in batches[:2]] == [[0.5], [1.5]]
     assert "labels" not in batches[2] and batches[2]["source_ids"].tolist() == [-1]
     assert tiny("AutoModelForSequenceClassification", num_labels=1)(**batches[2]).logits.isfinite().all()
+
+
+def test_the_loss_of_answers_is_that_of_each_row_alone_at_any_width():
+    model, store = tiny("AutoModelForQuestionAnswering"), question_store(5)
+    alone = torch.stack([model(**batch).loss for batch in bw.Loader(bw.pad(store), 1, model=model)]).mean()
+    for data in bw.pad(store), bw.pad(store, 40, fixed_width=True):
+        loader = bw.Loader(data, 8, model=model)
+        torch.testing.assert_close(loader.loss(model, loader[0]), alone)
 
 
 def test_the_keys_of_each_task():

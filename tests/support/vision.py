@@ -3,6 +3,8 @@
 import io
 import tempfile
 from functools import cache
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import transformers as hf
@@ -81,6 +83,19 @@ def processor_of(family):
 _FOLDERS = []
 
 
+@cache
+def reference_of(family):
+    """The processor of transformers. Qwen's is made without its part for video, which needs torchvision."""
+    if not isinstance(folder := processor_of(family), str):
+        return folder
+    prefix = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}[family]
+    kind = getattr(import_module(f"transformers.models.{family}.processing_{family}"), f"{prefix}Processor")
+    tokenizer = tokenizer_of(family)
+    with patch.object(kind, "check_argument_for_proper_class"):
+        return kind(hf.Qwen2VLImageProcessorPil.from_pretrained(folder), tokenizer, None, tokenizer.chat_template)
+
+
+@cache
 def tokenizer_of(family):
     processor = processor_of(family)
     return hf.AutoTokenizer.from_pretrained(processor) if isinstance(processor, str) else processor.tokenizer

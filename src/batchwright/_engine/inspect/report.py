@@ -9,6 +9,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,13 @@ from batchwright._engine.core.errors import ArgumentError, BatchwrightWarning, b
 from batchwright._engine.core.features import IDS, LOSS_MASK
 from batchwright._engine.core.hashing import make_key, permute
 from batchwright._engine.core.ragged import Array, Ragged
-from batchwright._engine.inspect.decoding import BatchViewer, Decoder, RowView, row_views
-from batchwright._engine.inspect.run_report import bands_of, run_numbers
+from batchwright._engine.inspect.show import BatchViewer, Decoder, RowView, row_views
 from batchwright._engine.io.local import local_path, write_atomically
-from batchwright._engine.loader.loader import Loader
+from batchwright._engine.loader.loader import Loader, cursor_of
+from batchwright._engine.loader.stats import describe_unreached_stages
 from batchwright._engine.media.decode import decode_image
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.objectives.causal import Causal, target_mask
-from batchwright._engine.objectives.table import objective_of
 from batchwright._engine.rows.best_fit import best_fit
 from batchwright._engine.rows.overflow import groups
 from batchwright._engine.rows.pack import pack
@@ -42,6 +43,9 @@ _MOST_GROUPS = 25
 _THUMBNAIL = (160, 160)
 _PERCENTILES = (50, 90, 99)
 _BINS_PER_DOUBLING = 4
+# Published experiments find that a model gains less and less from text that it sees more often than this.
+_MANY_PASSES = 4
+_INTERVALS = 200
 
 
 def report(
@@ -74,10 +78,10 @@ def report(
     if isinstance(store, Loader):
         if length is not None or by:
             raise ArgumentError("A loader's report takes neither length nor by; call report(loader, out='run.html').")
-        numbers = run_numbers(store)
+        numbers = _run_numbers(store)
         views = BatchViewer(store, _SAMPLE_TOKENS).rows(len(store) - 1)[:samples] if page_path and samples else []
         rows = {f"Last batch, row {index} {view.source}": view for index, view in enumerate(views) if view.segments}
-        page = page_path and render_page("run.html", numbers | {"bands": bands_of(numbers), "rows": rows})
+        page = page_path and _render_page("run.html", numbers | {"bands": _bands_of(numbers), "rows": rows})
     elif isinstance(store, Store):
         if length is None:
             raise ArgumentError("A store's report needs a row length; give one, as in report(store, 2048).")
@@ -85,7 +89,7 @@ def report(
         decoder = Decoder(store, _SAMPLE_TOKENS)
         numbers = _store_numbers(store, decoder, length, batch_size, [by] if isinstance(by, str) else by)
         rows = _sample_rows(store, decoder, length, numbers["overflow"], samples) if page_path else {}
-        page = page_path and render_page("store.html", numbers | {"rows": rows})
+        page = page_path and _render_page("store.html", numbers | {"rows": rows})
     else:
         raise ArgumentError(f"store is {brief(store)}; give a store, or a Loader over a mixture or dataset.")
     if page_path and page:
@@ -97,9 +101,9 @@ def _store_numbers(store: Store, decoder: Decoder, length: int, batch_size: int,
     documents = documents_of(store)
     if len(store) == 0:
         raise ArgumentError(f"The store has no documents to report on: {store.stats}.")
-    groups = {name: tokens_by(documents, name) for name in by}
+    by_field = {name: tokens_by(documents, name) for name in by}
     summary = documents.summary
-    counts = {**summary.counts, **count_faults(documents, length, decoder.control_tokens, decoder.unknown_id)}
+    counts = {**summary.counts, **_count_faults(documents, length, decoder.control_tokens, decoder.unknown_id)}
     explained = {notice: words for notice, words in explain_counts(counts).items() if notice not in AS_ASKED}
     supervised = summary.tokens if summary.supervised_tokens is None else summary.supervised_tokens
     lengths = sorted({max(1, length * factor // 4) for factor in (1, 2, 4, 8, 16)})
@@ -111,13 +115,13 @@ def _store_numbers(store: Store, decoder: Decoder, length: int, batch_size: int,
         "documents": len(store),
         "tokens": summary.tokens,
         "duplicates": count_duplicates(documents),
-        "tokens_by": groups,
+        "tokens_by": by_field,
         "supervised_share": supervised / max(summary.tokens, 1),
         "length": length,
         "batch_size": batch_size,
-        "overflow": "split" if splits_by_default(documents) else "drop",
+        "overflow": "split" if _splits_by_default(documents) else "drop",
         "lengths": length_statistics(documents),
-        "row_lengths": [row_statistics(documents, each, batch_size) for each in lengths],
+        "row_lengths": [_row_statistics(documents, each, batch_size) for each in lengths],
         "warnings": {count.value: {"count": counts[count], "text": text} for count, text in explained.items()},
         "ignored": summary.ignored_in_words(),
         "skipped": store.stats.get("skipped", []),
@@ -135,7 +139,7 @@ def _sample_rows(store: Store, decoder: Decoder, length: int, overflow: Any, cou
 
 
 def length_statistics(store: Documents) -> dict[str, Any]:
-    """A document is as long as its longest track."""
+    """The percentiles and the histogram of lengths. A document is as long as its longest track."""
     tally: Counter[int] = Counter()
     for _, group in groups(store):
         values, counts = np.unique(group, return_counts=True)
@@ -159,12 +163,12 @@ def length_statistics(store: Documents) -> dict[str, Any]:
     }
 
 
-def splits_by_default(store: Documents) -> bool:
+def _splits_by_default(store: Documents) -> bool:
     return objective_of(store.features) is Causal and not store.features.has_loss_mask
 
 
-def row_statistics(store: Documents, length: int, batch_size: int) -> dict[str, Any]:
-    """What a row length costs. Long documents are split where `pack` does so by default, and else dropped."""
+def _row_statistics(store: Documents, length: int, batch_size: int) -> dict[str, Any]:
+    """Measure what a row length costs. Long documents are split where `pack` does so by default, and else dropped."""
     sums: Counter[str] = Counter()
     tracks = store.features.tracks
     for group, lengths in groups(store):
@@ -172,10 +176,9 @@ def row_statistics(store: Documents, length: int, batch_size: int) -> dict[str, 
         sums["longer_documents"] += int(long.sum())
         for track in tracks:
             side = store.lengths(group, track.name)
-            sums["tokens"] += int(side.sum())
             sums["lost_by_truncating"] += int(np.maximum(side - length, 0).sum())
             sums["lost_by_dropping"] += int(side[long].sum())
-            whole_rows, tails = np.divmod(side if splits_by_default(store) else side[~long], length)
+            whole_rows, tails = np.divmod(side if _splits_by_default(store) else side[~long], length)
             whole, tails = int(whole_rows.sum()), tails[tails > 0]
             sums["kept"] += whole * length + int(tails.sum())
             sums["padded_rows"] += whole + len(tails)
@@ -194,7 +197,7 @@ def row_statistics(store: Documents, length: int, batch_size: int) -> dict[str, 
 
 
 def _slots_in_shuffled_batches(tails: Array, whole: int, length: int, batch_size: int) -> int:
-    """Tokens and padding when each batch is padded to its longest row, from a sample of the rows."""
+    """Estimate the tokens and padding of batches that are each padded to their longest row."""
     rows = whole + len(tails)
     if rows == 0:
         return 0
@@ -205,7 +208,7 @@ def _slots_in_shuffled_batches(tails: Array, whole: int, length: int, batch_size
     return round(int(slots.sum()) * rows / len(sample))
 
 
-def count_faults(
+def _count_faults(
     store: Documents, length: int, control_ids: Collection[int], unknown_id: int | None
 ) -> dict[Count, int]:
     """Count the unknown tokens, and the documents with each fault. A pair has a fault if either side has."""
@@ -225,6 +228,7 @@ def count_faults(
 def _faults(
     store: Documents, ids: Ragged, mask: Ragged | None, length: int, control_ids: Collection[int]
 ) -> dict[Count, Array]:
+    """For each kind of fault, mark the documents of one track that have it."""
     starts, stops = ids.offsets[:-1], ids.offsets[1:]
     # Each document's first and last target. A place outside the document stands for "none".
     targets = np.flatnonzero(target_mask(ids.offsets, None if mask is None else mask.values))
@@ -247,16 +251,62 @@ def _faults(
     return faults
 
 
+def _run_numbers(loader: Loader) -> dict[str, Any]:
+    """Measure a planned run. Each source's `shares` are those between each two steps of `borders`."""
+    stream, current, _ = place = cursor_of(loader).place
+    first, last = current.sizes.spans[0].step, len(current)
+    borders = sorted({first + (last - first) * part // _INTERVALS for part in range(_INTERVALS + 1)})
+    middles = [(current.start_of(start) + current.start_of(stop)) // 2 for start, stop in pairwise(borders)]
+    shares, usage = [stream.history.schedule.shares_at(row) for row in middles], loader.report()
+    sources = {
+        name: {"shares": [at_row[number] for at_row in shares], **usage[name]}
+        for name, number in zip(usage, stream.history.numbers(usage), strict=True)
+    }
+    warnings: dict[str, dict[str, Any]] = {
+        name: {"passes": source["passes"], "text": _describe_repeats(name, source["passes"])}
+        for name, source in usage.items()
+        if source["passes"] > _MANY_PASSES
+    }
+    if unreached := describe_unreached_stages(place):
+        warnings["unreached stages"] = {"text": unreached}
+    return {
+        "fingerprint": loader.data.fingerprint,
+        "steps": last,
+        "batch_sizes": {str(span.step): span.size for span in current.sizes.spans},
+        "borders": borders,
+        "sources": sources,
+        "warnings": warnings,
+    }
+
+
+def _bands_of(numbers: dict[str, Any]) -> dict[str, str]:
+    """Draw each source's polygon in a stacked chart within the unit square, as SVG's `points`."""
+    borders = np.array(numbers["borders"], float)
+    borders = (borders - borders[0]) / max(borders[-1] - borders[0], 1)
+    places = [place for stretch in pairwise(borders) for place in stretch]
+    bands, bottom = {}, np.zeros(len(places))
+    for name, source in numbers["sources"].items():
+        top = bottom + np.repeat(source["shares"], 2)
+        outline = [*zip(places, top, strict=True), *reversed([*zip(places, bottom, strict=True)])]
+        bands[name], bottom = " ".join(f"{x:.4f},{y:.4f}" for x, y in outline), top
+    return bands
+
+
+def _describe_repeats(name: str, passes: float) -> str:
+    what, fix = (f"the source {brief(name)}", "Lower its weight") if name else ("its data", "Run fewer steps")
+    return f"The run goes through {what} {passes:,.1f} times, so a model may learn it by heart. {fix}, or add data."
+
+
 def _thumbnail(encoded: bytes) -> str:
-    """As a `data:` URL, so that the page stays one file."""
+    """A small picture as a `data:` URL, so that the page stays one file."""
     image = decode_image(encoded)
     image.thumbnail(_THUMBNAIL)
     image.save(file := io.BytesIO(), "JPEG")
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def render_page(name: str, facts: dict[str, Any]) -> str:
-    """Whatever comes from the user's data is escaped."""
+def _render_page(name: str, facts: dict[str, Any]) -> str:
+    """Fill a template. Whatever comes from the user's data is escaped."""
     import jinja2
 
     environment = jinja2.Environment(

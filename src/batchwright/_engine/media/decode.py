@@ -4,6 +4,7 @@ Faults are raised as a ValueError whose text follows the name of the picture or 
 """
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,8 +29,10 @@ _TURNS = {
 }  # fmt: skip
 
 _MAX_SAMPLES = 1 << 27  # Of all channels together.
-_UNKNOWN_SIZE = 0x7FFF0000  # A WAV file that was written to a pipe claims at least this.
-_MP3_SLACK = 4608  # Frames by which a whole file may fall short of its header.
+_UNKNOWN_SIZE = 0x7FFF0000  # A file that was written to a pipe claims at least this many bytes or samples.
+_SHORTFALL = re.compile(r"^ *(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_JOINED = "joins several recordings, of which only the first can be read; save it again as one"
+_MP3_FILLER = re.compile(rb"\0+|TAG.{125}", re.DOTALL)
 _MP3_KILOBITS = (
     (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),  # MPEG-2
     (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),  # MPEG-1
@@ -37,13 +40,13 @@ _MP3_KILOBITS = (
 
 
 def decode_image(content: bytes) -> "Image":
-    """The picture as a viewer shows it: upright, in RGB, and with white behind what is transparent."""
+    """Decode a picture as a viewer shows it: upright, in RGB, and with white behind what is transparent."""
     with _opened(content) as image:
         return _as_shown(image)
 
 
 def measure_image(content: bytes) -> tuple[int, int]:
-    """The height and width that `decode_image` gives. Only decoding shows that a picture is whole."""
+    """Check that a picture is whole, and give the height and width that `decode_image` will."""
     with _strictly(), _opened(content) as image:
         width, height = image.size
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
@@ -58,7 +61,7 @@ def measure_image(content: bytes) -> tuple[int, int]:
 
 
 def encode_image(image: "Image") -> bytes:
-    """A picture in memory, without loss."""
+    """Encode a picture that is in memory, without loss."""
     with _explained("an image"):
         _check_pixels(image)
         _as_shown(image).save(file := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
@@ -67,7 +70,7 @@ def encode_image(image: "Image") -> bytes:
 
 @contextmanager
 def _strictly() -> Iterator[None]:
-    """Many programs tell Pillow to fill up cut pictures, but a loader's workers would not."""
+    """Make Pillow refuse cut pictures. Many programs tell it to fill them up, but a loader's workers would not."""
     from PIL import ImageFile
 
     was_lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
@@ -104,10 +107,11 @@ def _as_shown(image: "Image") -> "Image":
 
     image.load()
     turn = _TURNS.get(_orientation(image))
-    if image.mode == "F" or (image.mode == "I" and np.asarray(image).view(np.uint32).max() >> 16):
-        raise _FaultError("has 32 bits a pixel, on no known scale; save it with 8 or 16")
+    if image.mode in ("F", "I") and (image.mode, image.format) != ("I", "PPM"):  # Pillow widens PGM's 16 bits.
+        raise _FaultError("has signed or 32-bit pixels, on no known scale; save it with 8 or 16 unsigned bits")
     if image.mode.startswith("I"):  # Converting would clip 16 bits, and not scale them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        levels = np.asarray(image)
+        image = Image.fromarray(np.where(levels == image.info.get("transparency", -1), 255, levels >> 8).astype("u1"))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -124,20 +128,25 @@ def _orientation(image: "Image") -> int:
 
 
 def decode_audio(content: bytes, sampling_rate: int, max_samples: int | None = None) -> Array:
-    """One channel of float32, the mean of all, at `sampling_rate`."""
+    """Decode a clip to one channel of float32, the mean of all, at `sampling_rate`."""
     import soundfile
     import soxr
 
-    with _explained("audio (WAV, FLAC, MP3, Vorbis or Opus)"), soundfile.SoundFile(io.BytesIO(content)) as file:
+    class Stream(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            return False  # Or it seeks after reading, which fails in a FLAC file that states no length.
+
+    with _explained("audio (WAV, FLAC, MP3, Vorbis or Opus)"), Stream(io.BytesIO(_with_mp3_length(content))) as file:
         rate, most = file.samplerate, _MAX_SAMPLES // file.channels
         if max_samples is not None:
             most = min(most, max_samples * rate // sampling_rate)
         channels = file.read(min(file.frames, most + 1), "float32", always_2d=True)
         if len(channels) > most:
-            raise _FaultError(
-                f"lasts {file.frames / rate:.2f} s, and the limit is {most / rate:g} s; split it, with its text"
-            )
-        if _is_cut(content, file.format, file.frames - len(channels)):
+            seconds = f"{file.frames / rate:.2f} s" if file.frames < _UNKNOWN_SIZE else "too long"
+            raise _FaultError(f"lasts {seconds}, and the limit is {most / rate:g} s; split it, with its text")
+        if file.format == "OGG" and content.count(b"OggS\0\2") > 1:  # Such a page begins a stream.
+            raise _FaultError(_JOINED)
+        if _is_cut(content, file, len(channels)):
             raise _FaultError("is cut short")
     samples: Array = channels.mean(axis=1)
     samples = samples if rate == sampling_rate else soxr.resample(samples, rate, sampling_rate)
@@ -147,54 +156,96 @@ def decode_audio(content: bytes, sampling_rate: int, max_samples: int | None = N
 
 
 def encode_audio(samples: Any, sampling_rate: Any) -> bytes:
-    """One channel of samples in memory, without loss."""
+    """Encode one channel of samples, without loss."""
     import soundfile
 
     with _explained("audio"):
         array = np.asarray(samples).squeeze()
         if array.ndim != 1 or array.dtype.kind != "f":
             raise _FaultError(f"has samples of {array.dtype} in the shape {array.shape}; give one channel of floats")
+        if sampling_rate is None:
+            raise _FaultError("has no sampling_rate; give one beside its array")
         # A WAV file of floats would hold the time of day.
         soundfile.write(file := io.BytesIO(), array.astype(np.float32), int(sampling_rate), "FLOAT", format="AU")
         return file.getvalue()
 
 
-def _is_cut(content: bytes, kind: str, missing_frames: int) -> bool:
-    """libsndfile reads most files that lack their end without an error."""
-    if content.startswith(b"RIFF"):
+def _is_cut(content: bytes, file: Any, samples_read: int) -> bool:
+    """Whether a file lacks its end. libsndfile reads most such files without an error."""
+    if content.startswith(b"RIFF"):  # Long tags would push this out of the log.
         at = 12
         while at < len(content) and content[at : at + 4] != b"data":
             at += 8 + (int.from_bytes(content[at + 4 : at + 8], "little") + 1) // 2 * 2
         return len(content) - at - 8 < int.from_bytes(content[at + 4 : at + 8], "little") < _UNKNOWN_SIZE
-    if content.startswith(b"FORM"):
-        return len(content) - 7 < int.from_bytes(content[4:8], "big")
-    if kind == "OGG":
+    if file.format == "OGG":
         page = content[content.rfind(b"OggS\0") :]
         return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    if kind == "MP3":  # Without such a header, the length is only a guess.
-        has_length = b"Xing" in content or b"Info" in content
-        return (has_length and missing_frames > _MP3_SLACK) or _end_of_mp3_frames(content) > len(content)
-    return missing_frames > 0
+    if file.format == "NIST" and (count := re.search(rb"sample_count -i (\d+)", content[:1024])):
+        return samples_read < int(count[1])
+    if any(int(found) < int(stated) < _UNKNOWN_SIZE for stated, found in _SHORTFALL.findall(file.extra_info)):
+        return True
+    return file.format != "MP3" and bool(samples_read < file.frames < _UNKNOWN_SIZE)
 
 
-def _end_of_mp3_frames(content: bytes) -> int:
-    """Each frame's header gives its size."""
-    at = 10 + sum(byte << 7 * place for place, byte in enumerate(content[9:5:-1])) if content.startswith(b"ID3") else 0
-    while (header := int.from_bytes(content[at : at + 4], "big")) & 0xFFE60000 == 0xFFE20000:
-        version, bit_rate, rate = header >> 19 & 3, header >> 12 & 15, header >> 10 & 3
-        if version == 1 or bit_rate in (0, 15) or rate == 3:
+def _with_mp3_length(content: bytes) -> bytes:
+    """Check an MP3 file against the length that it states, or make it state one. Other files stay as they are.
+
+    libsndfile stops at the length that it guesses from the first frame, which may be a fraction of the clip.
+    """
+    import soundfile
+
+    if not (frames := _mp3_frames(content)):
+        return content
+    # The length stands in a silent first frame, after its side information. Encoders differ in counting that frame.
+    is_mpeg_1, is_mono = frames[0][1] & 8, frames[0][3] >= 0xC0
+    place = 4 + ((17, 9) if is_mono else (32, 17))[not is_mpeg_1]
+    tag = frames[0][place : place + 12]
+    if tag[:4] in (b"Xing", b"Info") and tag[7] & 1 and (stated := int.from_bytes(tag[8:], "big")):
+        if abs(len(frames) - 1 - stated) > 1:
+            raise _FaultError("is damaged or cut short" if len(frames) < stated else _JOINED)
+        return content
+    if soundfile.info(io.BytesIO(content)).frames >= len(frames) * (1152 if is_mpeg_1 else 576):
+        return content
+    header = bytes([0xFF, frames[0][1] | 1, frames[0][2] & 0x0C | 0x90, frames[0][3]])  # Large, without a checksum.
+    first = header.ljust(place, b"\0") + b"Xing\0\0\0\1" + len(frames).to_bytes(4, "big")
+    return b"".join([first.ljust(_mp3_frame_size(header), b"\0"), *frames])
+
+
+def _mp3_frames(content: bytes) -> list[bytes]:
+    """Split an MP3 file into its frames, passing over ID3 tags and zeros. Any other file has none."""
+    at, frames = 0, []
+    while at < len(content):
+        if size := _mp3_frame_size(content[at : at + 4]):
+            frames.append(content[at : at + size])
+            if len(frames[-1]) < size:
+                raise _FaultError("is cut short")
+        elif content.startswith(b"ID3", at):
+            size = 10 + sum(byte << 7 * place for place, byte in enumerate(content[at + 9 : at + 5 : -1]))
+        elif skipped := _MP3_FILLER.match(content, at):
+            size = skipped.end() - at
+        else:
             break
-        kilobits, hertz = _MP3_KILOBITS[version == 3][bit_rate - 1], (44100, 48000, 32000)[rate]
-        at += (288_000 if version == 0 else 144_000) * kilobits // hertz + (header >> 9 & 1)
-    return at
+        at += size
+    return frames
+
+
+def _mp3_frame_size(first_bytes: bytes) -> int:
+    """The size that a frame's header gives, or 0 if it is none."""
+    header = int.from_bytes(first_bytes, "big")
+    version, bit_rate, rate = header >> 19 & 3, header >> 12 & 15, header >> 10 & 3
+    if header & 0xFFE60000 != 0xFFE20000 or version == 1 or bit_rate in (0, 15) or rate == 3:
+        return 0
+    kilobits, hertz = _MP3_KILOBITS[version == 3][bit_rate - 1], (44100, 48000, 32000)[rate]
+    return (288_000 if version == 0 else 144_000) * kilobits // hertz + (header >> 9 & 1)
 
 
 class _FaultError(ValueError):
-    """One that is in words already."""
+    """A fault that has its message already."""
 
 
 @contextmanager
 def _explained(kind: str) -> Iterator[None]:
+    """Turn any error of a decoder into a ValueError that says so."""
     try:
         yield
     except (_FaultError, MemoryError):

@@ -28,7 +28,10 @@ _PIXELS_AT_ONCE = 2**16  # So that the indices of a look-up stay in the cache.
 
 
 class Processor:
-    """`extractor` is the image processor or feature extractor. A restored processor has no `tokenizer`."""
+    """Makes a model's tensors of pictures or clips, with transformers' image processor or feature `extractor`.
+
+    A processor that was restored from a store has no `tokenizer`.
+    """
 
     task: ClassVar[str]
     key: ClassVar[str] = PIXEL_VALUES
@@ -40,12 +43,12 @@ class Processor:
 
     @classmethod
     def facts_of(cls, whole: Any) -> dict[str, Any]:
-        """What the family needs of a whole processor beside its extractor, as JSON."""
+        """Take from a whole processor what the family needs beside its extractor, as JSON."""
         return {}
 
     @cached_property
     def spec(self) -> str:
-        """The extractor's class names its backend too, since the pixels of two backends may differ."""
+        """The processor as JSON. The extractor's class names its backend too, since their pixels may differ."""
         settings = json.loads(self.extractor.to_json_string())
         settings.pop("processor_class", None)
         spec = {"task": self.task, "family": type(self).__name__, "extractor": type(self.extractor).__name__}
@@ -55,11 +58,11 @@ class Processor:
         return f"<{type(self).__name__} processor {hash_json(self.spec)[:16]}>"
 
     def tensors(self, decoded: Any) -> dict[str, Array]:
-        """Of one picture or clip, in a small form that is cheap to send from a worker. `joined` finishes them."""
+        """Process one picture or clip to a small form, which is cheap to send from a worker. `joined` finishes it."""
         return self._extract(decoded, **({} if self._levels is None else _AS_BYTES))
 
     def joined(self, parts: Sequence[Mapping[str, Array] | None]) -> dict[str, Array]:
-        """A batch's tensors, along their first axis. None stands for a filler row, which gets zeros."""
+        """Join a batch's tensors along their first axis. None stands for a filler row, which gets zeros."""
         found = [part or self._probe for part in parts]
         tensors = {key: np.concatenate([part[key] for part in found]) for key in found[0]}
         if self._levels is not None:
@@ -76,7 +79,7 @@ class Processor:
 
     @cached_property
     def _levels(self) -> Array | None:
-        """What the extractor makes of each byte in each channel. None if it is no function of the byte alone."""
+        """The table of what the extractor makes of each byte in each channel. None if no table gives its pixels."""
         extractor, levels = self.extractor, np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
         if getattr(extractor, "backend", None) != "pil" or not (extractor.do_rescale and extractor.do_normalize):
             return None
@@ -93,7 +96,7 @@ def _noise() -> Any:
 
 
 def _looked_up(levels: Array, raw: Array) -> Array:
-    """Each item of `raw` holds its three channels one after another."""
+    """Turn bytes into pixels by a table. Each item of `raw` holds its three channels one after another."""
     channels = raw.reshape(len(raw), 3, -1)
     pixels = np.empty(channels.shape, levels.dtype)
     at_once = max(_PIXELS_AT_ONCE // channels.shape[2], 1)
@@ -127,11 +130,11 @@ class Whisper(Processor):
         return int(self.extractor.n_samples)
 
     def transcript_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without the first token, which the model adds itself."""
+        """Tokenise transcripts, without the first token, which the model adds itself."""
         return [ids[1:] for ids in self.tokenizer(list(texts), split_special_tokens=True)[IDS]]
 
     def tensors(self, decoded: Any) -> dict[str, Array]:
-        """The frames of the silence after a clip are all equal, so only those up to the next second are computed."""
+        """Compute the frames up to the next whole second. Those of the silence after it are all equal."""
         extractor, rate = self.extractor, self.sampling_rate
         length = self.max_samples if extractor.dither else rounded_up(len(decoded) + extractor.n_fft, rate)
         length = min(int(length), self.max_samples)
@@ -172,7 +175,7 @@ class ChatProcessor(Processor):
         return int(self.facts["image_token_id"])
 
     def placeholder(self, height: int, width: int) -> str:
-        """Raises a ValueError for a size that the model cannot take."""
+        """The text of a picture's tokens. Raises a ValueError for a size that the model cannot take."""
         raise NotImplementedError
 
     def positions(self, inputs: Mapping[str, Array]) -> Array:
@@ -193,22 +196,40 @@ class Llava(ChatProcessor):
 
 
 class Idefics3(ChatProcessor):
-    """SmolVLM too. A picture is cut into tiles, and then shown whole."""
+    """Idefics3 and SmolVLM, which cut a picture into tiles, and then show it whole."""
 
     @classmethod
     def facts_of(cls, whole: Any) -> dict[str, Any]:
-        if whole.image_processor.do_image_splitting and not whole.image_processor.do_resize:
-            raise ArgumentError("The processor splits pictures that it does not resize; give it do_resize=True.")
+        images = whole.image_processor
+        if images.do_image_splitting and not (images.do_resize and 0 < (images.size.get("longest_edge") or 0) <= 4096):
+            raise ArgumentError(
+                "The processor splits pictures, so give it do_resize=True, and a size with a longest_edge up to 4096."
+            )
         return super().facts_of(whole) | {"tokens": whole.image_seq_len}
 
     def placeholder(self, height: int, width: int) -> str:
-        _, rows, columns = self.extractor.get_number_of_image_patches(height, width, {})
+        rows, columns = self._grid(height, width)
         border, tile = "<fake_token_around_image>", self.marker * self.facts["tokens"]
         lines = [
             "".join(f"{border}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
         return "".join(lines) + "\n" * bool(lines) + f"{border}<global-img>{tile}{border}"
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        """Count the rows and columns of tiles. The extractor's own count is off unless tiles divide its size."""
+        if not self.extractor.do_image_splitting:
+            return 0, 0
+
+        def scaled(height: int, width: int, longest: int) -> tuple[int, int]:
+            ratio = width / height
+            return (int(longest / ratio), longest) if width >= height else (longest, int(longest * ratio))
+
+        longest, tile = self.extractor.size["longest_edge"], self.extractor.max_image_size["longest_edge"]
+        height, width = scaled(height, width, longest)
+        height, width = (max(side + side % 2 * (side < longest), 1) for side in (height, width))
+        rows, columns = (-(-side // tile) for side in scaled(height, width, -(-longest // tile) * tile))
+        return (rows, columns) if max(rows, columns) > 1 else (0, 0)
 
     def _extract(self, image: Any, **options: Any) -> dict[str, Array]:
         # All tiles have one size, so they need no padding, and no mask of it.
@@ -225,6 +246,8 @@ class QwenVL(ChatProcessor):
 
     @classmethod
     def facts_of(cls, whole: Any) -> dict[str, Any]:
+        if not whole.image_processor.do_resize:
+            raise ArgumentError("The processor does not resize pictures to whole patches; give it do_resize=True.")
         return cls._token_facts(whole, "<|image_pad|>")
 
     def placeholder(self, height: int, width: int) -> str:
@@ -282,7 +305,7 @@ FAMILIES: dict[str, type[Processor]] = {
 
 
 def load_processor(given: Any, revision: str | None = None) -> Processor:
-    """From a name on the Hub, a folder, or a processor of transformers."""
+    """Load a processor from its name on the Hub or its folder, or wrap one of transformers."""
     if isinstance(given, Processor):
         return given
     require("processor", "vision", "transformers")
@@ -326,7 +349,7 @@ def _from_pretrained(name: str, revision: str | None) -> Any:
 
 
 def _in_one_shape(extractor: Any) -> Any:
-    """The tensors of some picture. Raises if those of another have another shape."""
+    """Refuse an extractor that gives pictures different shapes, and return the tensors of one."""
     from PIL import Image
 
     wide, tall = (extractor([Image.new("RGB", size)]) for size in ((96, 48), (48, 64)))
@@ -345,7 +368,7 @@ def task_of_spec(spec: str | None) -> str | None:
 
 @lru_cache(maxsize=8)
 def restored(spec: str) -> Processor:
-    """A spec comes from a store's files, so it can name nothing but an extractor of transformers."""
+    """Rebuild a processor from its spec. That comes from a store's files, so it may name nothing but an extractor."""
     require("A store with pictures or sound", "vision", "transformers")
     import transformers
 

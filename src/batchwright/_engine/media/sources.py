@@ -41,7 +41,7 @@ Load = Callable[[Any], Medium]
 
 
 def pretend_to_load(cell: Any) -> Medium:
-    """For trying a schema on the first records, which reads no file."""
+    """Stand in for loading while a schema is tried on the first records, so that no file is read."""
     return Medium("0", (64, 64))
 
 
@@ -87,7 +87,7 @@ class Sources:
         self._max_bytes = max_bytes
 
     def locate(self, place: str, folder: str | None) -> str:
-        """A real path or a URL. `folder` is the data's own, and None for the program's records, which name any file."""
+        """Resolve a place to a real path or a URL. `folder` is the data's, or None for a program's own records."""
         if place.startswith("file://"):
             place = unquote(place.removeprefix("file://"))
         if is_url(place):
@@ -131,7 +131,7 @@ class Sources:
         return content
 
     def _beside_url(self, place: str, folder: str) -> str:
-        """All of an archive is the data's own."""
+        """Resolve a relative path in data at a URL. All of an archive counts as the data's folder."""
         start, chained, archive = folder.partition("::")
         scheme, mark, path = start.partition("://")
         joined = posixpath.normpath(path + (quote(place) if is_web(start) else place))
@@ -161,7 +161,7 @@ class Sources:
         return remote.attempt(read)
 
     def _download(self, url: str) -> bytes:
-        """A redirect may not leave the folder of the URL that was allowed, unless it leads to one of the roots."""
+        """Fetch a web address. A redirect must stay in the folder of that URL, or lead to one of the roots."""
         from http.client import HTTPException
         from urllib.request import HTTPRedirectHandler, build_opener
 
@@ -181,7 +181,7 @@ class Sources:
 
 
 def folder_of(location: str, levels: int = 1) -> str:
-    """Of a file's path or URL, with a slash at its end. A web address loses its query."""
+    """The folder of a path or URL, with a slash at its end. A web address loses its query."""
     start, chained, archive = location.partition("::") if is_url(location) else (location, "", "")
     scheme, mark, path = (start.partition("?")[0] if is_web(start) else start).rpartition("://")
     return f"{scheme}{mark}{''.join(f'{name}/' for name in path.split('/')[:-levels])}{chained}{archive}"

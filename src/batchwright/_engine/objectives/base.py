@@ -13,18 +13,11 @@ from batchwright._engine.core.documents import Documents, RowPieces, Rows, RowSh
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.features import IDS, IGNORE, LOSS_MASK, MAIN, TOKEN_TYPES, Features, Track
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.objectives.layout import (
-    ATTENTION_MASK,
-    NO_ID,
-    SEGMENT_IDS,
-    Filled,
-    Lane,
-    prefix_of,
-)
+from batchwright._engine.objectives.layout import ATTENTION_MASK, NO_ID, SEGMENT_IDS, Filled, Lane, prefix_of
 from batchwright._engine.objectives.media import MEDIA_NUMBERS, BatchMedia
-from batchwright._engine.objectives.model import Model
+from batchwright._engine.objectives.model import Model, check_predicts_tokens
 from batchwright._engine.objectives.segments import Segments, ValueReader
-from batchwright._engine.objectives.values import ExtraValue, field_named
+from batchwright._engine.objectives.values import ExtraValue
 
 LABELS, TARGETS, SHIFT_LABELS = "labels", "targets", "shift_labels"
 NUM_TARGETS, NUM_ITEMS = "num_targets", "num_items_in_batch"
@@ -67,40 +60,52 @@ class Objective:
     name: ClassVar[str] = "custom"
     causal: ClassVar[bool] = False
 
+    # What `bound` sets.
+    shape: RowShape
+    pad_id: int
+    dtype: type[np.signedinteger[Any]]
+    shift: bool
+    for_model: bool
     # What the data may be.
-    stored_for_itself: ClassVar[tuple[str, ...]] = ()  # Columns that no model gets.
+    stored_for_itself: ClassVar[tuple[str, ...]] = ()  # Columns that only the objective reads, and no model gets.
     takes_windows: ClassVar[bool] = True
     default_side: ClassVar[Side] = "right"
     # What batches hold.
-    counted_columns: tuple[str, ...] | None = None  # What `count_targets` reads. None is all.
+    lane_tracks: Mapping[str, str] = {}  # The track that fills each lane. By default, each has a lane of its name.
     has_row_mask: ClassVar[bool] = False  # For a task whose labels do not show which rows are filler.
     weights_rows: ClassVar[bool] = False  # Whether a loss weight belongs to a row, and not to a token.
     hidden_keys: ClassVar[tuple[str, ...]] = ()  # Arrays of tokens that only stand for a picture.
     label_keys: ClassVar[tuple[str, ...]] = (LABELS,)
     rows_per_example: ClassVar[int] = 1  # In a model's padded batch.
+    # How targets are counted.
+    counted_columns: tuple[str, ...] | None = None  # What `count_targets` reads. None is all.
+    counting_rule: str | None = None  # A name under which each row's count may be saved. None counts afresh.
+    document_count_key: str | None = None  # A key under which a batch's documents are counted too.
     total_key: ClassVar[str] = NUM_ITEMS  # The count that a loss is the mean over.
     # What models are like.
     model_tables: ClassVar[tuple[str, ...]] = ()  # Of transformers' auto classes, in which a config is looked up.
     is_checkable: ClassVar[bool] = True  # Whether the model has an output for each token, as `check_packing` needs.
-    model_has_loss: ClassVar[bool] = True
     generates: ClassVar[bool] = False  # Whether the batches are inputs for `generate`.
-    model_reads_labels: ClassVar[bool] = False  # Even where it need not compute the loss.
+    model_has_loss: ClassVar[bool] = True
+    model_reads_labels: ClassVar[bool] = False  # Whether it makes its decoder's inputs from them.
     model_shifts_labels = True  # A few causal heads, such as BART's, do not.
+    can_ignore_labels = True  # Whether the model's loss passes over -100. Those for scores and spans do not.
 
     # The data.
 
     @classmethod
     def suits(cls, features: Features) -> bool:
-        """Whether a store with these features is for this task, for the objectives in `table.py`."""
+        """Whether this is the default objective of a store with these features."""
         return False
 
     def bound(self, sources: Sequence[Rows], pad_id: int, dtype: Any, *, shift: bool, for_model: bool) -> Self:
-        """A copy for one loader. `for_model` says that its format is "transformers"."""
+        """Make a copy for one loader, and check its data. `for_model` says that the format is "transformers"."""
         bound = copy.copy(self)
-        stores = [rows.documents for rows in sources]
-        bound._bind(stores, sources[0].shape, pad_id, dtype, shift, for_model)
+        bound.shape, bound.pad_id, bound.dtype = sources[0].shape, pad_id, dtype
+        bound.shift, bound.for_model = shift, for_model
+        bound._read_features([rows.documents for rows in sources])
         bound.setup(sources)
-        if shift and not bound.takes_shift:
+        if shift and not (bound.causal or bound.model_reads_labels):
             raise ArgumentError(
                 f"shift=True is for models that predict the next token; leave it out for {self.name} batches."
             )
@@ -112,13 +117,8 @@ class Objective:
             )
         return bound
 
-    def _bind(
-        self, stores: Sequence[Documents], shape: RowShape, pad_id: int, dtype: Any, shift: bool, for_model: bool
-    ) -> None:
-        self.shape, self.pad_id, self.shift, self.for_model = shape, pad_id, shift, for_model
-        self.dtype: type[np.signedinteger[Any]] = dtype
-        self.is_bidirectional = not self.causal
-        # By track, every column that some source has.
+    def _read_features(self, stores: Sequence[Documents]) -> None:
+        """Gather the columns and values that any of the stores has, and set the defaults that `setup` may change."""
         self.columns = {track.name: _joined_columns(stores, track.name) for track in stores[0].features.tracks}
         self.tracks = [
             Track(track, {name: column.numpy_type for name, column in columns.items()})
@@ -126,23 +126,23 @@ class Objective:
         ]
         names = dict.fromkeys(value.name for store in stores for value in store.features.extra_values)
         self.extra_values = {name: ExtraValue.of(name, stores) for name in names}
+        self.has_weights = any(LOSS_WEIGHTS in found for found in (names, *self.columns.values()))
         self.media = BatchMedia.of(stores)
         for columns in self.columns.values() if self.media else ():
             columns[MEDIA_NUMBERS] = Column(dtype="int32", pad_value=NO_ID)
+
+        self.lane_tracks = dict(type(self).lane_tracks) or {track: track for track in self.columns}
+        self.count_keys = {self.tracks[0].name: NUM_TARGETS}  # The counted tracks, each with its count's key.
+        self.is_bidirectional = not self.causal
+        self.predicts_next_token = self.causal and self.model_has_loss
+        # Whether a model's batch leaves out filler rows, since its loss or `generate` cannot pass over them.
+        self.drops_filler = self.has_row_mask
 
     def setup(self, sources: Sequence[Rows]) -> None:
         """Called once for each loader. Raise an `ArgumentError` for data that the task cannot use."""
         if not sources[0].documents.features.is_single:
             names = [track.name for track in self.tracks]
             raise ArgumentError(f"{type(self).__name__} needs plain texts, but documents have {names}; leave it out.")
-
-    @property
-    def takes_shift(self) -> bool:
-        return self.causal
-
-    @property
-    def has_weights(self) -> bool:
-        return LOSS_WEIGHTS in self.extra_values or any(LOSS_WEIGHTS in names for names in self.columns.values())
 
     def check_has_targets(self) -> None:
         """Raise for data on which nothing can be trained."""
@@ -158,7 +158,7 @@ class Objective:
         raise NotImplementedError(f"{type(self).__name__} needs a method transform(self, segments).")
 
     def lanes(self, tracks: Sequence[Segments]) -> list[Lane]:
-        """For a task with several sequences in a row, or other lengths, override this, `shapes` and `row_lengths`."""
+        """Turn the tracks of a batch into lanes. Override this where `transform` is not enough."""
         [segments] = tracks
         arrays = self._transformed(segments)
         if self.shift:
@@ -167,11 +167,11 @@ class Objective:
         return [self.lane(segments, MAIN, {key: (array, fills.get(key, 0)) for key, array in arrays.items()})]
 
     def _transformed(self, segments: Segments) -> dict[str, Array]:
-        """With no label where a loss mask, a window or a causal model allows none."""
+        """Call `transform`, check its arrays, and remove the labels that a mask, window or causal model forbids."""
         for column in segments.columns.values():
             column.flags.writeable = False  # Counting transforms the same segments again.
         arrays = {key: np.array(array) for key, array in self.transform(segments).items()}
-        arrays = {IDS: arrays.get(IDS, segments.columns[IDS])} | arrays
+        arrays = {IDS: segments.columns[IDS]} | arrays
         tokens = len(segments.columns[IDS])
         for key in (LABELS, *arrays):
             if key not in arrays or arrays[key].shape[:1] != (tokens,):
@@ -199,7 +199,7 @@ class Objective:
         return mask
 
     def lane(self, segments: Segments, name: str, arrays: Filled) -> Lane:
-        """These arrays and the segments' extra columns, with `name` before every key."""
+        """A lane of these arrays and the segments' extra columns, with `name` before every key."""
         for key, values in segments.columns.items():
             if key not in (IDS, LOSS_MASK) and key not in arrays:
                 column = self.columns[segments.track.name][key]
@@ -209,68 +209,46 @@ class Objective:
         named = {f"{name}_{key}": filled for key, filled in arrays.items()} if name else arrays
         return Lane(name, segments.borders, segments.documents, named)
 
+    def input_lane(self, segments: Segments, name: str) -> Lane:
+        """A lane of the stored ids and extra columns, without labels."""
+        return self.lane(segments, name, {IDS: (segments.columns[IDS].astype(self.dtype), self.pad_id)})
+
     @property
     def shapes(self) -> dict[str, RowShape]:
-        """By lane."""
-        return {track.name: self.shape for track in self.tracks}
+        """The shape of each lane's rows."""
+        return dict.fromkeys(self.lane_tracks, self.shape)
 
     def depth(self, lane: str) -> int:
-        """As `Layout` has it."""
+        """The most texts in a row of a lane that holds a list of them, and else 0."""
         return 0
+
+    def key_of(self, lane: str, column: str) -> str:
+        """The batch's key for a lane's column."""
+        return prefix_of(lane) + column
 
     def lane_of(self, key: str) -> str:
         """The lane of one of a batch's arrays of tokens."""
         return max((lane for lane in self.shapes if key.startswith(prefix_of(lane))), key=len)
 
     def row_lengths(self, located: Mapping[str, RowPieces]) -> dict[str, Array]:
-        """By lane, from the pieces of each track. No token is read, since every rank asks this of all others' rows."""
-        return {name: pieces.row_lengths for name, pieces in located.items()}
+        """Each lane's tokens in each row. It reads no token, since every rank asks this of all others' rows."""
+        return {lane: located[track].row_lengths for lane, track in self.lane_tracks.items()}
 
     @property
     def readers(self) -> list[ValueReader]:
-        """What is read of documents. A whole block's is read at once, since each read of a remote store waits."""
+        """The readers of documents' values. A block calls them at once, since each read of a remote store waits."""
         return list(self.extra_values.values())
 
     def row_values(self, tracks: Sequence[Segments]) -> dict[str, Array]:
-        """Arrays with one entry for each row."""
+        """The batch's arrays that have one entry for each row."""
         return {}
 
     def count_targets(self, segments: Segments) -> Array:
-        """For each row of one of the tracks in `count_keys`."""
+        """Count the targets in each row, for one of the tracks in `count_keys`."""
         before = np.append(0, np.cumsum(self._transformed(segments)[LABELS] != IGNORE))
         return segments.borders.sum_by_row(np.diff(before[segments.borders.offsets]))
 
-    @property
-    def count_keys(self) -> dict[str, str]:
-        """The tracks that are counted, each with the key of its count in a batch."""
-        return {self.tracks[0].name: NUM_TARGETS}
-
-    @property
-    def document_count_key(self) -> str | None:
-        """A key under which a batch's documents are counted too."""
-        return None
-
-    @property
-    def counting_rule(self) -> str | None:
-        """A name under which each row's count of targets may be saved, or None to count afresh."""
-        return None
-
     # The model.
-
-    @property
-    def predicts_next_token(self) -> bool:
-        """Whether the loss is a causal language model's own."""
-        return self.causal and self.model_has_loss
-
-    @property
-    def drops_filler(self) -> bool:
-        """Whether a model's batch leaves out filler rows, since its loss or `generate` cannot pass over them."""
-        return self.has_row_mask
-
-    @property
-    def can_ignore_labels(self) -> bool:
-        """Whether the model's loss passes over a label of -100. Those for scores and spans do not."""
-        return True
 
     def model_of(self, given: Any) -> Model:
         return Model.of(given, self.model_tables or (("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM") if self.causal else ()))
@@ -309,7 +287,7 @@ class Objective:
         return "right" if model.has_decoder else None
 
     def model_inputs(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """The keys of the format "transformers", from those of the others."""
+        """Choose the keys of the format "transformers" from those of the other formats."""
         unwanted = {SEGMENT_IDS, TARGETS, *self.stored_for_itself}
         inputs = {key: array for key, array in arrays.items() if key not in unwanted}
         if TOKEN_TYPES in inputs:
@@ -326,20 +304,20 @@ class Objective:
 
     @property
     def extra_keys(self) -> list[str]:
-        """Those of a model's batch that are the user's data. A model gets only those that its `forward` names."""
-        return [
-            *(track.key(name) for track in self.tracks for name in self.extra_columns(track.name)),
-            *self.extra_values,
+        """The keys of the user's own data in a model's batch. A model gets only those that its `forward` names."""
+        columns = [
+            self.key_of(lane, name) for lane, track in self.lane_tracks.items() for name in self.extra_columns(track)
         ]
+        return [*columns, *self.extra_values]
 
     # The loss.
 
     def targets_in(self, batch: Tensors) -> Any:
-        """What a batch's loss is the mean over: labels, rows or pairs. It stays on the device, so nothing waits."""
+        """Count what a batch's loss is the mean over: labels, rows or pairs. The count stays on the device."""
         return batch.get(SHIFT_LABELS, batch[LABELS]).ne(IGNORE).sum()
 
     def real_rows(self, batch: Tensors) -> Any:
-        """False for a filler row of a padded batch, which attends to one pad token."""
+        """Mark the rows of a padded batch that are not filler. A filler row attends to one pad token."""
         import torch
 
         if ROW_MASK in batch:
@@ -363,7 +341,8 @@ class Objective:
 
     def computes_loss(self, batch: Tensors) -> bool:
         """Whether `loss` takes the place of the model's own: for weights, and wherever a user has written one."""
-        return LOSS_WEIGHTS in batch or self.has_custom_loss
+        is_weighted = self.model_has_loss and LOSS_WEIGHTS in batch and self.label_keys[0] in batch
+        return is_weighted or self.has_custom_loss
 
     @property
     def has_custom_loss(self) -> bool:
@@ -388,32 +367,20 @@ class Objective:
     # How it is printed.
 
     def show(self, lane: str, number: int, segment: Mapping[str, Array]) -> list[Shown]:
-        """Segment `number` of a row. `segment` has its part of the lane's arrays, and the row's values."""
+        """Describe segment `number` of a row. `segment` has its part of the lane's arrays, and the row's values."""
         labels = segment[LABELS] if LABELS in segment else np.append(IGNORE, segment[TARGETS][:-1])
         return [Shown(lane, segment[IDS], labels != IGNORE)]
 
     @classmethod
     def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
-        """One track of a document, as a store gives it."""
+        """Describe one track of a document, as a store gives it."""
         ids = document[track.key(IDS)]
         return Shown(track.name, ids, np.zeros(len(ids), bool))
 
 
-def has_value(features: Features, name: str) -> bool:
-    return field_named(features, name) is not None
-
-
 def tokenizer_store(sources: Sequence[Rows]) -> Documents:
-    """The sources of a mixture agree in their tokenizer, as far as they know it. This one knows it, if any does."""
+    """A source's store that knows the tokenizer, if any does. Those that know it agree."""
     return min((rows.documents for rows in sources), key=lambda store: store.tokenizer is None)
-
-
-def check_predicts_tokens(model: Model) -> None:
-    if model.has_head("Classification", "ForQuestionAnswering"):
-        raise ArgumentError(
-            f"{model.name} predicts no tokens, but these batches' labels are tokens. Use a language model, or prepare "
-            "the data with its labels, as schema='classification'."
-        )
 
 
 def would_copy(model: Model) -> ArgumentError:
@@ -424,7 +391,7 @@ def would_copy(model: Model) -> ArgumentError:
 
 
 def _joined_columns(stores: Sequence[Documents], name: str) -> dict[str, Column]:
-    """Each in a type that holds the values of all stores."""
+    """The columns that any of the stores has in a track, each in a type that holds the values of all."""
     joined: dict[str, Column] = {}
     for track in (store.features.track(name) for store in stores):
         for key in track.columns:
@@ -441,7 +408,7 @@ def _joined_columns(stores: Sequence[Documents], name: str) -> dict[str, Column]
 
 
 def _moved_to_predictors(segments: Segments, column: str, fill: float) -> Array:
-    """Each token's value in the place of the token before it, which predicts it."""
+    """Move each token's value to the place of the token before it, which predicts it."""
     moved, ends = shift(segments.columns[column], "left", fill, axis=0), segments.borders.offsets[1:] - 1
     moved[ends] = fill
     if len(continued := segments.continued):

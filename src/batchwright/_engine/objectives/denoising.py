@@ -11,12 +11,11 @@ from batchwright._engine.core.errors import ArgumentError, brief, check_choice, 
 from batchwright._engine.core.features import IDS, IGNORE, LOSS_MASK, MAIN
 from batchwright._engine.core.hashing import derive_keys, permute
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
-from batchwright._engine.objectives.base import LABELS, Objective, Shown, check_predicts_tokens, tokenizer_store
+from batchwright._engine.objectives.base import LABELS, Objective, Shown, tokenizer_store
 from batchwright._engine.objectives.layout import Lane
-from batchwright._engine.objectives.model import Model
+from batchwright._engine.objectives.model import Model, check_predicts_tokens
 from batchwright._engine.objectives.segments import Borders, Segments
 from batchwright._engine.objectives.supervised import DECODER, EncoderDecoder
-from batchwright._engine.objectives.table import task_of
 from batchwright._engine.tokenizer.vocabulary import Vocabulary
 
 _MAX_ID = 2**31 - 1
@@ -73,13 +72,13 @@ class MaskedLM(Objective):
         self.control_ids = _as_ids("control_ids", self.control_ids)
 
     def setup(self, sources: Sequence[Rows]) -> None:
-        """The tables are indexed by token id, and their last entries stand for all larger ids."""
         vocabulary = _vocabulary_of_plain_texts(self, sources)
         mask_id = vocabulary.mask_id if self.mask_id is None else self.mask_id
         if mask_id is None:
             raise _lacks(vocabulary, "mask token", "MaskedLM(mask_id=...)")
         size = self.vocabulary_size or (vocabulary.entry.vocabulary_size if vocabulary.entry else 0)
         spared = [mask_id, *(vocabulary.control_ids if self.control_ids is None else self.control_ids)]
+        # By token id. The last entry stands for all larger ids.
         is_ordinary = np.ones(max(size, max(spared) + 1) + 1, bool)
         is_ordinary[spared] = False
         random_ids = np.flatnonzero(is_ordinary[:size]).astype(np.int32)
@@ -109,7 +108,7 @@ class MaskedLM(Objective):
         return segments.borders.sum_by_row(np.diff(chosen.searchsorted(segments.borders.offsets)))
 
     def _choose(self, segments: Segments) -> tuple[Array, Array]:
-        """The indices of the chosen tokens, and a random number for each."""
+        """Choose the tokens to hide. Returns their indices, and a random number for each."""
         ids, lengths = segments.columns[IDS], segments.borders.lengths
         places = ranges(segments.pieces.starts, lengths)
         deciding = places[self._word_starts(segments)] if self.whole_word else places
@@ -121,7 +120,7 @@ class MaskedLM(Objective):
         return chosen, derive_keys(draws[chosen], places[chosen])
 
     def _word_starts(self, segments: Segments) -> Array:
-        """For each token, the index of its word's first."""
+        """Find the index of the first token of each token's word."""
         assert self._joints is not None
         # A token goes on with a word if it joins to its left, and the token before joins to its right.
         ids, (joins_left, joins_right) = segments.columns[IDS], self._joints
@@ -235,7 +234,10 @@ class SpanCorruption(EncoderDecoder):
         with_sentinels = np.insert(ids[hidden], offsets_of(sizes)[:-1], sentinels)
         targets = Ragged(with_sentinels, offsets_of(tokens + spans)).append(self._eos_id)
         decoder = self._decoder_lane(targets.values, Borders.of(borders.counts, targets.lengths), segments.documents)
-        self._check_width(decoder.borders)
+        if self.target_length and (longest := int(decoder.borders.row_lengths.max())) > self.target_length:
+            raise ArgumentError(
+                f"A row has {longest} labels, but target_length is {self.target_length}; raise target_length."
+            )
 
         # A sentinel takes the place of its span's first token, in the other columns too.
         stays = np.ones(len(ids), bool)
@@ -255,10 +257,10 @@ class SpanCorruption(EncoderDecoder):
         return {MAIN: borders.sum_by_row(inputs), DECODER: borders.sum_by_row(targets)}
 
     def _hidden_counts(self, lengths: Array) -> tuple[Array, Array]:
-        """The tokens that segments hide, and their spans. A token that stays lies on both sides of each span.
+        """Count the tokens that each segment hides, and its spans. A token that stays lies on both sides of a span.
 
-        They follow from the lengths alone, so every rank knows the widths and the targets of a global batch without
-        reading it. Only the places are random.
+        The counts follow from the lengths alone, so every rank knows the widths and the targets of a global batch
+        without reading it. Only the places are random.
         """
         wanted = np.maximum(np.rint((lengths - 1) * self.rate).astype(np.int64), 1)
         tokens = np.minimum(wanted, np.maximum(lengths - 2, 0))
@@ -270,14 +272,9 @@ class SpanCorruption(EncoderDecoder):
         with_eos: Array = tokens + spans + 1
         return with_eos
 
-    def _check_width(self, targets: Borders) -> None:
-        limit = self.target_length
-        if limit is not None and (longest := int(targets.row_lengths.max())) > limit:
-            raise ArgumentError(f"A row has {longest} labels, but target_length is {limit}; raise target_length.")
-
 
 def _place_spans(segments: Segments, tokens: Array, spans: Array) -> tuple[Array, Array]:
-    """Where each span begins among all the segments' tokens, and its length."""
+    """Draw where each span begins among all the segments' tokens, and its length."""
     keys = derive_keys(segments.noise_keys, segments.pieces.starts)
     sizes = _split(tokens, spans, keys)
     gaps = _split(segments.borders.lengths - tokens, spans + 1, derive_keys(keys, spans))
@@ -294,16 +291,15 @@ def _split(totals: Array, counts: Array, keys: Array) -> Array:
 
 
 def _below(chance: float, bits: int) -> np.uint64:
-    """A random number of so many bits lies below this with that chance."""
+    """The number below which a random one of so many bits lies with that chance."""
     return np.uint64(round(chance * 2**bits))
 
 
 def _vocabulary_of_plain_texts(objective: Objective, sources: Sequence[Rows]) -> Vocabulary:
-    name, features = type(objective).__name__, sources[0].documents.features
-    if not features.is_single:
-        raise ArgumentError(f"{name} needs plain texts, but this is a {task_of(features)} store; leave it out.")
+    """Refuse other data than plain texts in rows that do not overlap, and read their tokenizer."""
+    Objective.setup(objective, sources)
     if objective.shape.context:
-        raise ArgumentError(f"{name} cannot use windows, which overlap; use pad or pack.")
+        raise ArgumentError(f"{type(objective).__name__} cannot use windows, which overlap; use pad or pack.")
     store = tokenizer_store(sources)
     return Vocabulary.read(store.tokenizer, store.tokenizer_file, store.pad_id)
 

@@ -1,4 +1,4 @@
-"""The pictures and clips of a batch: decoded for one rank's rows, and joined in the order of their tokens.
+"""The pictures and clips of a batch: kept whole by its rows, decoded, and joined in the order of their tokens.
 
 Each token gets the number of the picture that it stands for. That column goes through an objective's layout like any
 other, so the order is right however the objective arranges, stacks or drops its rows.
@@ -7,23 +7,24 @@ other, so the order is right however the objective arranges, stacks or drops its
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
 
-from batchwright._engine.core.documents import Documents, Rows
+from batchwright._engine.core.documents import Documents, Pieces, Rows
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.features import IDS, MEDIA_SPANS, Features, Track
 from batchwright._engine.core.ragged import Array, group_indices
 from batchwright._engine.media.decode import decode_audio, decode_image
 from batchwright._engine.media.processors import MEDIA_KEYS, ChatProcessor, Processor, Whisper, restored, task_of_spec
-from batchwright._engine.objectives.attention import block_diagonal_mask
-from batchwright._engine.objectives.layout import ATTENTION_MASK, NO_ID, POSITION_IDS
+from batchwright._engine.objectives.layout import ATTENTION_MASK, NO_ID, POSITION_IDS, block_diagonal_mask
 from batchwright._engine.objectives.model import Model
 from batchwright._engine.objectives.segments import Segments
-from batchwright._engine.objectives.values import field_named, read_values
+from batchwright._engine.objectives.values import read_values
 
 MEDIA_NUMBERS = "media_numbers"
+_ROWS_AT_ONCE = 2**14
 
 # From a PIL image and a NumPy generator to an image.
 ImageTransform = Callable[[Any, np.random.Generator], Any]
@@ -32,7 +33,7 @@ Tensors = Mapping[str, Array]  # Of one picture or clip.
 
 @dataclass(frozen=True)
 class SpanReader:
-    """For each document, the start and stop of each of its pictures' tokens in one track, as `(pictures, 2)`."""
+    """Reads where the tokens of each document's pictures start and stop in one track, as `(pictures, 2)`."""
 
     key: str
 
@@ -41,8 +42,7 @@ class SpanReader:
         return cls(track.key(MEDIA_SPANS))
 
     def __call__(self, store: Documents, documents: Array) -> Array:
-        stored = read_values(store, documents, self.key) if field_named(store.features, self.key) else None
-        spans = (np.array(flat or [], np.int64).reshape(-1, 2) for flat in stored or [None] * len(documents))
+        spans = (np.array(flat or [], np.int64).reshape(-1, 2) for flat in read_values(store, documents, self.key))
         return np.fromiter(spans, object, len(documents))
 
 
@@ -50,9 +50,43 @@ def has_image_tokens(features: Features) -> bool:
     return task_of_spec(features.processor) == ChatProcessor.task
 
 
+def without_cut_images(documents: Documents, pieces: Pieces, track: str) -> Pieces:
+    """Shorten each piece that holds only a part of a picture, to that picture's edge."""
+    starts, stops = pieces.starts.copy(), pieces.starts + pieces.lengths
+    partial = np.flatnonzero(pieces.lengths < documents.lengths(pieces.documents, track))
+    all_spans = SpanReader.of(documents.features.track(track))(documents, pieces.documents[partial])
+    for piece, spans in zip(partial, all_spans, strict=True):
+        for start, stop in spans.tolist():
+            if start < starts[piece] < stop:
+                starts[piece] = stop
+            if start < stops[piece] < stop:
+                stops[piece] = start
+    return Pieces(pieces.documents, starts, np.maximum(stops - starts, 0))
+
+
+def check_images_are_whole(rows: Rows) -> None:
+    """Refuse rows that hold a part of a picture, or that truncation has left empty."""
+    if rows.describe()["kind"] == "concat":
+        raise ArgumentError("method='concat' cuts wherever a row ends, even inside a picture; use method='best_fit'.")
+    if not (rows.stats["split_documents"] or rows.stats["truncated_documents"]):
+        return
+    for first, track in product(range(0, len(rows), _ROWS_AT_ONCE), rows.documents.features.tracks):
+        pieces = rows.locate(np.arange(first, min(first + _ROWS_AT_ONCE, len(rows))), track.name).pieces
+        whole = without_cut_images(rows.documents, pieces, track.name).lengths
+        if len(cut := pieces.documents[(whole != pieces.lengths) | (whole == 0)]):
+            origin = rows.documents.origin(int(cut[0]))
+            raise ArgumentError(
+                f"A row of {rows.shape.length:,} tokens would cut a picture of {origin.file}, record {origin.record}. "
+                "Raise the length, or use pack or pad with overflow='drop'."
+            )
+
+
 @dataclass(frozen=True)
 class BatchMedia:
-    """Without `decodes`, as for `show`, tokens only get their numbers. `window` is that of a model's sliding layers."""
+    """Adds the tensors of pictures or clips to one loader's batches.
+
+    Without `decodes`, as for `show`, tokens only get their numbers. `window` is that of a model's sliding layers.
+    """
 
     spec: str
     transform_image: ImageTransform | None = None
@@ -61,7 +95,7 @@ class BatchMedia:
 
     @classmethod
     def of(cls, stores: Sequence[Documents]) -> Self | None:
-        """The sources of a mixture agree in their processor, if they have one."""
+        """None for stores without media. The sources of a mixture agree in their processor, if they have one."""
         specs = (store.features.processor for store in stores)
         return next((cls(spec) for spec in specs if spec), None)
 
@@ -78,7 +112,7 @@ class BatchMedia:
         return self.is_chat and key.endswith(MEDIA_KEYS)
 
     def fitted_to(self, model: Model, *, packed: bool) -> Self:
-        """Raises for a model that would not see the pictures."""
+        """Refuse a model that would not see the pictures, and take the sliding window of one that needs masks."""
         processor, config = self.processor, model.config
         if not isinstance(processor, ChatProcessor):
             return self
@@ -115,6 +149,7 @@ class BatchMedia:
         return [tensors[place] for place in found]
 
     def _number(self, segments: Segments, first: int) -> list[tuple[int, int]]:
+        """Number the media of one track from `first` on. Returns each one's segment, and its index in its document."""
         borders, found = segments.borders, list[tuple[int, int]]()
         if not self.is_chat:
             segments.columns[MEDIA_NUMBERS] = np.arange(len(borders.lengths), dtype=np.int32).repeat(borders.lengths)
@@ -131,7 +166,7 @@ class BatchMedia:
     def _tensors(self, encoded: bytes, seed: list[int]) -> Tensors:
         processor = self.processor
         if isinstance(processor, Whisper):
-            return processor.tensors(decode_audio(encoded, processor.sampling_rate))
+            return processor.tensors(decode_audio(encoded, processor.sampling_rate, processor.max_samples))
         image = decode_image(encoded)
         if self.transform_image is not None:
             image = self._transformed(image, self.transform_image(image, np.random.default_rng(seed)))
@@ -153,7 +188,7 @@ class BatchMedia:
         return after.convert("RGB")
 
     def add_to(self, inputs: dict[str, Any], media: Sequence[Tensors], segment_ids: Array | None) -> dict[str, Any]:
-        """A batch's `inputs`, with tensors in place of each lane's `MEDIA_NUMBERS`.
+        """Replace each lane's `MEDIA_NUMBERS` in a batch's `inputs` with the tensors.
 
         `segment_ids` are those of packed rows for a model, and else None.
         """
@@ -177,14 +212,14 @@ class BatchMedia:
         return inputs
 
     def with_positions(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """For a model that numbers a picture's tokens in its own way."""
+        """Change `position_ids` for a model that numbers a picture's tokens in its own way."""
         processor = self.processor
         if isinstance(processor, ChatProcessor) and POSITION_IDS in inputs:
             inputs[POSITION_IDS] = processor.positions(inputs)
         return inputs
 
     def _masks(self, segment_ids: Array, pictures: Array) -> Any:
-        """The model's own would put the pictures of a row's first document into all the others."""
+        """Make a mask for each kind of layer. The model's own would put the first document's pictures into all."""
         if self.window is None:
             raise ArgumentError("Packed pictures need the model's sliding window; give the loader model=model.")
         is_same_picture = block_diagonal_mask(pictures, causal=False) & (pictures != NO_ID)[:, None, None]

@@ -16,6 +16,7 @@ from batchwright._engine.tokenizer.vocabulary import Vocabulary
 # Tables of transformers' auto classes. A config's model is looked up in an objective's own, and then in these, so that
 # one of the wrong kind is refused by name.
 _OTHER_TABLES = ("MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM")
+_HEADS = {"ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"}
 # Versions of one tokenizer differ in a few added or renamed tokens, and two tokenizers in nearly all.
 _SAME_SHARE = 0.95
 # Embeddings are often padded to a multiple of up to this.
@@ -24,7 +25,7 @@ _PADDED_ROWS = 128
 
 @dataclass(frozen=True)
 class Model:
-    """What the user gave. A config has no `module`, and a module of the user's own may have no `config`.
+    """A model or config that the user gave. A config has no `module`, and a plain torch module has no `config`.
 
     `kind` is the class, if it is known. `is_inner` is for a transformers model inside a module of the user's own.
     """
@@ -36,7 +37,7 @@ class Model:
 
     @classmethod
     def of(cls, given: Any, tables: Sequence[str] = ()) -> "Model":
-        """A config stands for its class in the first of transformers' auto `tables` that has one."""
+        """Find the model in its wrappers. A config stands for its class in the first of the auto `tables` with one."""
         if hasattr(given, "get_text_config") and hasattr(type(given), "model_type"):
             return cls(given, _class_for(given, tables), None)
         if not hasattr(given, "named_modules"):
@@ -55,7 +56,7 @@ class Model:
 
     @property
     def text_config(self) -> Any:
-        """A vision-language model keeps its language model's settings apart."""
+        """The config of the language model, which a vision-language model keeps apart."""
         return self.config if self.config is None or self.has_decoder else self.config.get_text_config()
 
     def has_head(self, *endings: str) -> bool:
@@ -76,7 +77,7 @@ class Model:
 
     @property
     def is_encoder(self) -> bool:
-        """BERT's family has causal heads too, which see ahead unless they are told not to."""
+        """Whether it sees ahead. BERT's family does so with causal heads too, unless it is told not to."""
         is_decoder = any(getattr(self.config, flag, False) for flag in ("is_decoder", "is_encoder_decoder", "causal"))
         return getattr(self.config, "model_type", None) in _encoder_types() and not is_decoder
 
@@ -87,7 +88,7 @@ class Model:
         return window if type(window) is int and window > 0 else None
 
     def first_position(self) -> int:
-        """RoBERTa's family keeps the positions up to its pad id for padding."""
+        """The position of a row's first token. RoBERTa's family keeps those up to its pad id for padding."""
         import torch
 
         module = self.module
@@ -145,7 +146,7 @@ class ModelFacts:
 
 
 def unwrapped(model: Any) -> Any:
-    """Of DDP, FSDP, `torch.compile` and PEFT."""
+    """The model inside DDP, FSDP, `torch.compile` and PEFT."""
     while not is_pretrained(model):
         inner = model.get_base_model() if hasattr(type(model), "get_base_model") else None
         for name in ("_orig_mod", "module"):
@@ -164,7 +165,7 @@ def has_virtual_tokens(model: Any) -> bool:
 
 
 def dtype_of(module: Any) -> Any:
-    """That of its first floating-point weights, or None."""
+    """The type of a module's first floating-point weights, or None."""
     return next((weights.dtype for weights in module.parameters() if weights.is_floating_point()), None)
 
 
@@ -199,8 +200,22 @@ def _class_for(config: Any, tables: Sequence[str]) -> Any:
     return None
 
 
+def check_head(model: Model, wanted: str, problem: str) -> None:
+    """Refuse a model that has the head of another task. `problem` follows the model's name in the message."""
+    if model.generates or model.has_head(*_HEADS - {wanted}):
+        raise ArgumentError(f"{model.name} {problem}. Use a model from AutoModel{wanted}.")
+
+
+def check_predicts_tokens(model: Model) -> None:
+    if model.has_head("Classification", "ForQuestionAnswering"):
+        raise ArgumentError(
+            f"{model.name} predicts no tokens, but these batches' labels are tokens. Use a language model, or prepare "
+            "the data with its labels, as schema='classification'."
+        )
+
+
 def check_tokenizer(stored: Vocabulary, tokenizer: Any) -> None:
-    """`tokenizer` is one that a trainer was given, or a processor or wrapper that holds it."""
+    """Refuse a trainer's tokenizer, or the one in its processor, if it numbers tokens otherwise than the store's."""
     tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", None)
     if stored.entry is None or not hasattr(tokenizer, "get_vocab"):
         return
@@ -213,7 +228,7 @@ def check_tokenizer(stored: Vocabulary, tokenizer: Any) -> None:
 
 
 def check_vocabulary(stored: Vocabulary, pad_id: int, model: Model) -> None:
-    """As far as a config tells, and the tokenizer that was saved beside it."""
+    """Refuse a model for another tokenizer, as far as its config and the tokenizer saved beside it tell."""
     entry, size = stored.entry, getattr(model.text_config, "vocab_size", None)
     if entry is None or not isinstance(size, int):
         return
@@ -248,6 +263,7 @@ def _made_with(stored: Vocabulary) -> str:
 
 
 def _agree(stored: Vocabulary, ids: Mapping[str, int]) -> bool:
+    """Whether the store's tokenizer gives nearly all tokens these ids."""
     assert stored.entry is not None
     if stored.file is None:
         fewer, more = sorted((stored.entry.vocabulary_size, len(ids)))
@@ -277,7 +293,7 @@ def _read_ids(file: Path, _modified: int) -> dict[str, int]:
 
 
 def _tokenizer_beside(config: Any) -> Path | None:
-    """In the model's folder, or in the Hub's cache. Nothing is downloaded."""
+    """Find `tokenizer.json` in the model's folder, or in the Hub's cache. Nothing is downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     if not (name := config.name_or_path):

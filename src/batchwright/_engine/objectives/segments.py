@@ -23,7 +23,9 @@ ValueReader = Callable[[Documents, Array], Array]
 
 @dataclass(slots=True)
 class Borders:
-    """For a row with segments of 3 and 2 tokens, a filler row, and a row with a segment of 4:
+    """Where segments and rows lie among a batch's tokens.
+
+    For a row with segments of 3 and 2 tokens, a filler row, and a row with a segment of 4:
 
     offsets      0, 3, 5, 9   where each segment begins among the tokens, then the end
     lengths      3, 2, 4
@@ -42,12 +44,12 @@ class Borders:
         return cls(offsets, lengths, counts, np.diff(offsets[offsets_of(counts)]))
 
     def part(self, rows: slice, segments: slice) -> "Borders":
-        """Of some rows, which hold those segments."""
+        """The borders of some rows, which hold those segments."""
         offsets = self.offsets[segments.start : segments.stop + 1]
         return Borders(offsets - offsets[0], self.lengths[segments], self.counts[rows], self.row_lengths[rows])
 
     def of_rows(self, of_segments: Array, fill: float | None) -> Array:
-        """Each row's first entry, and `fill` for a filler row."""
+        """Take the entry of each row's first segment, and `fill` for a filler row."""
         filled = self.counts > 0
         values = np.full((len(filled), *of_segments.shape[1:]), fill, of_segments.dtype)
         values[filled] = of_segments[offsets_of(self.counts)[:-1][filled]]
@@ -161,7 +163,7 @@ class Block:
         self._readers = {name: PieceReader(fetched[name], name, lengths, track.columns[name]) for name in names}
 
     def gather(self, start: int, stop: int) -> Segments:
-        """The rows `start` to `stop`."""
+        """Copy the tokens of the rows `start` to `stop`."""
         pieces = slice(self._first_pieces[start], self._first_pieces[stop])
         parts = slice(self._first_parts[start], self._first_parts[stop])
         columns = {name: reader.read(parts) for name, reader in self._readers.items()}
@@ -190,7 +192,7 @@ class Block:
 
 
 def _in_parts(pieces: Pieces, sources: Array, rows: Sequence[Rows], track: str) -> tuple[Array, Pieces]:
-    """How many stretches of its document each piece has, and those stretches."""
+    """Divide truncated pieces into the stretches that they keep. Returns how many each has, and the stretches."""
     counts, found = np.ones_like(sources), []
     for source, at in group_indices(sources):
         if (parts := rows[source].parts(pieces[at], track)) is not None:
@@ -206,7 +208,7 @@ def _in_parts(pieces: Pieces, sources: Array, rows: Sequence[Rows], track: str) 
 def _fetch(
     pieces: Pieces, sources: Array, stores: Sequence[Documents], track: str, columns: list[str], scattered: bool
 ) -> dict[str, Fetched]:
-    """For each column, all stores' pieces as if they were one's."""
+    """Fetch the pieces of all stores as if they were one's, for each column."""
     if len(stores) == 1:
         return dict.fromkeys(columns, stores[0].fetch(pieces, track, columns, scattered=scattered))
     joined = {column: Fetched({column: []}, np.zeros_like(sources), np.zeros_like(sources)) for column in columns}
@@ -226,7 +228,7 @@ def _fetch(
 
 
 def _stand_in(tracks: Sequence[Track], name: str, length: int) -> Array:
-    """The values of a source that lacks a column."""
+    """Make the values of a source that lacks a column."""
     column = next(track.column(name) for track in tracks if name in track.columns)
     fill = 1 if name in (LOSS_MASK, LOSS_WEIGHTS) else column.pad_value
     return np.full((length, *(column.shape or ())), fill, column.dtype)

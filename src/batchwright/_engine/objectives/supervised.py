@@ -1,8 +1,9 @@
-"""Objectives that take each document as a whole: to embed it, to classify it, to continue it or to translate it."""
+"""Objectives that take each document as a whole: to embed, classify, continue, translate or transcribe it."""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,26 +25,18 @@ from batchwright._engine.core.features import (
     Track,
 )
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.objectives.base import (
-    LABEL_MASK,
-    LABELS,
-    NUM_TARGETS,
-    Objective,
-    Shown,
-    Tensors,
-    check_predicts_tokens,
-    has_value,
-)
+from batchwright._engine.media.processors import PIXEL_VALUES, task_of_spec
+from batchwright._engine.objectives.base import LABEL_MASK, LABELS, NUM_TARGETS, ROW_MASK, Objective, Shown, Tensors
 from batchwright._engine.objectives.layout import ATTENTION_MASK, DOCUMENT_IDS, POSITION_IDS, SEGMENT_IDS, Filled, Lane
-from batchwright._engine.objectives.model import Model
+from batchwright._engine.objectives.model import Model, check_head, check_predicts_tokens
 from batchwright._engine.objectives.segments import Borders, Segments, ValueReader
-from batchwright._engine.objectives.values import LabelReader
+from batchwright._engine.objectives.values import LabelReader, has_value
 
 DECODER = "decoder"
 
 
 class WholeRows(Objective):
-    """The tokens as they are, in a lane for each track. A target is a row, or with `label_mask` a labelled one."""
+    """A task that leaves the tokens as they are. A target is a row, or with `label_mask` a labelled one."""
 
     takes_windows = False
     counted_columns: tuple[str, ...] = ()
@@ -55,10 +48,11 @@ class WholeRows(Objective):
         """Any tracks will do."""
 
     def lanes(self, tracks: Sequence[Segments]) -> list[Lane]:
-        return [self._inputs(segments, segments.track.name) for segments in tracks]
+        named = zip(tracks, self.lane_tracks, strict=True)
+        return [self.input_lane(segments, lane) for segments, lane in named]
 
-    def _inputs(self, segments: Segments, name: str) -> Lane:
-        return self.lane(segments, name, {IDS: (segments.columns[IDS].astype(self.dtype), self.pad_id)})
+    def check_model(self, model: Model) -> None:
+        """Any model will do, where the user's code decides what to make of its outputs."""
 
     def padding_side(self, model: Model) -> Side | None:
         # An encoder reads a whole row's meaning from its first place.
@@ -74,7 +68,7 @@ class WholeRows(Objective):
         return [Shown(lane, segment[IDS], np.zeros(len(segment[IDS]), bool))]
 
     def _weighted_mean(self, losses: Any, batch: Tensors) -> Any:
-        """Of a loss for each row."""
+        """The mean of the rows' losses, each times its weight."""
         return (losses * batch.get(LOSS_WEIGHTS, 1)).sum() / self.targets_in(batch).clamp(min=1)
 
 
@@ -91,6 +85,7 @@ class Texts(WholeRows):
 
     def setup(self, sources: Sequence[Rows]) -> None:
         self.labels = LabelReader.of([rows.documents for rows in sources])
+        self.can_ignore_labels = self.labels is None or self.labels.has_classes
         self._depths = {
             track.name: max(1, *(rows.stats["most_texts"][track.name] for rows in sources))
             for track in self.tracks
@@ -137,13 +132,6 @@ class Texts(WholeRows):
         labels = segments.borders.of_rows(segments.values(reader), np.nan)
         return labels, ~np.isnan(labels if labels.ndim == 1 else labels[:, 0])
 
-    @property
-    def can_ignore_labels(self) -> bool:
-        return self.labels is None or self.labels.has_classes
-
-    def check_model(self, model: Model) -> None:
-        """The user's loss decides what the model must be."""
-
     def fit(self, model: Model, *, own_loss: bool) -> None:
         super().fit(model, own_loss=own_loss)
         if self.labels and model.has_head(self.head):
@@ -167,9 +155,6 @@ class Texts(WholeRows):
             )
         if not in_trainer and type(model).__module__.startswith("transformers."):
             raise self.no_loss(model, "the mean loss of its rows")
-
-    def computes_loss(self, batch: Tensors) -> bool:
-        return False
 
 
 class Classification(Texts):
@@ -197,11 +182,7 @@ class Classification(Texts):
             raise ArgumentError("No document of train_dataset has a label. Give prepare columns={'label': ...}.")
 
     def check_model(self, model: Model) -> None:
-        if model.generates or model.has_head("ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering"):
-            raise ArgumentError(
-                f"{model.name} predicts tokens, but these batches have one label for each row. Use a model from "
-                "AutoModelForSequenceClassification."
-            )
+        check_head(model, self.head, "predicts tokens, but these batches have one label for each row")
 
     def fit(self, model: Model, *, own_loss: bool) -> None:
         super().fit(model, own_loss=own_loss)
@@ -215,25 +196,49 @@ class Classification(Texts):
     def check_has_loss(self, model: Any, *, in_trainer: bool) -> None:
         """A classifier has one."""
 
-    def computes_loss(self, batch: Tensors) -> bool:
-        return LOSS_WEIGHTS in batch and LABELS in batch
-
     def loss(self, outputs: Any, batch: Tensors) -> Any:
-        """The loss that transformers would choose."""
+        """The loss that transformers would choose, with each row's weight."""
         from torch.nn import functional
 
         logits, labels = outputs.logits.float(), batch[LABELS]
         if not labels.is_floating_point():
             return self._weighted_mean(functional.cross_entropy(logits, labels, reduction="none"), batch)
-        is_regression = logits.shape[1] == 1 or self._problem_type == "regression"
+        is_regression = self._problem_type == "regression" if self._problem_type else logits.shape[1] == 1
         loss = functional.mse_loss if is_regression else functional.binary_cross_entropy_with_logits
         return self._weighted_mean(loss(logits, labels.view_as(logits), reduction="none").mean(1), batch)
+
+
+class ImageClassification(Classification):
+    """A document is one token, which stands for its picture and reaches no batch."""
+
+    name = "image_classification"
+    model_tables = ("IMAGE_CLASSIFICATION",)
+    head = "ForImageClassification"
+    hidden_keys = (IDS, ATTENTION_MASK, POSITION_IDS, SEGMENT_IDS)
+
+    @classmethod
+    def suits(cls, features: Features) -> bool:
+        return task_of_spec(features.processor) == cls.name
+
+    def check_model(self, model: Model) -> None:
+        if not model.has_head(self.head):
+            raise ArgumentError(
+                f"{model.name} does not classify pictures. Use a model from AutoModelForImageClassification."
+            )
+
+    def real_rows(self, batch: Tensors) -> Any:
+        """A filler row has no label, and zeros as its pixels."""
+        if ROW_MASK in batch:
+            return batch[ROW_MASK]
+        has_pixels = batch[PIXEL_VALUES].flatten(1).any(1)
+        return has_pixels | batch[LABELS].ne(IGNORE).view(len(has_pixels), -1).any(1) if LABELS in batch else has_pixels
 
 
 class Prompts(WholeRows):
     """Inputs for generation, without targets."""
 
     name = "prompt"
+    lane_tracks = MappingProxyType({MAIN: PROMPT})
     default_side = "left"
     model_tables = ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM")
     model_has_loss = False
@@ -246,21 +251,8 @@ class Prompts(WholeRows):
     def check_has_targets(self) -> None:
         raise ArgumentError("Prompts have no targets to train on. Prepare them with their answers, as a completion.")
 
-    def lanes(self, tracks: Sequence[Segments]) -> list[Lane]:
-        return [self._inputs(tracks[0], MAIN)]
-
-    @property
-    def shapes(self) -> dict[str, RowShape]:
-        return {MAIN: self.shape}
-
-    def row_lengths(self, located: Mapping[str, RowPieces]) -> dict[str, Array]:
-        return {MAIN: located[PROMPT].row_lengths}
-
     def count_targets(self, segments: Segments) -> Array:
         return np.zeros_like(segments.borders.counts)
-
-    def check_model(self, model: Model) -> None:
-        """Any model may generate."""
 
     def padding_side(self, model: Model) -> Side | None:
         return "right" if model.has_decoder else "left"
@@ -268,16 +260,12 @@ class Prompts(WholeRows):
     def model_inputs(self, arrays: dict[str, Array]) -> dict[str, Array]:
         return super().model_inputs({key: array for key, array in arrays.items() if key != POSITION_IDS})
 
-    @property
-    def extra_keys(self) -> list[str]:
-        return [*self.extra_columns(PROMPT), *self.extra_values]
-
 
 class EncoderDecoder(Objective):
-    """With `shift`, the decoder's inputs are in the batch too.
+    """A task whose labels have a lane of their own, for a decoder. With `shift`, its inputs are in the batch too.
 
-    Each segment's begin with the model's start token, or without a model with the pad id, as for T5. For mBART they
-    begin with the last of the segment's labels.
+    Each segment's inputs begin with the model's start token, or without a model with the pad id, as for T5. For mBART
+    they begin with the last of the segment's labels.
     """
 
     takes_windows = False
@@ -287,10 +275,6 @@ class EncoderDecoder(Objective):
     model_reads_labels = True
     _start_id: int | None = None
     _starts_with_last = False
-
-    @property
-    def takes_shift(self) -> bool:
-        return True
 
     def _decoder_lane(self, targets: Array, borders: Borders, documents: Array) -> Lane:
         labels = targets.astype(self.dtype)
@@ -302,6 +286,9 @@ class EncoderDecoder(Objective):
             inputs[borders.offsets[:-1][filled]] = firsts
             arrays[f"{DECODER}_{IDS}"] = inputs, self.pad_id
         return Lane(DECODER, borders, documents, arrays)
+
+    def key_of(self, lane: str, column: str) -> str:
+        return column if column in (LABELS, LOSS_WEIGHTS) else super().key_of(lane, column)
 
     def lane_of(self, key: str) -> str:
         return DECODER if key in (LABELS, LOSS_WEIGHTS) else super().lane_of(key)
@@ -334,6 +321,7 @@ class Seq2Seq(EncoderDecoder):
     """The encoder reads the source, and the decoder writes the target."""
 
     name = "seq2seq"
+    lane_tracks = MappingProxyType({MAIN: SOURCE, DECODER: TARGET})
     has_row_mask = True
 
     @classmethod
@@ -341,39 +329,58 @@ class Seq2Seq(EncoderDecoder):
         return {track.name for track in features.tracks} == {SOURCE, TARGET} and not has_value(features, LABEL)
 
     def setup(self, sources: Sequence[Rows]) -> None:
-        """Its two tracks will do."""
+        self.count_keys = {TARGET: NUM_TARGETS}
 
     def lanes(self, tracks: Sequence[Segments]) -> list[Lane]:
         by_name = {segments.track.name: segments for segments in tracks}
-        source, target = by_name[SOURCE], by_name[TARGET]
+        target = by_name[self.lane_tracks[DECODER]]
         decoder = self._decoder_lane(target.columns[IDS], target.borders, target.documents)
-        decoder.arrays |= {self._target_key(key): filled for key, filled in self.lane(target, MAIN, {}).arrays.items()}
-        return [self.lane(source, MAIN, {IDS: (source.columns[IDS].astype(self.dtype), self.pad_id)}), decoder]
-
-    @staticmethod
-    def _target_key(column: str) -> str:
-        return column if column == LOSS_WEIGHTS else f"{DECODER}_{column}"
+        for column, filled in self.lane(target, MAIN, {}).arrays.items():
+            decoder.arrays[self.key_of(DECODER, column)] = filled
+        return [self.input_lane(by_name[SOURCE], MAIN), decoder] if SOURCE in by_name else [decoder]
 
     @property
     def shapes(self) -> dict[str, RowShape]:
         # A model shifts the labels to make its decoder's inputs, so they must begin at the left edge.
-        return {MAIN: self.shape, DECODER: replace(self.shape, side="right")}
-
-    def row_lengths(self, located: Mapping[str, RowPieces]) -> dict[str, Array]:
-        return {MAIN: located[SOURCE].row_lengths, DECODER: located[TARGET].row_lengths}
-
-    @property
-    def count_keys(self) -> dict[str, str]:
-        return {TARGET: NUM_TARGETS}
+        return super().shapes | {DECODER: replace(self.shape, side="right")}
 
     def count_targets(self, segments: Segments) -> Array:
         return segments.borders.row_lengths
 
-    @property
-    def extra_keys(self) -> list[str]:
-        return [*self.extra_columns(SOURCE), *map(self._target_key, self.extra_columns(TARGET)), *self.extra_values]
-
     @classmethod
     def show_stored(cls, features: Features, track: Track, document: Mapping[str, Any]) -> Shown:
         ids = document[track.key(IDS)]
-        return Shown(track.name, ids, np.full(len(ids), track.name == TARGET))
+        return Shown(track.name or LABELS, ids, np.full(len(ids), track.name != SOURCE))
+
+
+class Transcription(Seq2Seq):
+    """The encoder hears a clip, and the decoder writes its text."""
+
+    name = "transcription"
+    model_tables = ("SPEECH_SEQ_2_SEQ",)
+    lane_tracks = MappingProxyType({DECODER: MAIN})
+
+    @classmethod
+    def suits(cls, features: Features) -> bool:
+        return task_of_spec(features.processor) == cls.name
+
+    def setup(self, sources: Sequence[Rows]) -> None:
+        is_cut = any(rows.stats["split_documents"] or rows.stats["truncated_documents"] for rows in sources)
+        if self.shape.packed or is_cut:
+            raise ArgumentError(
+                "A clip needs its whole text, in a row of its own. Use pad, with overflow='drop' for long texts."
+            )
+        assert self.media is not None
+        self._start_id = self.media.processor.facts["start_id"]
+
+    def check_model(self, model: Model) -> None:
+        assert self.media is not None
+        bins = self.media.processor.extractor.feature_size
+        if not model.generates or getattr(model.config, "num_mel_bins", None) != bins:
+            raise ArgumentError(
+                f"{model.name} does not transcribe the {bins} mel bins of the store's processor. Use that processor's "
+                "model, from AutoModelForSpeechSeq2Seq."
+            )
+
+    def real_rows(self, batch: Tensors) -> Any:
+        return batch[LABELS].ne(IGNORE).any(1)

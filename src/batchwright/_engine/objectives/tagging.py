@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from batchwright._engine.core.collector import collecting_rarely
-from batchwright._engine.core.columns import ANSWER_SPAN, LOSS_WEIGHTS, OFFSETS, WORD_IDS, WORD_STARTS
-from batchwright._engine.core.documents import Documents, Rows, Side
+from batchwright._engine.core.columns import ANSWER_SPAN, OFFSETS, WORD_IDS, WORD_STARTS
+from batchwright._engine.core.documents import Documents, Rows
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.features import (
     IDS,
@@ -23,11 +23,12 @@ from batchwright._engine.core.features import (
     spelled_out,
 )
 from batchwright._engine.core.ragged import Array, offsets_of
-from batchwright._engine.objectives.base import LABEL_MASK, LABELS, Objective, Shown, Tensors, has_value
-from batchwright._engine.objectives.model import Model
+from batchwright._engine.objectives.base import LABEL_MASK, LABELS, Objective, Shown, Tensors
+from batchwright._engine.objectives.layout import ATTENTION_MASK
+from batchwright._engine.objectives.model import Model, check_head
 from batchwright._engine.objectives.segments import Segments, ValueReader
 from batchwright._engine.objectives.supervised import WholeRows
-from batchwright._engine.objectives.values import LabelReader, field_named, read_values
+from batchwright._engine.objectives.values import LabelReader, field_named, has_value, read_values
 
 START_POSITIONS, END_POSITIONS = "start_positions", "end_positions"
 _OUTSIDE = "O"  # The usual tag of a word outside all entities, which `show` leaves unmarked.
@@ -71,11 +72,7 @@ class TokenClassification(Objective):
         return {LABELS: labels}
 
     def check_model(self, model: Model) -> None:
-        if model.generates or model.has_head("ForMaskedLM", "ForSequenceClassification", "ForQuestionAnswering"):
-            raise ArgumentError(
-                f"{model.name} predicts no tags, but these batches have one for each word. Use a model from "
-                "AutoModelForTokenClassification."
-            )
+        check_head(model, "ForTokenClassification", "predicts no tags, but these batches have one for each word")
 
     def fit(self, model: Model, *, own_loss: bool) -> None:
         super().fit(model, own_loss=own_loss)
@@ -100,6 +97,7 @@ class TokenClassification(Objective):
 
 
 def _tagged(ids: Array, tags: list[Any]) -> Shown:
+    """Mark each tagged token with its tag's name."""
     names = np.array(list(map(str, tags)))
     marks = {name: names == name for name in dict.fromkeys(names.tolist()) if name not in (str(IGNORE), _OUTSIDE)}
     return Shown(MAIN, ids, names != str(IGNORE), marks)
@@ -107,7 +105,7 @@ def _tagged(ids: Array, tags: list[Any]) -> Shown:
 
 @dataclass(frozen=True)
 class _TagReader:
-    """Gives each document's tags as an array of their numbers, which is empty if it has none."""
+    """Reads each document's tags as an array of their numbers, which is empty if it has none."""
 
     classes: LabelReader
 
@@ -136,6 +134,7 @@ class QuestionAnswering(WholeRows):
     counted_columns = (IDS,)
     label_keys = (START_POSITIONS, END_POSITIONS)
     model_tables = ("QUESTION_ANSWERING",)
+    can_ignore_labels = False
 
     @classmethod
     def suits(cls, features: Features) -> bool:
@@ -170,39 +169,30 @@ class QuestionAnswering(WholeRows):
             owners = borders.offsets.searchsorted(tokens, side="right") - 1
             positions[owners, end] = tokens - borders.offsets[owners]
         positions[~positions.all(axis=1)] = 0
-        starts, ends = borders.of_rows(positions, 0).T
-        is_labelled = self.count_targets(segments) > 0
-        return {
-            START_POSITIONS: starts.astype(self.dtype),
-            END_POSITIONS: ends.astype(self.dtype),
-            LABEL_MASK: is_labelled,
-        }
+        starts, ends = np.ascontiguousarray(borders.of_rows(positions, 0).T, self.dtype)
+        return {START_POSITIONS: starts, END_POSITIONS: ends, LABEL_MASK: self.count_targets(segments) > 0}
 
     def count_targets(self, segments: Segments) -> Array:
         return segments.borders.sum_by_row(segments.values(_read_spans)[:, 0] != _UNLABELLED)
 
     def check_model(self, model: Model) -> None:
-        if model.generates or model.has_head("ForMaskedLM", "Classification"):
-            raise ArgumentError(
-                f"{model.name} predicts no spans, but these batches have the start and the end of an answer. Use a "
-                "model from AutoModelForQuestionAnswering."
-            )
-
-    @property
-    def can_ignore_labels(self) -> bool:
-        return False
-
-    def padding_side(self, model: Model) -> Side | None:
-        return None
+        problem = "predicts no spans, but these batches have the start and the end of an answer"
+        check_head(model, "ForQuestionAnswering", problem)
 
     def computes_loss(self, batch: Tensors) -> bool:
-        return LOSS_WEIGHTS in batch and START_POSITIONS in batch
+        return START_POSITIONS in batch
 
     def loss(self, outputs: Any, batch: Tensors) -> Any:
-        from torch.nn.functional import cross_entropy
+        """Leave padding out of the softmax. The model's own loss does not, and so depends on the batch's width."""
+        import torch
+        from torch.nn.functional import cross_entropy, pad
 
-        starts = cross_entropy(outputs.start_logits.float(), batch[START_POSITIONS], reduction="none")
-        ends = cross_entropy(outputs.end_logits.float(), batch[END_POSITIONS], reduction="none")
+        # PEFT's prompt tuning puts tokens before each row.
+        is_padding = pad(batch[ATTENTION_MASK] == 0, (outputs.start_logits.shape[1] - batch[IDS].shape[1], 0))
+        starts, ends = (
+            cross_entropy(logits.float().masked_fill(is_padding, -torch.inf), batch[key], reduction="none")
+            for logits, key in ((outputs.start_logits, START_POSITIONS), (outputs.end_logits, END_POSITIONS))
+        )
         return self._weighted_mean((starts + ends) / 2, batch)
 
     def show(self, lane: str, number: int, segment: Mapping[str, Array]) -> list[Shown]:
@@ -215,6 +205,7 @@ class QuestionAnswering(WholeRows):
 
 
 def _answered(ids: Array, span: Any) -> Shown:
+    """Mark the tokens of an answer as targets."""
     targets = np.zeros(len(ids), bool)
     if span is not None and len(span):
         targets[span[0] : span[1] + 1] = True
@@ -222,7 +213,7 @@ def _answered(ids: Array, span: Any) -> Shown:
 
 
 def _read_spans(store: Documents, documents: Array) -> Array:
-    """The first and the last token of each document's answer."""
+    """Read the first and the last token of each document's answer."""
     stored = read_values(store, documents, ANSWER_SPAN)
     spans = [span or [_UNLABELLED if span is None else _NO_ANSWER] * 2 for span in stored]
     return np.array(spans, np.int64).reshape(-1, 2)

@@ -23,13 +23,20 @@ def field_named(features: Features, name: str) -> Field | None:
     return next((field for field in features.values if field.name == name), None)
 
 
+def has_value(features: Features, name: str) -> bool:
+    return field_named(features, name) is not None
+
+
 def read_values(store: Documents, documents: Array, name: str) -> list[Any]:
-    return decode_values(store.values(documents, name)) if len(documents) else []
+    """Read a value of each document. All have None in a store that lacks it."""
+    if not (len(documents) and has_value(store.features, name)):
+        return [None] * len(documents)
+    return decode_values(store.values(documents, name))
 
 
 @dataclass(frozen=True)
 class ExtraValue:
-    """A value that reaches the batch under its name. `fill` stands where a document or its source has none."""
+    """Reads a value that reaches the batch under its name. `fill` stands where a document or its source has none."""
 
     name: str
     dtype: str
@@ -38,8 +45,7 @@ class ExtraValue:
 
     @classmethod
     def of(cls, name: str, stores: Sequence[Documents]) -> Self:
-        """Raises unless the stores that have the value agree in its kind."""
-        stores = [store for store in stores if field_named(store.features, name)]
+        """Choose a type and shape for the value in all the stores, which must agree in its kind."""
         fields = [field for store in stores for field in store.features.values if field.name == name]
         known = [field for field in fields if field.kind != "missing"] or fields
         if len({(field.kind == "text", field.is_list) for field in known}) > 1:
@@ -56,25 +62,25 @@ class ExtraValue:
         return cls(name, np.result_type(*types).name, shape, 1 if name == LOSS_WEIGHTS else columns[0].pad_value)
 
     def __call__(self, store: Documents, documents: Array) -> Array:
-        values = np.full((len(documents), *self.shape), self.fill, self.dtype)
-        stored = read_values(store, documents, self.name) if field_named(store.features, self.name) else []
-        present = [index for index, value in enumerate(stored) if value is not None]
+        stored = read_values(store, documents, self.name)
         if self.dtype == "object":
-            values[: len(stored)] = np.fromiter(stored, object, len(stored))
-        elif wrong := [index for index in present if self.shape and len(stored[index]) != self.shape[0]]:
+            return np.fromiter(stored, object, len(stored))
+        values = np.full((len(documents), *self.shape), self.fill, self.dtype)
+        present = [index for index, value in enumerate(stored) if value is not None]
+        if wrong := [index for index in present if self.shape and len(stored[index]) != self.shape[0]]:
             origin = store.origin(int(documents[wrong[0]]))
             raise InputError(
                 f"{self.name!r} at {origin.file}, record {origin.record} lists {len(stored[wrong[0]])} numbers, but "
                 f"the first lists {self.shape[0]}. Give all one length, or prepare it as metadata."
             )
-        elif present:
+        if present:
             values[present] = [stored[index] for index in present]
         return values
 
 
 @dataclass(frozen=True)
 class LabelReader:
-    """Gives float64, which holds every class exactly, with NaN for a document that has no label.
+    """Reads labels as float64, which holds every class exactly, with NaN for a document that has none.
 
     A list becomes a vector of `width` numbers. If the field has `names` and no scores, it lists classes, whose
     places become 1. `numbers` holds a model's number for each of the field's names, of its `outputs` in all.
@@ -87,7 +93,7 @@ class LabelReader:
 
     @classmethod
     def of(cls, stores: Sequence[Documents]) -> "LabelReader | None":
-        """None if no document has a label. The stores of a mixture agree in their fields."""
+        """The reader for these stores, which agree in their fields. None if no document has a label."""
         field = field_named(stores[0].features, LABEL)
         if field is None or (field.kind == "missing" and not (field.is_list and field.names)):
             return None
@@ -104,7 +110,11 @@ class LabelReader:
         values = numbered(self.field, read_values(store, documents, LABEL))
         if self.field.is_list:
             vectors = self._vectors(values, store, documents)
-            return self._reordered(vectors) if self.numbers else vectors
+            if not self.numbers:
+                return vectors
+            reordered: Array = np.repeat(vectors[:, :1] * 0, self.outputs, axis=1)  # NaN stays.
+            reordered[:, self.numbers] = vectors
+            return reordered
         labels = np.array(values, np.float64)
         if self.has_classes:
             labels[labels == _UNLABELLED] = np.nan
@@ -112,11 +122,6 @@ class LabelReader:
             is_labelled = ~np.isnan(labels)
             labels[is_labelled] = np.take(self.numbers, labels[is_labelled].astype(np.int64))
         return labels
-
-    def _reordered(self, vectors: Array) -> Array:
-        reordered: Array = np.repeat(vectors[:, :1] * 0, self.outputs, axis=1)  # NaN stays.
-        reordered[:, self.numbers] = vectors
-        return reordered
 
     def _vectors(self, values: list[Any], store: Documents, documents: Array) -> Array:
         is_labelled = [value is not None for value in values]
@@ -143,7 +148,7 @@ class LabelReader:
         return vectors
 
     def numbered_as(self, model: Model) -> Self:
-        """Classes are matched by name. A head without names gets the store's, for later loaders to match."""
+        """Match the classes to the model's by name. A head without names gets the store's, for later loaders."""
         config, names = model.config, self.field.names
         if not names or (self.field.kind == "float" and not self.field.is_list):
             return self
@@ -174,7 +179,7 @@ class LabelReader:
         return replace(self, numbers=tuple(numbers), outputs=config.num_labels)
 
     def check_head(self, model: Model) -> None:
-        """transformers chooses a classifier's loss from `num_labels`, and not from the labels."""
+        """Refuse a wrong `num_labels`, from which transformers chooses a classifier's loss."""
         outputs = model.config.num_labels
         if self.has_classes:
             classes = len(self.field.names or ())
@@ -188,9 +193,10 @@ class LabelReader:
 
 
 def _first_width(stores: Sequence[Documents], name: str) -> int:
+    """The length of the first list that a document has under that name."""
     for store in stores:
-        for first in range(0, len(store), _LOOKED_AT_ONCE):
-            some = range(first, min(first + _LOOKED_AT_ONCE, len(store)))
-            if found := next(filter(None, decode_values(store.values(some, name))), None):
+        for first in range(0, len(store) if has_value(store.features, name) else 0, _LOOKED_AT_ONCE):
+            some = np.arange(first, min(first + _LOOKED_AT_ONCE, len(store)))
+            if found := next(filter(None, read_values(store, some, name)), None):
                 return len(found)
     raise ArgumentError(f"The {name}s are lists, but no document here has one, so their length is unknown.")

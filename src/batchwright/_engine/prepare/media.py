@@ -89,7 +89,7 @@ def _named(cell: Any) -> str:
 
 
 def _stamp(path: str) -> str:
-    """Empty for a file that is not there."""
+    """A file's size and times, or an empty text if it is not there."""
     try:
         status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than this)
     except OSError:
@@ -111,7 +111,7 @@ def have_changed(files: MediaFiles) -> bool:
 def gather_packs(
     build: Build, features: Features, shards: Sequence[ShardEntry], offered: Sequence[tuple[Build, PackEntry]]
 ) -> list[PackEntry]:
-    """Packs in `build` that hold all that the shards name, once, and nothing else.
+    """Fill `build` with packs that hold all that the shards name, once, and nothing else.
 
     Tasks know nothing of each other, and load media for records that then turn out bad. So some of the `offered`
     packs are written again, without what is not needed of them.

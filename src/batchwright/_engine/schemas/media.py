@@ -52,7 +52,7 @@ class _OneMediumSchema(Schema):
 
 
 class ImageClassificationSchema(_OneMediumSchema):
-    """A document has one token, so that it fills a row."""
+    """A picture and its label. The document has one token, so that it fills a row."""
 
     role = "image"
 
@@ -124,7 +124,7 @@ def _processor(detected: Detected) -> Processor:
 
 
 def _columns(detected: Detected, role: str) -> Columns:
-    """Many datasets repeat the name of each embedded file in a column of its own, which loses nothing."""
+    """Dismiss a column that only repeats the name of each embedded file, as many datasets have."""
     columns, sample = detected.columns, Sample(detected.records)
     files = [PurePath(str(cell.get("path"))).name for cell in sample.cells(columns.roles[role]) if type(cell) is dict]
     repeats = (name for name in sample.names if [PurePath(str(cell)).name for cell in sample.cells(name)] == files)

@@ -95,7 +95,7 @@ class PackReader:
 
 
 def write_packs(documents: Documents, folder: Path) -> list[PackEntry]:
-    """The media of a view's documents, under the same names each time."""
+    """Write the media of a view's documents, under the same names each time."""
     with PackWriter(folder, "copy") as writer:
         for first in range(0, len(documents) if documents.features.processor else 0, _COPIED_AT_ONCE):
             group = range(first, min(first + _COPIED_AT_ONCE, len(documents)))
