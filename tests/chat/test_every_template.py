@@ -11,8 +11,7 @@ import pytest
 from batchwright._engine.chat.encoder import ChatEncoder
 from batchwright._engine.chat.formats import ChatError
 from batchwright._engine.chat.messages import Conversation
-from batchwright._engine.chat.renderer import ToolCallError
-from batchwright._engine.chat.template import RenderError
+from batchwright._engine.chat.template import RenderError, ToolCallError
 from batchwright._engine.core.counters import Counters
 from batchwright._engine.tokenizer.encoder import Encoder
 from batchwright._engine.tokenizer.load import load_tokenizer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, lru_cache, partial
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwright._engine.chat.assistant_mask import Rendered, Renderer, find_excerpts
 from batchwright._engine.chat.formats import ChatError, Message, map_strings, strings_in
 from batchwright._engine.chat.messages import Conversation, Excerpt, text_of
-from batchwright._engine.chat.renderer import Rendered, Renderer, locate, without
-from batchwright._engine.chat.template import ChatTemplate
+from batchwright._engine.chat.template import ChatTemplate, variables_read
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.unused import Kept, in_words, is_filled, is_lost, kind_of, stem
@@ -33,7 +33,10 @@ _WRAPPED = re.compile(r"\s*+<(tool_\w+)>(.*)</\1>\s*", re.S)
 
 
 class ChatText(NamedTuple):
-    """`spans` are the targets, and `masks` the spans of other masks. A `literal` text is for the literal backend."""
+    """A rendered conversation: `spans` are its targets, and `masks` the spans of other masks.
+
+    A `literal` text is for the literal backend.
+    """
 
     text: str
     spans: list[CharacterSpan]
@@ -42,9 +45,10 @@ class ChatText(NamedTuple):
 
 
 class ChatEncoder:
-    """`templates` holds a "default" and may hold one for "tool_use". With `everything`, all tokens are targets.
+    """Renders conversations, and tokenises their texts. With `everything`, all tokens are targets.
 
-    The user accepts the loss of what is `dismissed`: keys of messages, or "system", "tools" and "reasoning".
+    `templates` holds a "default" and may hold one for "tool_use". The user accepts the loss of what is `dismissed`:
+    keys of messages, or "system", "tools" and "reasoning".
     """
 
     template_type = ChatTemplate
@@ -75,58 +79,52 @@ class ChatEncoder:
         prompt: bool = False,
         masks: Sequence[list[Excerpt]] = (),
     ) -> ChatText:
-        """Raises a `ChatError`. A `prompt` ends in the header of a new reply."""
+        """A conversation's text and spans, or a `ChatError`. A `prompt` ends in the header of a new reply."""
         if self._takes_plain and not (prompt or masks) and (chat := self._render_plain(conversation, counters)):
             return chat
         has_tools = self._always_tools or "tools" in conversation.variables
         renderer = self._renderers.get("tool_use" if has_tools else "default") or self._renderers.get("default")
         if renderer is None:
             raise ChatError("the tokenizer has a chat template only for tools; give a chat_template")
-        conversation = replace(
-            conversation, messages=[_unwrapped(message, renderer) for message in conversation.messages]
-        )
-        strings = "\n".join(strings_in([conversation.messages, conversation.variables]))
-        if repair_surrogates(strings, counters) is not strings:
-            given = [conversation.messages, conversation.variables]
-            messages, variables = map_strings(given, lambda text: repair_surrogates(text, Counters()))
-            conversation = replace(conversation, messages=messages, variables=variables)
+        template, everything = renderer.template, self._everything or prompt
+        conversation, strings = _repair(conversation, template, counters)
         guard = self._guard if self._guard and self._guard.spelled_in(conversation, strings) else None
 
         def disguised(plain: Conversation) -> Conversation:
             return guard.disguise(plain) if guard else plain
 
-        def render_text(changed: Conversation) -> str:
-            return renderer.text(disguised(changed), prompt=prompt)
+        def render_again(changed: Conversation) -> str:
+            changed = disguised(changed)
+            return template.render_fitted(changed.messages, changed.variables, prompt=prompt)[1]
 
-        everything = self._everything or prompt
-        whole = _whole_turns(conversation)
-        rendered = renderer.render(disguised(whole), everything=everything, prompt=prompt)
+        rendered = renderer.render(disguised(_whole_turns(conversation)), everything=everything, prompt=prompt)
         if self._guard:
             self._guard.check(rendered)
         text = rendered.text
-        find = partial(locate, conversation=conversation, text=text, render=render_text, tags=renderer.tags)
+        find = partial(find_excerpts, conversation=conversation, text=text, render=render_again, tags=template.tags)
         spans = rendered.spans if everything else _apply_marks(rendered.spans, conversation, find)
         others = [find(excerpts) for excerpts in masks]
-        _check_leftovers(conversation, text, render_text, renderer, self._dismissed, counters)
+        for place, key, value in _unused_keys(conversation, template, text, render_again):
+            self._check_unused_key(conversation, place, key, value, counters)
         if guard:
             others = [guard.for_literal_backend(text, mask)[1] for mask in others]
             text, spans = guard.for_literal_backend(text, spans)
-        unread_tools = {Count.UNRENDERED_TOOLS: int(has_tools and not renderer.reads_tools)}
-        _check_omissions({**rendered.counts, **unread_tools}, self._dismissed, counters)
+        omits_tools = has_tools and "tools" not in variables_read(template.source)
+        self._check_omissions({**rendered.omitted, Count.UNRENDERED_TOOLS: int(omits_tools)}, counters)
         counters.count(Count.CONTROL_TOKEN_DOCUMENTS, guard is not None)
         counters.count(Count.NULL_ARGUMENT_CALLS, conversation.findings.nulls_removed)
-        counters.count(Count.RENDERED_MESSAGES, _is_rendered(conversation, renderer))
+        counters.count(Count.RENDERED_MESSAGES, _is_rendered(conversation, template))
         return ChatText(text, spans, guard is not None, others)
 
     def masked(self, chats: Sequence[ChatText], counters: Counters) -> Masked:
-        """Ids, loss masks and the other masks. A template prints its BOS and EOS, so none is added."""
+        """Tokenise rendered conversations, with their masks. A template prints its BOS and EOS, so none is added."""
         texts, spans = [chat.text for chat in chats], [chat.spans for chat in chats]
         literal = np.flatnonzero([chat.literal for chat in chats])
         others = list(zip(*(chat.masks for chat in chats), strict=True))
         return self.encoder.with_spans(texts, spans, counters, literal=literal, others=others)
 
     def _render_plain(self, conversation: Conversation, counters: Counters) -> ChatText | None:
-        """The usual conversation has only texts, in which there is nothing to repair, disguise or report."""
+        """The quick way for the usual conversation, whose texts have nothing to repair, disguise or report."""
         if not conversation.is_plain or conversation.variables or conversation.partly:
             return None
         texts = [message["content"] for message in conversation.messages]
@@ -139,27 +137,63 @@ class ChatEncoder:
             return None
         if self._guard and any(map(self._guard.may_join, rendered.glue)):
             self._guard.check(rendered)
-        _check_omissions(rendered.counts, self._dismissed, counters)
+        self._check_omissions(rendered.omitted, counters)
         return ChatText(rendered.text, rendered.spans, False)
 
     @cached_property
     def _any_tag(self) -> re.Pattern[str]:
-        """All that makes a text more than plain. One search is quicker than several."""
-        renderer = self._renderers["default"]
-        ending = renderer.ending
-        return any_of({*self.encoder.aliases, *renderer.tag_texts, *ending.opening_tags, *ending.closing_tags})
+        """A pattern for all that makes a text more than plain. One search is quicker than several."""
+        template = self._renderers["default"].template
+        ending = template.ending
+        return any_of({*self.encoder.aliases, *template.tag_texts, *ending.opening_tags, *ending.closing_tags})
+
+    def _check_omissions(self, omitted: Mapping[Count, int], counters: Counters) -> None:
+        """Count what a rendering left out, and refuse a loss that the user has not accepted."""
+        for kind, count in omitted.items():
+            if count and kind is Count.UNRENDERED_TURNS:
+                raise ChatError("the chat template leaves out a message's text. Give a chat_template that has its role")
+            if count and kind in _OMISSIONS and _OMISSIONS[kind][1] not in self._dismissed:
+                what, name = _OMISSIONS[kind]
+                raise ChatError(
+                    f"the chat template does not render this conversation's {what}. Give a chat_template that does, or "
+                    f"accept the loss with columns={{{name!r}: None}}"
+                )
+            counters.count(kind, count)
+
+    def _check_unused_key(
+        self, conversation: Conversation, place: str, key: str, value: Any, counters: Counters
+    ) -> None:
+        """Refuse a key whose loss would change what the targets mean, and name any other."""
+        if not is_filled(value) or (kind := kind_of(key, [value], "answers")) == "bookkeeping":
+            return
+        kept = Kept("answers", [text_of(message) for message in conversation.messages])
+        if stem(key) not in self._dismissed and is_lost(kind, key, value, kept):
+            raise ChatError(
+                f"the {place} key {key!r} holds {brief(value)}: {in_words(kind)}. It would be left out. To accept the "
+                f"loss, give columns={{{key!r}: None}}"
+            )
+        counters.ignore(place, key)
 
 
-def _unwrapped(message: Message, renderer: Renderer) -> Message:
+def _repair(conversation: Conversation, template: ChatTemplate, counters: Counters) -> tuple[Conversation, str]:
+    """A copy without doubled tags around tools' answers and without lone surrogates, and all its strings as one."""
+    messages, variables = [_unwrapped(message, template) for message in conversation.messages], conversation.variables
+    strings = "\n".join(strings_in([messages, variables]))
+    if repair_surrogates(strings, counters) is not strings:
+        messages, variables = map_strings([messages, variables], lambda text: repair_surrogates(text, Counters()))
+    return replace(conversation, messages=messages, variables=variables), strings
+
+
+def _unwrapped(message: Message, template: ChatTemplate) -> Message:
     """A tool's answer without the tags that the template puts around it. Those between two answers stay."""
     if message["role"] != "tool" or not (wrapped := _WRAPPED.fullmatch(text_of(message))):
         return message
-    is_added = {f"<{wrapped[1]}>", f"</{wrapped[1]}>"} <= renderer.tag_texts
+    is_added = {f"<{wrapped[1]}>", f"</{wrapped[1]}>"} <= template.tag_texts
     return message | {"content": wrapped[2].strip()} if is_added else message
 
 
 def _whole_turns(conversation: Conversation) -> Conversation:
-    """Without the targets of the replies in which only excerpts are."""
+    """The conversation without the targets of those replies in which only excerpts are trained on."""
     if not conversation.partly:
         return conversation
     excerpted = {index for index, reply in conversation.partly.items() if reply.only}
@@ -171,24 +205,63 @@ def _apply_marks(
     conversation: Conversation,
     find: Callable[[list[Excerpt]], list[CharacterSpan]],
 ) -> list[CharacterSpan]:
+    """Cut the excerpts that are no targets out of `turns`, and add those that alone are targets."""
     marked = [reply for index, reply in conversation.partly.items() if index in conversation.trained]
     if not marked:
         return turns
     if any(reply.calls_lost for reply in marked):
         raise ChatError("some tool calls of a reply are marked for training, and some not. Give them the same mark")
     holes = find([excerpt for reply in marked if not reply.only for excerpt in reply.excerpts])
-    return sorted(
-        without(turns, holes) + find([excerpt for reply in marked if reply.only for excerpt in reply.excerpts])
-    )
+    for low, high in holes:
+        halves = [half for start, end in turns for half in ((start, min(end, low)), (max(start, high), end))]
+        turns = [(start, end) for start, end in halves if start < end]
+    return sorted(turns + find([excerpt for reply in marked if reply.only for excerpt in reply.excerpts]))
 
 
-def _is_rendered(conversation: Conversation, renderer: Renderer) -> bool:
+def _is_rendered(conversation: Conversation, template: ChatTemplate) -> bool:
     """Whether a message begins as the template begins one, or a reply ends as it ends one."""
-    texts, ending = [(message["role"], text_of(message).strip()) for message in conversation.messages], renderer.ending
+    texts, ending = [(message["role"], text_of(message).strip()) for message in conversation.messages], template.ending
     replies = (text for role, text in texts if role == "assistant")
     return any(text.startswith(ending.opening_tags) for _, text in texts) or any(
         text.endswith(ending.closing_tags) for text in replies
     )
+
+
+def _unused_keys(
+    conversation: Conversation, template: ChatTemplate, text: str, render: Callable[[Conversation], str]
+) -> Iterator[tuple[str, str, Any]]:
+    """The place, name and value of each key without which `render` would give the same `text`."""
+
+    def is_used(place: str, key: str) -> bool:
+        # A template may print a call whole, without naming its keys.
+        if place != "tool call" and key not in template.source:
+            return False
+        remove = _without_key if place == "message" else _without_call_key
+        try:
+            return render(replace(conversation, messages=[remove(each, key) for each in conversation.messages])) != text
+        except ChatError:
+            return True
+
+    leftovers = conversation.findings.leftovers
+    used = {found for found in {(left.place, left.key) for left in leftovers if left.passed} if is_used(*found)}
+    for place, key, value, passed in leftovers:
+        if not (passed and (place, key) in used):
+            yield place, key, value
+    for key, value in conversation.variables.items():
+        if key != "tools" and key not in template.source:
+            yield "template argument", key, value
+
+
+def _without_key(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}
+
+
+def _without_call_key(message: Message, key: str) -> Message:
+    calls = [
+        _without_key(call, key) | {"function": _without_key(call["function"], key)}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 class ControlGuard:
@@ -203,7 +276,7 @@ class ControlGuard:
         self.may_join = lru_cache(maxsize=1024)(partial(_may_join, tuple(aliases)))
 
     def spelled_in(self, conversation: Conversation, strings: str) -> bool:
-        """`strings` holds all of the conversation's."""
+        """Whether a conversation, all of whose strings are in `strings`, spells a control token."""
         if self._spellings.search(strings):
             return True
         return any(self._split_over_parts(message) for message in conversation.messages)
@@ -214,7 +287,7 @@ class ControlGuard:
         return replace(conversation, messages=messages, variables=variables)
 
     def check(self, rendered: Rendered) -> None:
-        """Texts that are harmless apart may spell a token once the template has joined or changed them."""
+        """Refuse texts that are harmless apart, but spell a token once the template has joined or changed them."""
         if len(self._spellings.findall(rendered.text)) > len(self._spellings.findall("\n".join(rendered.glue))):
             raise ChatError(
                 "the template joins pieces of the messages into a control token; special_tokens='parse' allows that"
@@ -244,69 +317,3 @@ def _may_join(spellings: Sequence[str], glue: str) -> bool:
         for spelling in spellings
         for cut in range(1, len(spelling))
     )
-
-
-def _check_omissions(counts: Mapping[Count, int], dismissed: Collection[str], counters: Counters) -> None:
-    """`counts` are those of a rendering. Raises a `ChatError` for a loss that the user has not accepted."""
-    for kind, count in counts.items():
-        if count and kind is Count.UNRENDERED_TURNS:
-            raise ChatError("the chat template leaves out a message's text. Give a chat_template that has its role")
-        if count and kind in _OMISSIONS and _OMISSIONS[kind][1] not in dismissed:
-            what, name = _OMISSIONS[kind]
-            raise ChatError(
-                f"the chat template does not render this conversation's {what}. Give a chat_template that does, or "
-                f"accept the loss with columns={{{name!r}: None}}"
-            )
-        counters.count(kind, count)
-
-
-def _check_leftovers(
-    conversation: Conversation,
-    text: str,
-    render: Callable[[Conversation], str],
-    renderer: Renderer,
-    dismissed: Collection[str],
-    counters: Counters,
-) -> None:
-    """Refuse or name the keys that are lost. A key is used if the conversation renders otherwise without it."""
-    used: dict[tuple[str, str], bool] = {}
-    for place, key, value, passed in conversation.findings.leftovers:
-        # A template may print a call whole, without naming its keys.
-        if passed and (place, key) not in used and (place == "tool call" or renderer.mentions(key)):
-            remove = _without_key if place == "message" else _without_call_key
-            try:
-                messages = [remove(message, key) for message in conversation.messages]
-                used[place, key] = render(replace(conversation, messages=messages)) != text
-            except ChatError:
-                used[place, key] = True
-        if not (passed and used.get((place, key))):
-            _check_key(conversation, place, key, value, dismissed, counters)
-    for key, value in conversation.variables.items():
-        if key != "tools" and not renderer.mentions(key):
-            _check_key(conversation, "template argument", key, value, dismissed, counters)
-
-
-def _check_key(
-    conversation: Conversation, place: str, key: str, value: Any, dismissed: Collection[str], counters: Counters
-) -> None:
-    if not is_filled(value) or (kind := kind_of(key, [value], "answers")) == "bookkeeping":
-        return
-    kept = Kept("answers", [text_of(message) for message in conversation.messages])
-    if stem(key) not in dismissed and is_lost(kind, key, value, kept):
-        raise ChatError(
-            f"the {place} key {key!r} holds {brief(value)}: {in_words(kind)}. It would be left out. To accept the "
-            f"loss, give columns={{{key!r}: None}}"
-        )
-    counters.ignore(place, key)
-
-
-def _without_key(fields: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name != key}
-
-
-def _without_call_key(message: Message, key: str) -> Message:
-    calls = [
-        _without_key(call, key) | {"function": _without_key(call["function"], key)}
-        for call in message.get("tool_calls", ())
-    ]
-    return message | {"tool_calls": calls} if calls else message

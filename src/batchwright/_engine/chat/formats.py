@@ -129,9 +129,9 @@ class ChatError(ValueError):
 
 @dataclass(slots=True)
 class Turn:
-    """`others` are the keys that the template gets as they are.
+    """One message, as it was read from any format. `others` are the keys that the template gets as they are.
 
-    Some spellings give each call, or the reasoning, a message of its own. That is a `fragment` of a reply.
+    Some formats give each call, or the reasoning, a message of its own. That is a `fragment` of a reply.
     """
 
     role: str
@@ -155,12 +155,13 @@ class Turn:
         return marks | {call.trained for call in self.calls}
 
     def mark_reasoning(self) -> None:
-        """Make reasoning that came under a key a piece, which keeps this turn's mark among pieces with others."""
+        """Turn reasoning that came under a key into a piece, so that it keeps this turn's mark beside others."""
         name = next((name for name in REASONING_FIELDS if self.others.get(name)), None)
         if name and isinstance(self.others[name], str):
             self.reasoning = [Piece(self.others.pop(name), self.trained)]
 
     def absorb(self, later: Turn) -> None:
+        """Join a later fragment of the same reply to this one."""
         self.mark_reasoning()
         later.mark_reasoning()
         self.texts, self.reasoning = _joined(self.texts, later.texts), _joined(self.reasoning, later.reasoning)
@@ -180,7 +181,7 @@ class Turn:
                 parts.append([])
             parts[-1].append(piece.text)
         if len(parts) > 1 or (parts and self.in_parts):
-            message["content"] = [{"type": "text", "text": "".join(part)} for part in parts]
+            message["content"] = text_parts(*map("".join, parts))
         elif parts or not self.calls:
             message["content"] = "".join(piece.text for piece in self.texts)
         return message
@@ -207,6 +208,8 @@ def _joined(first: list[Piece], second: list[Piece]) -> list[Piece]:
 
 @dataclass(slots=True)
 class Findings:
+    """What reading a conversation left over or removed."""
+
     leftovers: list[Leftover] = field(default_factory=list)
     # A table gives each object the keys of all others, as nulls. A text with null tool calls betrays an export of
     # one, and only there is a null argument not meant.
@@ -246,7 +249,7 @@ def take_marks(fields: dict[str, Any], *, default: bool, is_reply: bool = True) 
 
 
 def split_by_ranges(text: str, ranges: Any) -> list[Piece]:
-    """Each range has its first and last character, and a mark. What lies in none is not trained on."""
+    """Cut a text by Axolotl's ranges, each a first and last character and a mark. What lies in none is no target."""
     pieces, done = [], 0
     for start, end, trained in sorted(map(_read_range, ranges if isinstance(ranges, list) else [ranges])):
         if not done <= start < end:
@@ -275,12 +278,16 @@ def present(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def text_parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
 def is_empty(value: Any) -> bool:
     return value is None or value in ("", [], {})
 
 
 def plain(value: Any) -> Any:
-    """`value` in JSON's types. A template must not be handed objects, whose methods it could call."""
+    """Convert a value to JSON's types. A template must not be handed objects, whose methods it could call."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Mapping):
@@ -305,7 +312,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    """Keys too."""
+    """Every string in a JSON value, keys included."""
     if isinstance(value, dict):
         yield from value
         value = list(value.values())
@@ -330,7 +337,7 @@ def to_json(value: Any) -> str:
 
 
 def parse_structure(text: str, subject: str) -> Any:
-    """`text` is JSON, or a list or dict as Python prints it."""
+    """Parse JSON, or a list or dict as Python prints it. A `ChatError` begins with `subject`."""
     try:
         return json.loads(text)
     except RecursionError:

@@ -18,14 +18,14 @@ from batchwright._engine.chat.formats import (
     take,
 )
 from batchwright._engine.chat.parts import read_tools
-from batchwright._engine.chat.reading import as_system_content, read_item, request_in
+from batchwright._engine.chat.reading import as_system_content, is_request, read_item
 
 _PLAIN_ROLES = {role: role for role in ("user", "assistant", "system")} | {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(slots=True)
 class Conversation:
-    """`trained` holds the indices of the turns that have targets, and `variables` the tools and the like.
+    """Messages, with the indices of the `trained` ones, and `variables` for the template such as the tools.
 
     It `is_plain` while each message is a role and a text, and nothing else.
     """
@@ -50,7 +50,7 @@ class Conversation:
                 start = len(self.messages)
                 self.trained += [index for index, each in enumerate(usual, start) if each["role"] == "assistant"]
             self.messages += usual
-        elif len(given) == 1 and request_in(given[0]):
+        elif len(given) == 1 and is_request(given[0]):
             self._add_request(present(plain(given[0])), trained)
         else:
             for turn in self._read_turns(given):
@@ -76,7 +76,7 @@ class Conversation:
             self.variables["tools"] = tools
 
     def prepend(self, earlier: Conversation) -> None:
-        """Its messages are context."""
+        """Put another conversation's messages first, as context."""
         shift = len(earlier.messages)
         self.messages[:0] = earlier.messages
         self.is_plain &= earlier.is_plain
@@ -94,7 +94,7 @@ class Conversation:
         return replace(self, messages=messages, trained=[], variables=variables, partly={}, findings=findings)
 
     def _renumber(self, new_index: Callable[[int], int | None]) -> None:
-        """The targets follow their messages. None is for one that is gone."""
+        """Make the targets follow their messages. `new_index` gives None for one that is gone."""
         self.trained = [index for index in map(new_index, self.trained) if index is not None]
         self.partly = {
             index: reply._replace(excerpts=[excerpt._replace(message=index) for excerpt in reply.excerpts])
@@ -159,7 +159,7 @@ def text_of(message: Message) -> str:
 
 
 def _plain_messages(given: list[Any]) -> list[Message] | None:
-    """Most files hold a role and a text in each message, and need none of the rest."""
+    """The messages if each is only a role and a text, as in most files. Those need no further reading."""
     messages = []
     for raw in given:
         if type(raw) is not dict or len(raw) != 2:
@@ -172,7 +172,7 @@ def _plain_messages(given: list[Any]) -> list[Message] | None:
 
 
 def _partly(turn: Turn, index: int) -> PartlyTrained:
-    """Where a call's text begins and ends is the template's secret. So one that is no target takes all with it."""
+    """The excerpts of a reply with mixed marks. A call cannot be placed, so if it is no target, only texts are."""
     only = not all(call.trained for call in turn.calls)
     excerpts = []
     for key, pieces in (("content", turn.texts), (REASONING_FIELDS[0], turn.reasoning)):

@@ -149,7 +149,7 @@ def _json_as_text(part: Any, findings: Findings) -> Any:
 
 
 def _is_written_for_a_model(part: Any) -> bool:
-    """A tool may also answer with data, such as a search result that has a `title` and a `text`."""
+    """Whether a tool's answer is a content part, and not data such as a search result with a `title` and a `text`."""
     kind = kind_of(part)
     if kind is not Part.TEXT or isinstance(part, str):
         return kind in (Part.TEXT, Part.RESULT)
@@ -184,7 +184,7 @@ def split_call_text(text: str) -> tuple[str, list[str]]:
 
 
 def read_calls(given: Any, findings: Findings, *, trained: bool) -> list[Call]:
-    """`given` is one call or a list, also as text."""
+    """Read one tool call or a list of them, also from JSON text."""
     exact = isinstance(given, str)
     listed = parse_structure(given, "has a tool call that") if exact else given
     return [_read_call(raw, findings, trained, exact) for raw in (listed if isinstance(listed, list) else [listed])]
@@ -213,6 +213,7 @@ def _read_call(raw: Any, findings: Findings, trained: bool, exact: bool) -> Call
 
 
 def read_tools(given: Any, findings: Findings) -> list[dict[str, Any]]:
+    """Read tool definitions in any format, also from JSON text."""
     exact = isinstance(given, str)
     tools = (parse_structure(given, "tools") if given.strip() else None) if exact else plain(given)
     if not tools:
@@ -258,7 +259,7 @@ def _flat_function(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _in_lower_case(schema: Any) -> Any:
-    """Gemini writes the types of JSON Schema in capitals."""
+    """Put the types of a JSON Schema in lower case. Gemini writes them in capitals."""
     if isinstance(schema, dict):
         return {
             key: value.lower() if key == "type" and value in _SCHEMA_TYPES else _in_lower_case(value)

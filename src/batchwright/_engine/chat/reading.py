@@ -49,12 +49,12 @@ def as_messages(value: Any) -> list[Any] | None:
     except (ChatError, RecursionError):
         return None
     if isinstance(value, dict):
-        return [value] if _speaker(value, strict=False) or request_in(value) else None
+        return [value] if _speaker(value, strict=False) or is_request(value) else None
     return value if isinstance(value, list) else None
 
 
 def as_reply(value: Any) -> list[Any] | None:
-    """Like `as_messages`, for the answer to a plain prompt, which may be data that only resembles messages."""
+    """Read the answer to a plain prompt as `as_messages` does, unless it is data that only resembles messages."""
     messages = as_messages(value)
     if not messages:
         return messages
@@ -74,12 +74,12 @@ def as_transcript(value: Any) -> list[Message] | None:
     text = value.lstrip() if opening[1] else border + value.lstrip()
     _, *pieces = re.split(rf"(?:\A{border}(?=System:)|{border}(?=(?:{user[1]}|Assistant):))(\w+):", text)
     turns = zip(pieces[::2], pieces[1::2], strict=True)
-    messages = [{"role": role_named(speaker), "content": said.strip()} for speaker, said in turns]
+    messages = [{"role": _role_named(speaker), "content": said.strip()} for speaker, said in turns]
     return messages if any(message["role"] == "assistant" for message in messages) else None
 
 
 def as_system_content(value: Any) -> Any:
-    """A system prompt is a text, a list of parts or a message, and in a table the text of one of those."""
+    """The content of a system prompt, which is a text, a list of parts or a message, or the JSON text of one."""
     if isinstance(value, str):
         parsed = _parsed(value) if _OPENS_OBJECTS.match(value) else None
         has_parts = isinstance(parsed, dict) and "parts" in parsed
@@ -101,7 +101,7 @@ def is_damaged(value: Any) -> bool:
     return value.lstrip().startswith("[") and _parsed(value) is None
 
 
-def request_in(item: Any) -> bool:
+def is_request(item: Any) -> bool:
     """Whether this is no message, but an object that holds them all."""
     is_object = isinstance(item, dict) and item.get("role") is None
     return is_object and any(isinstance(item.get(key), list) for key in table.REQUEST_KEYS["messages"])
@@ -109,7 +109,7 @@ def request_in(item: Any) -> bool:
 
 def _in_text(text: str) -> list[Any] | None:
     parsed = _parsed(text)
-    if request_in(parsed):
+    if is_request(parsed):
         inner = take(dict(parsed), table.REQUEST_KEYS["messages"])
         return [parsed] if isinstance(inner, list) and any(_speaker(item, strict=True) for item in inner) else None
     listed = parsed if isinstance(parsed, list) else [parsed]
@@ -125,37 +125,37 @@ def _parsed(text: str) -> Any:
 
 
 def _is_data(item: Any) -> bool:
-    if not isinstance(item, dict) or request_in(item) or _speaker(item, strict=True):
+    if not isinstance(item, dict) or is_request(item) or _speaker(item, strict=True):
         return False
-    return not role_named(item.get("role") or item.get("from")) and str(item.get("type")) not in table.PART_TYPES
+    return not _role_named(item.get("role") or item.get("from")) and str(item.get("type")) not in table.PART_TYPES
 
 
 def _speaker(item: Any, *, strict: bool) -> str | None:
     """The role of a message, or None for other data. Without `strict`, any keys of a speaker and a text will do."""
     if not isinstance(item, dict):
         return None
-    fields = unwrapped(item)
+    fields = _from_langchain(item)
     for key, said in _SAYS.items() if strict else ((key, table.CONTENT_KEYS) for key in table.SPEAKER_KEYS):
-        role = role_named(fields.get(key))
+        role = _role_named(fields.get(key))
         if role and (fields.keys() & said or (not strict and fields.keys() & {*_SAYS["role"], *table.CALLS_KEYS})):
             return role
-    return role_of_part(fields) if "call_id" in fields else None
+    return _role_of_part(fields) if "call_id" in fields else None
 
 
 def read_item(raw: Any, findings: Findings) -> list[Turn]:
     """The turns in one item of a list of messages, in any format."""
-    if isinstance(raw, list) and len(raw) == 2 and role_named(raw[0]):
+    if isinstance(raw, list) and len(raw) == 2 and _role_named(raw[0]):
         raw = {"role": raw[0], "content": raw[1]}
     if not isinstance(raw, dict):
         raise ChatError(f"is {brief(raw)}, not an object with a role and content")
     if raw.get("channel") or raw.get("recipient"):
         raw = _from_harmony(present(raw))
     if raw.get("role") is None and raw.get("from") is None:
-        raw = unwrapped(raw)
-        if role := role_of_part(raw):
+        raw = _from_langchain(raw)
+        if role := _role_of_part(raw):
             turn = Turn(role, fragment=True)
             return add_content(turn, [raw], findings) or [turn]
-        if exchange := _as_messages(present(raw)):
+        if exchange := _from_exchange(present(raw)):
             return [turn for message in exchange for turn in _read_message(message, findings)]
     return _read_message(raw, findings)
 
@@ -163,7 +163,7 @@ def read_item(raw: Any, findings: Findings) -> list[Turn]:
 def _read_message(raw: dict[str, Any], findings: Findings) -> list[Turn]:
     fields = present(raw)
     speaker = take(fields, table.SPEAKER_KEYS)
-    role = "user" if speaker is None and "parts" in fields else role_named(speaker)
+    role = "user" if speaker is None and "parts" in fields else _role_named(speaker)
     if speaker is None and role is None:
         raise ChatError(f"has no 'role'; its keys are {brief(list(raw))}")
     if role is None:
@@ -200,7 +200,7 @@ def _add_calls(turn: Turn, content: Any, findings: Findings) -> None:
 
 
 def _keep_others(turn: Turn, fields: dict[str, Any], findings: Findings) -> None:
-    """The template gets the keys that are left, except those that would pass for ours."""
+    """Keep the remaining keys for the template, except those that would pass for ours."""
     hidden = ["role", "content", "tool_calls", *(REASONING_FIELDS if turn.reasoning else ())]
     findings.leave("message", {key: fields.pop(key) for key in hidden if key in fields})
     turn.others = fields
@@ -210,17 +210,17 @@ def _keep_others(turn: Turn, fields: dict[str, Any], findings: Findings) -> None
     findings.leave("message", {key: value for key, value in fields.items() if key not in accounted}, passed=True)
 
 
-def role_named(speaker: Any) -> str | None:
+def _role_named(speaker: Any) -> str | None:
     name = speaker.strip().lower() if isinstance(speaker, str) else ""
     return "assistant" if name in table.CALL_ROLES else table.ROLES.get(name)
 
 
-def role_of_part(raw: dict[str, Any]) -> str | None:
+def _role_of_part(raw: dict[str, Any]) -> str | None:
     kind = kind_of(raw) if raw.get("type") else None
     return _ROLE_OF_PART.get(kind) if kind else None
 
 
-def unwrapped(raw: dict[str, Any]) -> dict[str, Any]:
+def _from_langchain(raw: dict[str, Any]) -> dict[str, Any]:
     """A LangChain message's fields, taken out of what its serialisers put around them."""
     fields = dict(raw)
     for key in table.ENVELOPE_KEYS:
@@ -240,13 +240,13 @@ def unwrapped(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_harmony(fields: dict[str, Any]) -> dict[str, Any]:
-    """In OpenAI's harmony, a message's channel and recipient say whether it is reasoning, a call or an answer."""
+    """Respell a message of OpenAI's harmony, whose channel and recipient tell reasoning, calls and answers apart."""
     if isinstance(fields.get("author"), dict):
         fields = present(fields.pop("author")) | fields
     role = str(fields.get("role"))
     if role.startswith("functions."):
         fields |= {"role": "tool", "name": role}
-    elif role_named(role) != "assistant" and role != "tool":
+    elif _role_named(role) != "assistant" and role != "tool":
         return fields
     channel, recipient = fields.pop("channel", None), fields.pop("recipient", None)
     fields.pop("content_type", None)
@@ -267,7 +267,7 @@ def _from_harmony(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"content": [{"type": "reasoning", "text": part} for part in parts]}
 
 
-def _as_messages(exchange: dict[str, Any]) -> list[dict[str, Any]]:
+def _from_exchange(exchange: dict[str, Any]) -> list[dict[str, Any]]:
     for question, answer in table.EXCHANGE_KEYS:
         if question in exchange and answer in exchange:
             system = [{"role": "system", "content": text}] if (text := exchange.pop("system", None)) else []

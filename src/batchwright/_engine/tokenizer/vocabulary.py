@@ -119,7 +119,7 @@ class Speller:
         """
         text = repair_surrogates(text.removeprefix(" ") or text, Counters())
         if self.reference is None:
-            return [list(text.encode() or b" ")]
+            return [list(text.encode())]
         found, control_tokens = _spellings(self.reference, text), control_tokens_of(self.reference.steps)
         if any(token in text for token in control_tokens.values()):
             found += _spellings(literal_reference(self.reference, make_aliases(control_tokens)), text)
