@@ -13,8 +13,7 @@ from support import write_jsonl
 
 import batchwright as bw
 from batchwright._engine.core import documents as core_documents
-from batchwright._engine.store import find as finding
-from batchwright._engine.store import ngrams
+from batchwright._engine.store import search
 from batchwright._engine.store import views as numbering
 from batchwright._engine.store.store import documents_of
 from batchwright._engine.store.views import ViewDocuments
@@ -71,8 +70,8 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(numbering, "_GROUP", 23)
     monkeypatch.setattr(numbering, "_MIN_MEAN_RUN", 2)
     monkeypatch.setattr(core_documents, "_CHUNK_TOKENS", 90)
-    monkeypatch.setattr(ngrams, "_BLOCK_TOKENS", 37)
-    monkeypatch.setattr(finding, "_BLOCK_TOKENS", 37)
+    monkeypatch.setattr(search, "_TAIL_BLOCK", 37)
+    monkeypatch.setattr(search, "_FIND_BLOCK", 37)
 
 
 def made_from(documents):

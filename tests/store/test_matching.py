@@ -13,10 +13,9 @@ from support import BERT, GPT2, T5, documents, write_jsonl
 
 import batchwright as bw
 from batchwright._engine.core import documents as core_documents
-from batchwright._engine.store import dedup as contamination
-from batchwright._engine.store import ngrams
+from batchwright._engine.store import search
 from batchwright._engine.store.dedup import count_duplicates
-from batchwright._engine.store.find import numbers_of_hit
+from batchwright._engine.store.search import numbers_of_hit
 from batchwright._engine.store.store import documents_of
 
 
@@ -121,8 +120,8 @@ def test_an_item_of_symbols_is_matched_by_its_ids(tmp_path):
 
 
 def test_matching_agrees_with_a_search_of_the_texts(tmp_path, monkeypatch):
-    monkeypatch.setattr(ngrams, "_BLOCK_TOKENS", 7)
-    monkeypatch.setattr(contamination, "_CONTAMINATION_BLOCK_TOKENS", 300)
+    monkeypatch.setattr(search, "_TAIL_BLOCK", 7)
+    monkeypatch.setattr(search, "_NORMALISE_BLOCK", 300)
     generator, n = random.Random(0), 24
     items = ["".join(generator.choices("ab ", [5, 5, 1], k=generator.randint(24, 40))) for _ in range(20)]
     noisy = [

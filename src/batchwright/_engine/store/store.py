@@ -40,9 +40,9 @@ from batchwright._engine.core.features import (
     widened,
 )
 from batchwright._engine.core.ragged import Array, Ragged
-from batchwright._engine.store.dedup import Comparison, decontaminate, deduplicate
-from batchwright._engine.store.find import Hit, find
+from batchwright._engine.store.dedup import deduplicate
 from batchwright._engine.store.metadata import field_array, no_such_document, selection_of
+from batchwright._engine.store.search import Comparison, Hit, decontaminate, find
 from batchwright._engine.store.shards import MemoryDocuments
 from batchwright._engine.store.split import SplitBy, split
 from batchwright._engine.store.views import LeftOut, as_view, concatenate, view_of
