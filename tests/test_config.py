@@ -102,6 +102,13 @@ def test_a_source_of_pictures_takes_no_default_tokenizer_and_its_roots_count_fro
         ("    open:", "    pad: {}\n    open:", "line 11: give exactly one of pack, pad, windows"),
         ("tokenizer: bytes", "tokenizer: !!python/name:os.system", "cannot be read"),
         ("seed: 1", "seed: [1", "line 18"),
+        ("seed: 1", "seed: !!timestamp x", "line 18: the tag 'timestamp' cannot be read"),
+        ("web/*.jsonl", "*.jsonl", "with quotation marks around a value"),
+        ("tokenizer: bytes", "tokenizer: {{ name }}", "line 1: a key is no name"),
+        ("mix:", "---\nmix:", "Give one YAML document"),
+        ("4: 4}", "4: 4, 04: 8}", "line 18: global_batch_size gives a step twice"),
+        ("seed: 1", "<<: {seed: 1, seed: 2}", "line 18: the key 'seed' is given twice"),
+        ("seed: 1", "seed: &a [*a]", "cannot be read"),
     ],
 )
 def test_a_mistake_is_named_with_its_line_before_anything_is_prepared(config, old, new, message):
@@ -109,6 +116,52 @@ def test_a_mistake_is_named_with_its_line_before_anything_is_prepared(config, ol
     with pytest.raises(bw.ArgumentError, match=re.escape(message)):
         bw.from_config(config)
     assert not (config.parent / "data" / "web").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "printed"),
+    [
+        *[(word, "False") for word in ("no", "Off", "FALSE")],
+        *[(word, "True") for word in ("yes", "on", "!!bool true")],
+        *[("1e3", "1000.0"), ("1_000", "1000"), ("010", "10"), ("0x2A", "42"), ("-.Inf", "-inf"), ("~", "None")],
+        *[("'no'", "no"), ("!!str 010", "010"), ("1:30", "1:30"), ("2024-01-31", "2024-01-31")],
+    ],
+)
+def test_a_scalar_reaches_a_template_as_it_was_meant(typed, printed, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": [{"role": "user", "content": ""}, {"role": "ai", "content": "."}]}])
+    (tmp_path / "t.jinja").write_text("{{ x }}{% for m in messages %}|{{ m.content }};{% endfor %}")
+    prepare = f"{{inputs: a.jsonl, out: a, chat_template: t.jinja, quiet: yes, template_args: {{x: {typed} }}}}"
+    (tmp_path / "run.yaml").write_text(f"tokenizer: bytes\nsources: {{a: {{prepare: {prepare}, pad: {{}}}}}}")
+    with pytest.warns(bw.BatchwrightWarning, match="empty"):
+        [batch] = bw.from_config(tmp_path / "run.yaml", global_batch_size=1)
+    assert bytes(batch["input_ids"][0].tolist()).decode() == f"{printed}|;|.;"
+
+
+NAMES = """\
+tokenizer: bytes
+sources:
+  1.10: &first
+    prepare: {inputs: 2024_01, out: 010, columns: {text: no, label: 7}, label_names: [01, on], quiet: true}
+    pad: {<<: [&wide {<<: {multiple_of: 2}, multiple_of: 8}, {multiple_of: 3, max_length: 16}], fixed_width: no}
+  1.1: {<<: *first, pad: {<<: *wide, max_length: 16}}
+mix: {weights: {1.10: 1, 1.1: 3}}
+loader: {global_batch_size: 4, steps: 1, shuffle: off}  # \u00e9
+"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\n")])
+def test_names_that_look_like_numbers_stay_as_written_and_merged_keys_give_way(encoding, newline, tmp_path):
+    (tmp_path / "2024_01").mkdir()
+    write_jsonl(tmp_path / "2024_01" / "a.jsonl", [{"no": "One", "7": "01"}, {"no": "Two", "7": "on"}])
+    (tmp_path / "run.yaml").write_text(NAMES, encoding=encoding, newline=newline)
+    loader, store = bw.from_config(tmp_path / "run.yaml"), bw.open(tmp_path / "010")
+    data = bw.pad(store, 16, multiple_of=8)
+    mixed = bw.mix({"1.10": data, "1.1": data}, weights={"1.10": 1, "1.1": 3})
+    assert saved(loader) == saved(bw.Loader(mixed, 4, steps=1, shuffle=False))
+    assert list(store.label_names) == ["01", "on"] and loader[0]["input_ids"].shape == (4, 8)
+    (tmp_path / "run.yaml").write_text(NAMES, encoding="latin-1")
+    with pytest.raises(bw.ArgumentError, match="in UTF-8"):
+        bw.from_config(tmp_path / "run.yaml")
 
 
 def test_a_wrong_value_is_named_with_its_line(config):

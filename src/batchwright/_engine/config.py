@@ -1,5 +1,7 @@
 """`from_config`: a whole run from one YAML file, whose keys are the API's own names."""
 
+from __future__ import annotations
+
 import difflib
 import glob
 import inspect
@@ -9,7 +11,8 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from types import NoneType
+from typing import Any, cast, get_args
 
 import yaml
 
@@ -42,6 +45,14 @@ _PATHS = ("inputs", "out", "path", "media_roots")
 _PATHS_OR_NAMES = ("tokenizer", "processor", "chat_template")
 _ONLY_FOR_TRAINING = ("steps", "tokens", "drop_last", "shuffle_within_batch", "allow_changes")
 
+_UNQUOTED = "unquoted"
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_NULLS = ("", "~", "null", "Null", "NULL")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WHOLE = re.compile(r"[-+]?[0-9][0-9_]*")
+_OTHER_BASE = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+")
+_DECIMAL = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
 
 def from_config(path: str | os.PathLike[str], *, held_out: bool = False, **overrides: Any) -> Loader:
     """The loader that a YAML file describes. Stores that are missing are prepared, and paths count from the file.
@@ -69,15 +80,15 @@ def from_config(path: str | os.PathLike[str], *, held_out: bool = False, **overr
 
 
 class RunConfig:
-    """A file whose keys were all checked, so that no mistake waits behind hours of preparing."""
+    """A run's file, read into calls. All keys are checked first, so that no mistake waits behind hours of preparing."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
+        self._path = Path(path).expanduser()
         top = _as_section(_read(self._path), "The file", str(path))
         top.check_keys("the file", ("tokenizer", "sources", "mix", "loader"), required=["sources"])
         self._defaults = {"tokenizer": top["tokenizer"]} if "tokenizer" in top else {}
         sources = top.section("sources")
-        self._sources = {str(name): self._source(sources.section(name)) for name in sources}
+        self._sources = {name: self._source(sources.section(name)) for name in sources}
         if not sources or (len(sources) > 1 and "mix" not in top):
             raise ArgumentError(f"{sources.place}: there are {len(sources)} sources; give one, or several and a mix.")
         self._mix = self._call("mix", mix, top.section("mix")) if "mix" in top else None
@@ -97,51 +108,67 @@ class RunConfig:
         datasets: list[Dataset] = [source.rows(source.view(held_out=True)) for source in sources]
         return _joined(datasets, [source.rows for source in sources]) if len(datasets) > 1 else datasets[0]
 
-    def _source(self, section: "_Section") -> "_Source":
+    def _source(self, section: _Section) -> _Source:
         section.check_keys("a source", (*_STORES, "view", *_ROWS))
         steps = section.get("view") or []
         views = [self._named_call(step, _VIEWS, section.place_of("view")) for step in _as_list(steps)]
         return _Source(self._one_of(section, _STORES), views, self._one_of(section, _ROWS))
 
-    def _one_of(self, section: "_Section", functions: Mapping[str, Function]) -> "_Call":
+    def _one_of(self, section: _Section, functions: Mapping[str, Function]) -> _Call:
         if len(names := [name for name in functions if name in section]) != 1:
             raise ArgumentError(f"{section.place}: give exactly one of {', '.join(functions)}.")
         return self._call(names[0], functions[names[0]], section.section(names[0]))
 
-    def _named_call(self, value: Any, functions: Mapping[str, Function], place: str) -> "_Call":
-        """From a bare name, or from `{name: arguments}`."""
+    def _named_call(self, value: Any, functions: Mapping[str, Function], place: str) -> _Call:
+        """Read a call from a bare name, or from `{name: arguments}`."""
         section = _as_section(_Section({value: None}, place) if isinstance(value, str) else value, "A step", place)
         section.check_keys("this place", functions)
         return self._one_of(section, functions)
 
-    def _call(self, name: str, function: Function, section: "_Section", may_lack: Collection[str] = ()) -> "_Call":
-        """The keys are the function's own arguments, but for the first where an earlier step gives that."""
-        parameters = list(inspect.signature(function).parameters.values())
-        if parameters[0].name in ("self", "store", "datasets", "data"):
-            del parameters[0]
+    def _call(self, name: str, function: Function, section: _Section, may_lack: Collection[str] = ()) -> _Call:
+        """Check a section's keys, which are the function's own arguments, less the one that an earlier step gives."""
+        parameters = dict(inspect.signature(function).parameters)
+        for earlier in ("self", "store", "datasets", "data"):
+            parameters.pop(earlier, None)
         takes_defaults = function is prepare and not section.get("processor")  # A processor has its tokenizer.
         given = {**self._defaults, **section} if takes_defaults else dict(section)
-        required = [p.name for p in parameters if p.default is p.empty and p.name not in {*given, *may_lack}]
-        section.check_keys(name, [parameter.name for parameter in parameters], required)
-        arguments = {key: self._value(key, value, section.place_of(key)) for key, value in given.items()}
+        required = [key for key, p in parameters.items() if p.default is p.empty and key not in {*given, *may_lack}]
+        section.check_keys(name, parameters, required)
+        arguments = {key: self._argument(parameters[key], value, section.place_of(key)) for key, value in given.items()}
         return _Call(function, arguments, section.place)
 
-    def _value(self, key: str, value: Any, place: str) -> Any:
-        folder = self._path.parent
-        if key in _PATHS and isinstance(value, list):
-            return [self._value(key, item, place) for item in value]
-        if key in _PATHS and isinstance(value, str) and not is_url(value):
-            is_glob = key == "inputs" and glob.escape(value) != value and not (folder / value).exists()
-            return str(Path(glob.escape(str(folder)) if is_glob else folder, Path(value).expanduser()))
-        if key in _PATHS_OR_NAMES and isinstance(value, str) and os.path.exists(folder / value):  # noqa: PTH110
-            return str(folder / value)
-        if key in _CLASSES and isinstance(value, str | dict):
-            return self._named_call(value, _CLASSES[key], place)()
+    def _argument(self, parameter: inspect.Parameter, given: Any, place: str) -> Any:
+        """A value of the file as the function takes it. Where only text will do, `2024` and `1.10` stay text."""
+        key = parameter.name
         if key == "stages":
-            return [self._call("a stage", Stage, _as_section(item, "A stage", place))() for item in _as_list(value)]
+            return [self._call("a stage", Stage, _as_section(item, "A stage", place))() for item in _as_list(given)]
         if key == "other":
-            return self._named_call(value, _STORES, place)
-        return _plain(value)
+            return self._named_call(given, _STORES, place)
+        is_path = key in _PATHS or key in _PATHS_OR_NAMES
+        value = _typed(given, as_text=is_path or _takes_only_text(parameter.annotation))
+        if is_path:
+            return self._from_folder(key, value)
+        if key in _CLASSES and isinstance(value, str | dict):
+            return self._named_call(given, _CLASSES[key], place)()
+        if key == "global_batch_size" and isinstance(value, dict):
+            sizes = {_scalar(step): size for step, size in value.items()}
+            if len(sizes) < len(value):
+                raise ArgumentError(f"{place}: global_batch_size gives a step twice in {list(value)}; remove one.")
+            return sizes
+        return value
+
+    def _from_folder(self, key: str, value: Any) -> Any:
+        """Make paths count from the file's folder."""
+        folder = self._path.parent
+        if isinstance(value, list):
+            return [self._from_folder(key, item) for item in value]
+        if not isinstance(value, str) or is_url(value):
+            return value
+        exists = os.path.exists(folder / value)  # noqa: PTH110 (a template's text may be too long for a path)
+        if key in _PATHS_OR_NAMES:
+            return str(folder / value) if exists else value
+        is_glob = key == "inputs" and glob.escape(value) != value and not exists
+        return str(Path(glob.escape(str(folder)) if is_glob else folder, Path(value).expanduser()))
 
 
 @dataclass(frozen=True)
@@ -212,67 +239,84 @@ def _overflow_of(dataset: Dataset) -> Overflow:
     return cast(PlannedRows, rows_of(dataset)).overflow
 
 
-class _Section(dict[Any, Any]):
+class _Section(dict[str, Any]):
     """A mapping of the file, which knows where it and each of its keys stand."""
 
-    def __init__(self, items: Mapping[Any, Any], place: str, places: Mapping[Any, str] | None = None) -> None:
+    def __init__(self, items: Mapping[str, Any], place: str, places: Mapping[str, str] | None = None) -> None:
         super().__init__(items)
         self.place, self._places = place, places or {}
 
-    def place_of(self, key: Any) -> str:
+    def place_of(self, key: str) -> str:
         return self._places.get(key, self.place)
 
-    def section(self, key: Any) -> "_Section":
-        return _as_section(self.get(key), str(key), self.place_of(key))
+    def section(self, key: str) -> _Section:
+        return _as_section(self.get(key), key, self.place_of(key))
 
     def check_keys(self, owner: str, known: Collection[str], required: Collection[str] = ()) -> None:
         for key in self:
             if key not in known:
-                close = difflib.get_close_matches(str(key), known, 1)
+                close = difflib.get_close_matches(key, known, 1)
                 fix = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known) or 'none'}."
                 raise ArgumentError(f"{self.place_of(key)}: {owner} has no key {brief(key)}. {fix}")
         if missing := [key for key in required if key not in self]:
             raise ArgumentError(f"{self.place}: {owner} needs the key {missing[0]!r}.")
 
 
-class _Reader(yaml.SafeLoader):
-    """Reads scalars as YAML 1.2 does, in which `1e9` is a number, and `no` and `010` are neither false nor eight."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+class _Unquoted(str):
+    """A scalar without quotation marks. Whether it is a number, a boolean or text depends on what it is given for."""
 
 
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?\d[\d_]*",
-    "float": r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?|[-+]?\.inf",
-    "merge": r"<<",
-}.items():
-    _Reader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
+class _Composer(yaml.BaseLoader):
+    """Tags each unquoted scalar alike. PyYAML's own types would make `1e9` text, `010` eight and the key `no` false."""
+
+
+_Composer.add_implicit_resolver(_UNQUOTED, re.compile(""), None)
 
 
 def _read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            return _Reader(file).get_single_data()
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+            node = yaml.compose(file, _Composer)
+        return node and _content_of(node)
+    except (OSError, RecursionError) as error:
         raise ArgumentError(f"The config {path} cannot be read: {error}") from None
+    except yaml.YAMLError as error:
+        step = "Give one YAML document in UTF-8, with quotation marks around a value that begins with a sign such as *."
+        raise ArgumentError(f"The config {path} cannot be read: {error}\n{step}") from None
 
 
-def _read_section(reader: _Reader, node: yaml.MappingNode) -> _Section:
-    path = reader.name
-    places: dict[Any, str] = {}
-    for key, _ in node.value:
-        if isinstance(key, yaml.ScalarNode):
-            place = f"{path}, line {key.start_mark.line + 1}"
-            if key.value in places:
-                raise ArgumentError(f"{place}: the key {brief(key.value)} is given twice; remove one.")
-            places[key.value] = place
-    return _Section(reader.construct_mapping(node, deep=True), f"{path}, line {node.start_mark.line + 1}", places)
+def _content_of(node: yaml.Node) -> Any:
+    """A `_Section`, a list, a text, an `_Unquoted` or None."""
+    tag = node.tag.removeprefix(_STANDARD_TAG)
+    if isinstance(node, yaml.MappingNode) and tag == "map":
+        return _section_of(node)
+    if isinstance(node, yaml.SequenceNode) and tag == "seq":
+        return [_content_of(item) for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and tag == "str":
+        return node.value
+    if isinstance(node, yaml.ScalarNode) and tag in (_UNQUOTED, "int", "float", "bool", "null"):
+        return None if node.value in _NULLS else _Unquoted(node.value)
+    raise ArgumentError(f"{_place_of(node)}: the tag {brief(tag)} cannot be read; give a plain value.")
 
 
-_Reader.add_constructor("tag:yaml.org,2002:map", _read_section)
-_Reader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+def _section_of(node: yaml.MappingNode) -> _Section:
+    """Keys are text. Under `<<`, the first section that has a key gives it, unless this one does."""
+    items: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise ArgumentError(f"{_place_of(key)}: a key is no name. Put a text with braces in quotation marks.")
+        if key.value in items:
+            raise ArgumentError(f"{_place_of(key)}: the key {brief(key.value)} is given twice; remove one.")
+        items[key.value], places[key.value] = _content_of(value), _place_of(key)
+    for given in _as_list(items.pop("<<", [])):
+        merged = _as_section(given, "<<", places["<<"])
+        items, places = merged | items, {key: merged.place_of(key) for key in merged} | places
+    return _Section(items, _place_of(node), places)
+
+
+def _place_of(node: yaml.Node) -> str:
+    return f"{node.start_mark.name}, line {node.start_mark.line + 1}"
 
 
 def _as_section(value: Any, what: str, place: str) -> _Section:
@@ -285,7 +329,31 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _plain(value: Any) -> Any:
+def _typed(value: Any, *, as_text: bool) -> Any:
+    """The file's content in plain types. Unless `as_text`, what is unquoted becomes a number or a boolean if it can."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {key: _typed(item, as_text=as_text) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item, as_text=as_text) for item in value]
+    if isinstance(value, _Unquoted):
+        return str(value) if as_text else _scalar(str(value))
+    return value
+
+
+def _scalar(text: str) -> Any:
+    """Numbers are those of YAML 1.2, with underscores. Booleans are PyYAML's, so that `no` is never taken for true."""
+    if _WHOLE.fullmatch(text):
+        return int(text.replace("_", ""))
+    if _OTHER_BASE.fullmatch(text):
+        return int(text, 0)
+    if _DECIMAL.fullmatch(text):
+        return float(text.replace("_", ""))
+    if text.lower() in (".inf", "+.inf", "-.inf", ".nan"):
+        return float(text.replace(".", ""))
+    return _WORDS.get(text.lower(), text)
+
+
+def _takes_only_text(annotation: Any) -> bool:
+    """Whether all that it holds is text, as in `Sequence[str] | None`."""
+    inner = [kind for kind in get_args(annotation) if kind is not NoneType]
+    return all(map(_takes_only_text, inner)) if inner else annotation is str
