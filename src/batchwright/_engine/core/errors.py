@@ -83,7 +83,10 @@ def caller() -> tuple[str, int]:
 def brief(value: object, limit: int = 80) -> str:
     """Quote a user's value for a message: escaped, so that it stays text, short, and without a URL's secrets."""
     value = _masked(value, limit)
-    shown = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
+    try:
+        shown = repr(value[: limit + 1] if isinstance(value, str | bytes) else value)
+    except RecursionError:
+        shown = f"a {type(value).__name__} that is nested too deeply"
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."
 
 
