@@ -9,7 +9,7 @@ from batchwright._engine.core.errors import BatchwrightWarning as BatchwrightWar
 from batchwright._engine.core.errors import InputError as InputError
 from batchwright._engine.core.errors import MissingExtraError as MissingExtraError
 from batchwright._engine.core.errors import StoreError as StoreError
-from batchwright._engine.export.export import export as export
+from batchwright._engine.export import export as export
 from batchwright._engine.inspect.answers import best_answers as best_answers
 from batchwright._engine.inspect.check_packing import check_packing as check_packing
 from batchwright._engine.inspect.likelihoods import log_likelihoods as log_likelihoods

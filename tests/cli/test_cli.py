@@ -9,8 +9,7 @@ import pytest
 from support import texts, write_jsonl
 
 import batchwright as bw
-from batchwright.cli.options import parse_pairs
-from batchwright.cli.prepare import prepare
+from batchwright.cli.options import parse_pairs, prepare
 
 
 @pytest.fixture

@@ -9,9 +9,7 @@ from support.faults import prepare, write_corpus
 
 import batchwright as bw
 from batchwright._engine.prepare import pool
-from batchwright.cli import options
-from batchwright.cli import prepare as preparing
-from batchwright.cli.options import flags_of, spelt_as_flags
+from batchwright.cli import flags_of, options, spelt_as_flags
 
 
 @pytest.mark.parametrize(
@@ -31,7 +29,7 @@ from batchwright.cli.options import flags_of, spelt_as_flags
     ],
 )
 def test_advice_is_spelt_as_flags_and_the_users_text_is_not(message, expected):
-    assert spelt_as_flags(message, flags_of(preparing.prepare)) == (expected or message)
+    assert spelt_as_flags(message, flags_of(options.prepare)) == (expected or message)
 
 
 def test_sizes():

@@ -1,54 +1,133 @@
-"""The commands that read a store."""
+"""The commands that take a run's config or a store."""
 
 import json
 import os
 import random
 import re
 import sys
+import warnings
 from collections import Counter
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
 from typer import Argument, Option
 
 import batchwright
-from batchwright._engine.core.errors import ArgumentError, brief, counted, printable, warn, without_secrets
-from batchwright._engine.export.export import ExportFormat
+from batchwright._engine.core.errors import (
+    ArgumentError,
+    BatchwrightWarning,
+    brief,
+    counted,
+    printable,
+    warn,
+    without_secrets,
+)
+from batchwright._engine.export import ExportFormat
 from batchwright._engine.inspect.decoding import Decoder, in_one_line
 from batchwright._engine.inspect.report import length_statistics
+from batchwright._engine.order.mixture import datasets_of
 from batchwright._engine.rows.overflow import Keep, OverflowChoice
 from batchwright._engine.store.dedup import find_overlap
 from batchwright._engine.store.directory import directory_at
 from batchwright._engine.store.find import Hit, hit_at
 from batchwright._engine.store.store import Store, documents_of
-from batchwright.cli.options import (
-    StorageOptions,
-    StoreArgument,
-    Stream,
-    open_store,
-    parse_storage_options,
-)
+from batchwright.cli.options import parse_storage_options
 
+StoreArgument = Annotated[str, Argument(metavar="STORE", help="The folder or URL of a store, or a Megatron pair.")]
+StorageOptions = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="For fsspec; repeatable.")]
+Stream = Annotated[bool, Option("--stream", help="Read a store at a URL in ranges, without downloading it.")]
+Config = Annotated[Path, Argument(help="The run's YAML file.")]
+JsonLines = Annotated[bool, Option("--json", help="Print a line of JSON for each.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run wrote there.")]
+
+# One process stands for all ranks, and looks at batches that no model gets.
+_WHOLE_RUN: dict[str, Any] = {"rank": 0, "world_size": 1, "format": "numpy", "device": None, "model": None}
 # Reasons that differ only in their numbers and quoted values are one reason.
 _PARTICULARS = re.compile(r"""\d+|(?<!\w)'[^']*'|"[^"]*\"""")
 _REASONS_SHOWN = 10
 _MARGIN_TOKENS = 12
-_JsonLines = Annotated[bool, Option("--json", help="Print a line of JSON for each.")]
-_Overwrite = Annotated[bool, Option("--overwrite", help="Replace what an earlier run wrote there.")]
+
+
+def plan(
+    config: Config,
+    out: Annotated[Path | None, Option("--out", "-o", help="The report. By default it lies beside the config.")] = None,
+) -> None:
+    """Prepare a run's sources, print each one's tokens, share and passes, and write the run's report."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The run ends after", BatchwrightWarning)  # The report names it below.
+        loader = batchwright.from_config(config, **_WHOLE_RUN)
+    out = out or config.with_suffix(".html")
+    numbers = batchwright.report(loader, out=out)
+    sources = numbers["sources"]
+    lines = [("source", "tokens", "share", "passes")]
+    for name, source in sources.items():
+        tokens = f"{'' if source['tokens_are_exact'] else '~'}{source['tokens']:,}"
+        lines.append(
+            (printable(name, keep="") or "(all)", tokens, f"{source['token_share']:.1%}", f"{source['passes']:.2f}")
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, *figures in lines:
+        print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
+    print(f"{len(loader):,} steps, {sum(source['rows'] for source in sources.values()):,} rows. The report is {out}.")
+    if repeated := [brief(name or "the data") for name, source in sources.items() if source["passes"] > 1]:
+        print(f"The run repeats {', '.join(repeated)}.")
+    for warning in numbers["warnings"].values():
+        warn(warning["text"])
+
+
+def explain(
+    config: Config,
+    step: Annotated[int, Option(help="The step, counted from 0.")],
+    state: Annotated[
+        Path | None, Option(help="A loader's state as JSON, or a Trainer's checkpoint, saved after that step.")
+    ] = None,
+    epoch: Annotated[int | None, Option(help="For a run without steps. The default is the state's, or 0.")] = None,
+    text: Annotated[bool, Option(help="Also print the rows as text.")] = False,
+) -> None:
+    """List the documents of one step, on all ranks, with their files, records and metadata."""
+    saved = _read_state(state) if state else None
+    seed = {"seed": saved["seed"]} if saved and "seed" in saved else {}  # A Trainer may have chosen it.
+    loader = batchwright.from_config(config, **_WHOLE_RUN, **seed, micro_batch_size=None)
+    if saved is not None:
+        loader.load_state_dict(saved)
+    if epoch is not None:
+        loader.set_epoch(epoch)
+    stores = {name: dataset.store for name, dataset in datasets_of(loader.data).items()}
+    for segment in loader.explain(step):
+        document = stores[segment["source"]][segment["document"] : segment["document"] + 1]
+        fields = [field.name for field in documents_of(document).features.metadata]
+        metadata = {name: document.metadata(name).tolist()[0] for name in fields}
+        parts = [f"row {segment['row']}", segment["source"], f"{segment['file']}, record {segment['record']}"]
+        parts += f"{segment['tokens']:,} tokens", json.dumps(metadata, ensure_ascii=False) if metadata else ""
+        print(printable("  ".join(filter(None, parts)), keep=""))
+    if text:
+        batchwright.show(loader, step)
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    try:
+        if path.is_dir():
+            callbacks = json.loads((path / "trainer_state.json").read_bytes())["stateful_callbacks"]
+            return dict(callbacks["BatchwrightLoaderState"]["args"]["loader"])
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError):
+        raise ArgumentError(
+            f"{path} holds no loader's state. Give a file with json.dumps(loader.state_dict()), or the checkpoint "
+            "folder of a Trainer whose loader had steps."
+        ) from None
 
 
 def stats(
-    path: Annotated[list[str], typer.Argument(metavar="STORE...", help="Folders or URLs of stores, or token files.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON: a list, for several stores.")] = False,
-    skipped: Annotated[bool, typer.Option("--skipped", help="List every skipped record instead.")] = False,
+    path: Annotated[list[str], Argument(metavar="STORE...", help="Folders or URLs of stores, or token files.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON: a list, for several stores.")] = False,
+    skipped: Annotated[bool, Option("--skipped", help="List every skipped record instead.")] = False,
     storage_options: StorageOptions = None,
     stream: Stream = False,
 ) -> None:
     """Count the documents and tokens of stores, and all that was skipped or repaired."""
-    stores = [open_store(name, storage_options, stream) for name in path]
+    stores = [_open(name, storage_options, stream) for name in path]
     if skipped:
         for bad in (bad for store in stores for bad in store.skipped()):
             print(json.dumps(asdict(bad)) if as_json else printable(f"{bad.file}:{bad.record}: {bad.reason}", keep=""))
@@ -107,7 +186,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
 
 def verify(path: StoreArgument, storage_options: StorageOptions = None) -> None:
     """Read a whole store, and check it against its hashes."""
-    store = open_store(path, storage_options)
+    store = _open(path, storage_options)
     store.verify()
     print(f"OK: {counted(len(store), 'document')}, fingerprint {store.fingerprint}")
 
@@ -128,7 +207,7 @@ def show(
     stream: Stream = False,
 ) -> None:
     """Print documents or rows, with targets, borders and padding marked."""
-    store = open_store(path, storage_options, stream)
+    store = _open(path, storage_options, stream)
     data: Any = store
     if length is not None and method == "pad":
         data = batchwright.pad(store, length, overflow=overflow, keep=keep, fixed_width=True)
@@ -158,7 +237,7 @@ def report(
     """Write a page on lengths, losses, fill, duplicates and faults at a row length."""
     page = out or (None if as_json else Path("report.html"))
     numbers = batchwright.report(
-        open_store(path, storage_options), length, page, batch_size=batch_size, samples=samples, by=by or ()
+        _open(path, storage_options), length, page, batch_size=batch_size, samples=samples, by=by or ()
     )
     if as_json:
         print(json.dumps(numbers, indent=2))
@@ -173,7 +252,7 @@ def split(
     held_out: Annotated[str, Option(metavar="SHARE|COUNT", help="As in 0.01, or 1000.")] = "0.01",
     seed: Annotated[int, Option(help="Another seed gives another split.")] = 0,
     by: Annotated[str | None, Option(help="A metadata field whose equal values stay together, or 'document'.")] = None,
-    overwrite: _Overwrite = False,
+    overwrite: Overwrite = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Write a store's documents as two stores, one to train on and one that is held out."""
@@ -181,7 +260,7 @@ def split(
     places = [str(directory_at("path", given, options)) for given in (path, train, validation)]
     if len(set(map(os.path.realpath, places))) < len(places):
         raise ArgumentError(f"STORE, TRAIN and HELD_OUT are {', '.join(places)}; give three different places.")
-    sides = open_store(path, storage_options).split(_share_or_count(held_out), seed=seed, by=by)
+    sides = _open(path, storage_options).split(_share_or_count(held_out), seed=seed, by=by)
     for side, destination, place in zip(sides, (train, validation), places[1:], strict=True):
         batchwright.copy(side, destination, storage_options=options, overwrite=overwrite)
         _say(f"Wrote {counted(len(side), 'document')} and {counted(side.stats['tokens'], 'token')} to {place}")
@@ -192,11 +271,11 @@ def find(
     text: Annotated[str, Argument(metavar="TEXT", help="What to find.")],
     ids: Annotated[bool, Option("--ids", help="TEXT is token ids, as in '464 2068'.")] = False,
     limit: Annotated[int, Option(min=0, help="The most hits to print; 0 prints all.")] = 100,
-    as_json: _JsonLines = False,
+    as_json: JsonLines = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Print where a text occurs, with each document's file and record."""
-    store = open_store(path, storage_options)
+    store = _open(path, storage_options)
     hits = store.find(_ids(text) if ids else text, limit=limit + 1 if limit else None)
     shown, decoder = hits[: limit or None], Decoder(store)
     for hit in shown:
@@ -210,11 +289,11 @@ def overlap(
     other: Annotated[str, Argument(metavar="BENCHMARK", help="Another store, with the same tokenizer.")],
     n: Annotated[int, Option("--n", "-n", min=1, help="How many consecutive tokens make a match.")] = 13,
     limit: Annotated[int | None, Option(min=0, help="The most to print: 20, or all with --json. 0 prints all.")] = None,
-    as_json: _JsonLines = False,
+    as_json: JsonLines = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Print the documents that share text with a benchmark, which decontaminate would leave out."""
-    store, benchmark = open_store(path, storage_options), open_store(other, storage_options)
+    store, benchmark = _open(path, storage_options), _open(other, storage_options)
     found = find_overlap(documents_of(store), documents_of(benchmark), n)
     tracks, decoder = documents_of(store).features.tracks, Decoder(store)
     limit = (0 if as_json else 20) if limit is None else limit
@@ -244,12 +323,6 @@ def _described(hit: Hit, decoder: Decoder, note: str = "") -> str:
     return f"{title}\n│ {excerpt}"
 
 
-def _say(text: str) -> None:
-    """Print text, with escapes for the characters that the terminal cannot show."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
-
-
 def _share_or_count(text: str) -> float:
     try:
         return int(text) if text.isdecimal() else float(text)
@@ -272,13 +345,13 @@ def export(
     format: Annotated[ExportFormat | None, Option(help="By default megatron, unless OUT ends in .parquet.")] = None,
     length: Annotated[int | None, Option(help="For datasets: pack the documents into rows of this length.")] = None,
     overflow: Annotated[OverflowChoice | None, Option(help="For a document longer than a row.")] = None,
-    overwrite: _Overwrite = False,
+    overwrite: Overwrite = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Write a store as a Megatron .bin/.idx pair, as Parquet, or as a folder for the datasets library."""
     if overflow and length is None:
-        raise batchwright.ArgumentError(f"--overflow is {overflow}, but there are no rows; give --length too.")
-    store = open_store(path, storage_options)
+        raise ArgumentError(f"--overflow is {overflow}, but there are no rows; give --length too.")
+    store = _open(path, storage_options)
     format = format or ("parquet" if out.lower().endswith(".parquet") else "megatron")
     data = store if length is None else batchwright.pack(store, length, overflow=overflow)
     files = batchwright.export(data, out, format=format, overwrite=overwrite)
@@ -288,11 +361,21 @@ def export(
 def copy(
     path: StoreArgument,
     destination: Annotated[str, Argument(metavar="DESTINATION", help="A folder or a URL.")],
-    overwrite: _Overwrite = False,
+    overwrite: Overwrite = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Copy a store to a folder or a URL. The same command resumes a copy that was cut short."""
     options = parse_storage_options(storage_options)
     store = batchwright.open(path, storage_options=options)
     batchwright.copy(store, destination, storage_options=options, overwrite=overwrite)
-    print(printable(f"Copied {counted(len(store), 'document')} to {directory_at('destination', destination, options)}"))
+    _say(f"Copied {counted(len(store), 'document')} to {directory_at('destination', destination, options)}")
+
+
+def _open(path: str, storage_options: list[str] | None, stream: bool = False) -> Store:
+    return batchwright.open(path, storage_options=parse_storage_options(storage_options), stream=stream)
+
+
+def _say(text: str) -> None:
+    """Print text, with escapes for the characters that the terminal cannot show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))

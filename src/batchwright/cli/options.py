@@ -1,57 +1,37 @@
-"""What the commands share: their options, and errors in the command line's own words."""
+"""Reading options as they are typed, and `batchwright prepare`, whose flags follow from `batchwright.prepare`."""
 
-import ast
 import importlib
 import inspect
 import json
 import re
-import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
-from typer.models import OptionInfo
 
 import batchwright
 from batchwright._engine.core.errors import ArgumentError, brief
+from batchwright._engine.prepare.arguments import types_in
 
-StoreArgument = Annotated[str, Argument(metavar="STORE", help="The folder or URL of a store, or a Megatron pair.")]
-StorageOptions = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="For fsspec; repeatable.")]
-Stream = Annotated[bool, Option("--stream", help="Read a store at a URL in ranges, without downloading it.")]
-_STORAGE_FLAG = "--storage-options"
 _SIZE = re.compile(r"(?P<number>\d[\d_]*(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.I | re.A)
-_QUOTED = r"""(?<!\w)(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")(?!\w)"""
-_COLLECTION = rf"\{{(?:{_QUOTED}|[^{{}}'\"])*\}}|\[(?:{_QUOTED}|[^\[\]'\"])*\]"
-_LITERAL = rf"{_QUOTED}|{_COLLECTION}|True|False|None|\d+(?:\.\d+)?"
-# What is in quotation marks is the user's text, and a name within a path is none of ours.
-_PIECE = re.compile(
-    rf"{_QUOTED}|(?<=as in )(?P<example>{_COLLECTION})"
-    rf"|(?<![\w/.\-])(?P<name>[a-z][a-z_]*)(?:=(?P<value>{_LITERAL})(?:,(?= [a-z_]+=))?|(?![\w/\-=(]|\.\w))"
-)
-# Many options are also plain words, such as "split". Those are taken for options only where they read as advice.
-_BEFORE_ADVICE = re.compile(r"\b(?:use|give|set|leave out|with|without|in|even) \Z", re.I)
-_AFTER_ADVICE = re.compile(r"[.,;:]|\Z| (?:to|for|as|and|or|replaces)\b")
-_AFTER_SUBJECT = re.compile(r" (?:is|names|holds|gives) ")
-
-
-def open_store(path: str, storage_options: list[str] | None, stream: bool = False) -> batchwright.Store:
-    return batchwright.open(path, storage_options=parse_storage_options(storage_options), stream=stream)
+_DOCSTRING_ENTRY = re.compile(r"^    (\w+): (.+(?:\n        .+)*)", re.MULTILINE)
 
 
 def parse_storage_options(given: list[str] | None) -> dict[str, Any]:
     try:
-        return parse_pairs(_STORAGE_FLAG, given)
+        return parse_pairs("--storage-options", given)
     except ArgumentError:
         # The entry may be a key or a password, and messages end up in logs.
-        raise ArgumentError(f"A value of {_STORAGE_FLAG} has no name; write it as name=value.") from None
+        raise ArgumentError("A value of --storage-options has no name; write it as name=value.") from None
 
 
 def parse_pairs(flag: str, given: list[str] | None, *, json_values: bool = True) -> dict[str, Any]:
-    """Each entry is `name=value` or a JSON object. Text values may be listed as `a=b,c=d`."""
+    """Make a dict of entries that are each `name=value` or a JSON object. Text values may be listed as `a=b,c=d`."""
     pairs: dict[str, Any] = {}
     for entry in given or ():
         if isinstance(parsed := _json_or_text(entry), dict):
@@ -66,7 +46,7 @@ def parse_pairs(flag: str, given: list[str] | None, *, json_values: bool = True)
     return pairs
 
 
-def parse_names(given: list[str] | None) -> list[str] | None:
+def _parse_names(given: list[str] | None) -> list[str] | None:
     """One entry is `a,b` or a JSON list. Of several entries each is one name, which may then hold a comma."""
     if not given or len(given) > 1:
         return given or None
@@ -82,11 +62,11 @@ def parse_size(given: str | int) -> int:
     return int(Decimal(size["number"]) * (1024 if size["binary"] else 1000) ** power)
 
 
-def parse_function(flag: str, given: str) -> Any:
-    """From `module:function` or `path/file.py:function`. Modules are also looked for in the working folder."""
+def _parse_transform(given: str) -> Any:
+    """Import `module:function` or `path/file.py:function`. Modules are also looked for in the working folder."""
     module, _, name = given.rpartition(":")
     if not module or not name:
-        raise ArgumentError(f"{flag} is {brief(given)}; write it as module:function, such as cleaning:clean.")
+        raise ArgumentError(f"--transform is {brief(given)}; write it as module:function, such as cleaning:clean.")
     folder = Path(module).absolute().parent if module.endswith(".py") else Path.cwd()
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
@@ -94,7 +74,7 @@ def parse_function(flag: str, given: str) -> Any:
         return attrgetter(name)(importlib.import_module(Path(module).stem if module.endswith(".py") else module))
     except Exception as error:
         raise ArgumentError(
-            f"{flag} is {brief(given)}, which cannot be imported ({type(error).__name__}: {error}). "
+            f"--transform is {brief(given)}, which cannot be imported ({type(error).__name__}: {error}). "
             "Give a function of an installed module, or of a file in the working folder."
         ) from error
 
@@ -106,55 +86,67 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def flags_of(command: Callable[..., Any]) -> dict[str, str]:
-    """The flag of each of a command's options, by its name in Python."""
-    flags = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        if any(isinstance(note, OptionInfo) for note in getattr(parameter.annotation, "__metadata__", ())):
-            flags[name] = "--" + name.replace("_", "-")
-    return flags
+def _unescape(text: str) -> str:
+    return text.replace(r"\t", "\t").replace(r"\n", "\n")
 
 
-def spelt_as_flags(message: str, flags: dict[str, str]) -> str:
-    """Respell a message's advice for the command line: `on_error='skip'` becomes `--on-error skip`."""
-    latest: str | None = None
+class _Syntax(NamedTuple):
+    """How a value is typed: the `kind` that typer reads, how to `parse` that, and a `hint` for the help."""
 
-    def respelt(piece: re.Match[str]) -> str:
-        nonlocal latest
-        if piece["example"] and latest:
-            return _with_value(latest, piece["example"]) or piece[0]
-        flag = flags.get(piece["name"])
-        if flag is None or not (piece["value"] or _is_option(piece)):
-            return piece[0]
-        latest = flag
-        return (_with_value(flag, piece["value"]) or piece[0]) if piece["value"] else flag
-
-    return _PIECE.sub(respelt, message)
+    kind: Any = str
+    parse: Callable[[Any], Any] = lambda given: given
+    metavar: str | None = None
+    hint: str = ""
 
 
-def _is_option(word: re.Match[str]) -> bool:
-    message = word.string
-    if "_" in word[0] or (word.start() == 0 and _AFTER_SUBJECT.match(message, word.end())):
-        return True
-    return bool(_BEFORE_ADVICE.search(message, 0, word.start()) and _AFTER_ADVICE.match(message, word.end()))
+# The arguments whose annotations do not say how they are typed.
+_SYNTAX = {
+    "tokenizer": _Syntax(str, lambda name: None if name == "none" else name, hint="Write None as 'none'."),
+    "transform": _Syntax(str, _parse_transform, "MODULE:FUNCTION"),
+    "delimiter": _Syntax(str, _unescape, hint=r"\t is a tab."),
+    "separator": _Syntax(str, _unescape, hint=r"\n is a newline."),
+    "storage_options": _Syntax(list[str], parse_storage_options, "NAME=VALUE", "Repeatable."),
+}
 
 
-def _with_value(flag: str, literal: str) -> str | None:
-    """Spell a flag with a value. None for a value that was cut short, or that no flag can say."""
-    try:
-        value = ast.literal_eval(literal)
-    except (SyntaxError, ValueError, TypeError):
-        return None
-    if value is None or isinstance(value, bool | set):
-        return flag if value is True else None
-    if isinstance(value, dict):
-        entries = [f"{name}={'' if item is None else _as_text(item)}" for name, item in value.items()]
-    else:
-        entries = [",".join(map(_as_text, value)) if isinstance(value, list) else _as_text(value)]
-    return " ".join(f"{flag}{'=' if entry.startswith('-') else ' '}{shlex.quote(entry)}" for entry in entries)
+def prepare(**arguments: Any) -> None:
+    """Read and tokenise files into a store. The same command resumes a job that was cut short."""
+    parsed = {name: _syntax(_PARAMETERS[name]).parse(value) for name, value in arguments.items() if value is not None}
+    batchwright.prepare(**parsed)
 
 
-def _as_text(value: object) -> str:
-    if value is ...:
-        return "..."
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+def _syntax(parameter: inspect.Parameter) -> _Syntax:
+    if parameter.name in _SYNTAX:
+        return _SYNTAX[parameter.name]
+    kind = types_in(parameter.annotation)[0]
+    if get_origin(kind) is Sequence:
+        return _Syntax(list[str], _parse_names, "A,B")
+    if get_origin(kind) is Mapping:
+        parse = partial(parse_pairs, flag_of(parameter.name), json_values=get_args(kind)[1] is Any)
+        return _Syntax(list[str], parse, "NAME=VALUE", "Repeatable.")
+    if parameter.name.endswith("_bytes"):
+        return _Syntax(int, metavar="SIZE", hint="Such as 64MB.")
+    return _Syntax(kind if kind in (bool, int, float) or get_origin(kind) is Literal else str)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _for_typer(parameter: inspect.Parameter) -> inspect.Parameter:
+    """A parameter of `batchwright.prepare` as a flag, with its entry in the docstring as the help."""
+    if parameter.name == "inputs":
+        inputs = Argument(metavar="INPUT...", help="Files, globs, folders or URLs.")
+        return parameter.replace(annotation=Annotated[list[str], inputs])
+    syntax = _syntax(parameter)
+    flags = [flag_of(parameter.name), "-o"] if parameter.name == "out" else [flag_of(parameter.name)]
+    meaning = " ".join(f"{_HELP.get(parameter.name, '')} {syntax.hint}".replace("`", "").split())
+    option = Option(
+        *flags, metavar=syntax.metavar, help=meaning, parser=parse_size if syntax.metavar == "SIZE" else None
+    )
+    return parameter.replace(annotation=Annotated[syntax.kind, option])
+
+
+_PARAMETERS = inspect.signature(batchwright.prepare).parameters
+_HELP = dict(_DOCSTRING_ENTRY.findall(inspect.getdoc(batchwright.prepare) or ""))
+prepare.__signature__ = inspect.Signature(list(map(_for_typer, _PARAMETERS.values())))  # type: ignore[attr-defined]
