@@ -97,6 +97,10 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             raise ArgumentError(
                 f"The data is for the task {objective.name!r}; torchtitan takes texts, completions or chats."
             )
+        if objective.media:
+            raise ArgumentError(
+                "The store has pictures, for which torchtitan's microbatch has no place. Train with loader.loss."
+            )
         if objective.has_weights:
             raise ArgumentError(
                 "The store has loss_weights, which torchtitan's loss would ignore. Prepare it with "

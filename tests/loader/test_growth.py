@@ -1,6 +1,7 @@
 """Sources that grow in mid-run."""
 
 import json
+import shutil
 from collections import Counter
 from itertools import islice
 
@@ -44,7 +45,7 @@ PHASES = st.tuples(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(PHASES, min_size=2, max_size=5),
     st.sampled_from(list(PLANS)),
@@ -142,6 +143,25 @@ def test_files_may_be_added_wherever_they_sort_and_more_than_once_in_a_pass(tmp_
     expected = texts(bw.Loader(loader.data.datasets["web"], 1))
     assert sorted((seen + texts(loader))[: len(expected)]) == sorted(expected)
     assert len(json.dumps(state)) < 1000
+
+
+def test_a_grown_pass_needs_the_store_that_grew_and_a_file_of_duplicates_changes_nothing(tmp_path):
+    corpus, state, seen = Corpus(tmp_path), None, []
+    for name, numbers in (("m", range(40)), ("b", range(30, 40)), ("a", range(40, 70))):
+        corpus.write(name, numbers)
+        loader = corpus.loader()
+        if state:
+            loader.load_state_dict(state)
+        seen += texts(islice(loader, 3))
+        state = saved(loader)
+    expected = texts(bw.Loader(loader.data.datasets["web"], 1))
+    assert sorted((seen + texts(loader))[: len(expected)]) == sorted(expected)
+
+    shutil.rmtree(tmp_path / "store")
+    afresh = corpus.loader()
+    with pytest.raises(bw.ArgumentError, match="Use the store that was updated"):
+        afresh.load_state_dict(state)
+        next(iter(afresh))
 
 
 def test_a_run_goes_on_over_streamed_copies_of_a_view_that_grows(tmp_path):

@@ -161,7 +161,7 @@ def test_steps_of_and_unseen_follow_the_epochs_of_one_dataset(shuffle, drop_last
 
 @pytest.mark.parametrize("plan", range(len(PLANS)))
 def test_rows_holding_undoes_locate_across_the_groups_of_a_plan(plan, monkeypatch):
-    for module in ("overflow", "best_fit"):
+    for module in ("dataset", "best_fit"):
         monkeypatch.setattr(f"batchwright._engine.rows.{module}.GROUP_DOCUMENTS", 4)
     lengths = [0, 16, 8, 8, 1, 2, 0, 3, 0, 0, 0, 0, 30, 9, 1, 7, 17, 0]
     loader = bw.Loader(PLANS[plan](bw.from_tokens([[n] * length for n, length in enumerate(lengths)])), 1)

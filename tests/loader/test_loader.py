@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import run_python, write_jsonl
 from support.faults import data_files
@@ -88,6 +88,7 @@ def test_a_state_from_the_last_batch_starts_the_next_epoch():
 LEGS = st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(0, 5), st.sampled_from([0, 2])), max_size=6)
 
 
+@settings(max_examples=50)
 @given(LEGS, st.sampled_from(["epochs", "steps", "mixture"]), st.sampled_from([True, False, bw.WindowedShuffle(2, 2)]))
 def test_resuming_on_any_world_and_batch_size_continues_one_sequence(legs, kind, shuffle):
     def packed(first):

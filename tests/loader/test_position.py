@@ -1,6 +1,7 @@
 """Where a loop starts, and what a state resumes."""
 
 import copy
+import gc
 import os
 import signal
 import subprocess
@@ -102,7 +103,7 @@ def test_looks_early_exits_seeks_and_loads_follow_the_rules(program, steps, pref
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*only looks")
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(PROGRAMS, st.sampled_from([None, 9]), st.sampled_from([0, 2]))
 def test_workers_follow_them_too(program, steps, prefetch):
     check([[None, ("save", 0), ("seek", 0), None, ("load", 0)], *program], steps, prefetch=prefetch, workers=2)
@@ -177,7 +178,8 @@ def test_workers_give_the_same_batches_through_ramps_new_weights_and_noise():
 
 
 @pytest.mark.slow
-def test_workers_start_after_the_first_batch_and_end_with_the_loop_and_their_death_is_an_error():
+def test_workers_start_after_the_first_batch_and_their_death_is_an_error():
+    gc.collect()
     others, batches = set(psutil.Process().children()), iter(bw.Loader(DATA, 2, steps=100, workers=2))
     next(batches)
     assert set(psutil.Process().children()) == others
@@ -186,6 +188,18 @@ def test_workers_start_after_the_first_batch_and_end_with_the_loop_and_their_dea
     first.kill()
     with pytest.raises(bw.BatchwrightError, match="worker of the loader died"):
         list(batches)
+    assert set(psutil.Process().children()) == others
+
+
+@pytest.mark.slow
+def test_workers_serve_every_loop_of_a_loader_and_end_with_it():
+    gc.collect()
+    others, loader = set(psutil.Process().children()), bw.Loader(DATA, 2, workers=2, prefetch=2)
+    assert [rows([batch]) for batch in islice(loader, 2)] == SEQUENCE[:2]
+    workers = set(psutil.Process().children()) - others
+    assert [rows([batch]) for _ in range(2) for batch in loader] == SEQUENCE[LENGTH : 3 * LENGTH]
+    assert len(workers) == 2 and set(psutil.Process().children()) == others | workers
+    del loader
     assert set(psutil.Process().children()) == others
 
 

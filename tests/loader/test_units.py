@@ -32,6 +32,13 @@ def test_micro_batches_are_a_ranks_rows_in_order(micro, options, rank, world_siz
         assert saved(cut) == saved(whole)
 
 
+def test_shuffled_micro_batches_are_as_wide_as_the_longest_of_their_rows_on_any_rank():
+    data, options = bw.pad(store("e")), {"micro_batch_size": 1, "shuffle_within_batch": True, "world_size": 2}
+    ranks = [flat(bw.Loader(data, 6, steps=5, rank=rank, **options)) for rank in range(2)]
+    for batches in zip(*ranks, strict=True):
+        assert {batch["input_ids"].shape[1] for batch in batches} == {max(map(len, rows(batches)))}
+
+
 @pytest.mark.slow
 def test_workers_and_jax_take_micro_batches():
     options = {"steps": 6, "micro_batch_size": 2}

@@ -8,14 +8,14 @@ import transformers
 
 from batchwright._engine.core.columns import LOSS_WEIGHTS
 from batchwright._engine.core.errors import ArgumentError, MissingExtraError, brief, warn
-from batchwright._engine.core.features import IGNORE, LOSS_MASK
-from batchwright._engine.loader.loader import Loader, cursor_of, has_own_seed, recipe_of, set_recipe, with_settings
+from batchwright._engine.loader.loader import Loader, cursor_of, recipe_of, set_recipe
 from batchwright._engine.objectives.base import Objective
 from batchwright._engine.objectives.model import is_pretrained, named_keywords, unwrapped
 from batchwright._engine.objectives.preference import Preference, UnpairedPreference
-from batchwright._engine.order.mixture import Mixture, datasets_of
-from batchwright._engine.rows.dataset import Dataset
-from batchwright._engine.store.store import Store, documents_of
+from batchwright._engine.order.mixture import Mixture
+from batchwright._engine.order.stream import RowStream
+from batchwright._engine.rows.dataset import Dataset, groups
+from batchwright._engine.store.store import Store
 
 LIBRARIES = ("transformers", "trl", "batchwright")
 # TRL's trainers that take loaders: for each, any objective that it needs, and that in words.
@@ -41,7 +41,7 @@ _PADDING_COLLATORS = {
 
 
 def check_has_hooks() -> None:
-    """An older Trainer would train, but could not resume, or would weight losses wrongly."""
+    """Refuse an older Trainer, which would train, but could not resume, or would weight losses wrongly."""
     hooks = ("get_resumed_dataloader", "get_cp_size", "get_sp_size", "_get_num_items_in_batch", "loss_is_scaled_for_ga")
     if missing := [hook for hook in hooks if not hasattr(transformers.Trainer, hook)]:
         raise MissingExtraError(
@@ -63,6 +63,7 @@ def holds_loaders(value: object) -> bool:
 
 
 def check_job(trainer: Any, loader: Loader) -> None:
+    """Refuse a loader whose batches would not reach the trainer's ranks once each."""
     args = trainer.args
     if loader.format != "transformers":
         raise ArgumentError(f"The loader has format={loader.format!r}; a Trainer needs format='transformers'.")
@@ -99,7 +100,7 @@ def check_has_source_losses(loader: Loader | None) -> None:
 
 
 def check_collator(collator: Any, *, has_other_use: bool) -> None:
-    """`collator` is one that the user gave. A loader's batches never pass through it."""
+    """Refuse a user's collator that would change batches, since a loader's never pass through it."""
     kind = collator if hasattr(collator, "__name__") else type(collator)
     only_pads = kind.__name__ in _PADDING_COLLATORS and library_of(kind) in LIBRARIES
     hides_tokens = getattr(collator, "mlm", False)
@@ -114,7 +115,7 @@ def check_collator(collator: Any, *, has_other_use: bool) -> None:
 
 
 def check_starts_afresh(loader: Loader) -> None:
-    """For a run that resumes no checkpoint, and so begins with the loader's first batch."""
+    """Refuse a loader that was moved, since a run without a checkpoint begins with its first batch."""
     cursor = cursor_of(loader)
     start = cursor.start.position
     if start.step or (start.epoch and not cursor.was_looped):
@@ -125,25 +126,10 @@ def check_starts_afresh(loader: Loader) -> None:
         )
 
 
-def as_arguments_say(loader: Loader, args: Any, saved: Mapping[str, Any] | None = None) -> Loader:
-    """A copy that obeys what the user set in the arguments. A checkpoint's `saved` identity keeps its own order."""
-    seed, drop_last = loader.seed, loader.drop_last
-    if saved is not None:
-        seed = seed if has_own_seed(loader) else saved["seed"]
-        drop_last |= bool(args.dataloader_drop_last and saved["drop_last"])
-    else:
-        if has_own_seed(loader) and args.data_seed not in (None, seed):
-            raise ArgumentError(f"data_seed is {args.data_seed}, but the loader's seed is {seed}. Leave one out.")
-        if not has_own_seed(loader) and (args.data_seed is not None or args.seed != type(args).seed):
-            seed = args.seed if args.data_seed is None else args.data_seed
-        drop_last |= args.dataloader_drop_last
-    return with_settings(loader, seed=seed, drop_last=drop_last, workers=loader.workers or args.dataloader_num_workers)
-
-
 def check_sampling(loader: Loader, args: Any) -> None:
     if (strategy := args.train_sampling_strategy) == type(args).train_sampling_strategy:
         return  # The user did not set it. KTO's is "sequential".
-    is_grouped = bool(cursor_of(loader).stream.shape.group_rows)
+    is_grouped = cursor_of(loader).stream.is_grouped
     if not {"random": True, "sequential": loader.shuffle is False, "group_by_length": is_grouped}.get(strategy):
         raise ArgumentError(
             f"train_sampling_strategy is {strategy!r}, but the loader decides the order. Leave it out: the loader "
@@ -153,7 +139,7 @@ def check_sampling(loader: Loader, args: Any) -> None:
 
 def hand_over_model(trainer: Any, loader: Loader) -> None:
     """Fit the loader's batches to the trainer's model, or refuse it."""
-    recipe, own_loss = recipe_of(loader), has_own_loss(trainer)
+    recipe, own_loss = recipe_of(loader), overrides_compute_loss(trainer)
     objective = recipe.objective
     if objective.generates:
         _check_generates(trainer)
@@ -212,8 +198,7 @@ def library_of(defined: Any) -> str:
     return str(defined.__module__).partition(".")[0]
 
 
-def has_own_loss(trainer: Any) -> bool:
-    """Whether the user's subclass overrides `compute_loss`."""
+def overrides_compute_loss(trainer: Any) -> bool:
     return library_of(type(trainer).compute_loss) not in LIBRARIES
 
 
@@ -223,7 +208,7 @@ def trl_trainer(trainer: Any) -> str | None:
 
 
 def check_takes_loaders(trainer: Any, arguments: Mapping[str, Any]) -> None:
-    """`arguments` are those of the trainer's constructor."""
+    """Refuse a trainer that cannot take loaders, or cannot with these `arguments` of its constructor."""
     if (name := trl_trainer(trainer)) not in (None, *_TRL_TRAINERS):
         raise ArgumentError(
             f"{name} makes its own batches from records, so it cannot take a loader. Give it a datasets.Dataset. "
@@ -238,7 +223,7 @@ def check_takes_loaders(trainer: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def check_rows_are_as_set(args: Any, loader: Loader) -> None:
-    """TRL's own preparation does not run, so what the user asked of it must hold for the loader's rows already."""
+    """Refuse settings of TRL's preparation, which does not run, unless they hold for the loader's rows already."""
     changed = {field.name for field in fields(args) if getattr(args, field.name, field.default) != field.default}
     for setting in sorted(changed & _TEXT_SETTINGS.keys()):
         raise ArgumentError(
@@ -246,14 +231,14 @@ def check_rows_are_as_set(args: Any, loader: Loader) -> None:
             f"and give prepare {_TEXT_SETTINGS[setting]}."
         )
     stream = cursor_of(loader).stream
-    if "max_length" in changed and args.max_length and (longest := _longest_row(loader)) > args.max_length:
+    if "max_length" in changed and args.max_length and (longest := _longest_row(stream)) > args.max_length:
         raise ArgumentError(
             f"max_length is {args.max_length:,}, but the loader has rows of {longest:,} tokens. Give that length to "
             "pack, or to pad with overflow='truncate', or leave max_length out."
         )
     if "packing" in changed and not stream.shape.packed:
         raise ArgumentError("packing is True, but the loader's rows are padded. Use pack, or leave packing out.")
-    has_mask = any(LOSS_MASK in track.columns for track in stream.tracks)
+    has_mask = any(rows.documents.features.has_loss_mask for rows in stream.sources)
     for setting in sorted(changed & {"completion_only_loss", "assistant_only_loss"}):
         if getattr(args, setting) and not has_mask:
             raise ArgumentError(
@@ -267,22 +252,11 @@ def check_rows_are_as_set(args: Any, loader: Loader) -> None:
             )
 
 
-def _longest_row(loader: Loader) -> int:
-    shape = cursor_of(loader).stream.shape
-    if shape.packed and shape.length:
-        return shape.length
-    stores = [documents_of(dataset.store) for dataset in datasets_of(loader.data).values()]
-    longest = max(
-        int(store.lengths(range(len(store)), track.name).max()) for store in stores for track in store.features.tracks
-    )
-    return min(longest, shape.length or longest)
-
-
-def placeholder_dataset() -> Any:
-    """What such a trainer is made with in a loader's place, since it insists on a real data set."""
-    import datasets
-
-    return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[IGNORE]]})
+def _longest_row(stream: RowStream) -> int:
+    if stream.shape.packed and stream.shape.length:
+        return stream.shape.length
+    longest = max(int(lengths.max()) for rows in stream.sources for _, lengths in groups(rows.documents))
+    return min(longest, stream.shape.length or longest)
 
 
 def check_nothing_is_precomputed(args: Any) -> None:

@@ -2,11 +2,10 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from itertools import compress
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,21 +15,30 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.features import IDS
-from batchwright._engine.loader.loader import Loader, cursor_of, recipe_of, row_sources, without_counts
+from batchwright._engine.loader.loader import (
+    Loader,
+    cursor_of,
+    is_seed_given,
+    recipe_of,
+    restarted,
+    row_sources,
+    set_recipe,
+)
+from batchwright._engine.loader.loss import with_some_label
+from batchwright._engine.objectives.base import LABEL_MASK, ROW_MASK, Objective
 from batchwright._engine.order.mixture import datasets_of
-from batchwright.trainer._checks import as_arguments_say, check_sampling, check_starts_afresh
-from batchwright.trainer._losses import ROW_SOURCES, FedBatch
+from batchwright.trainer._checks import check_sampling, check_starts_afresh
 
 _START_AFRESH = "To train on from its weights on other data, load them with from_pretrained and start a new run."
 
 
 class Feed:
-    """It is no `DataLoader`, so accelerate cannot shard it a second time. The user's loader is never moved."""
+    """Gives a Trainer the batches of a copy of a loader. It is no `DataLoader`, so accelerate cannot shard it again."""
 
     def __init__(self, loader: Loader, *, with_sources: bool = False) -> None:
+        self.loader, self.first_step, self.epoch, self._with_sources = restarted(loader), 0, 0, with_sources
         # Trainer counts targets itself, over all the batches that it accumulates.
-        self.loader, self.first_step, self.epoch = without_counts(loader, keeps_filler=True), 0, 0
-        self._with_sources = with_sources
+        set_recipe(self.loader, replace(recipe_of(loader), with_counts=False, keeps_filler=True))
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -44,19 +52,19 @@ class Feed:
             if self._with_sources:
                 sources = np.split(row_sources(self.loader, step), len(batches))
                 for batch, of_rows in zip(batches, sources, strict=True):
-                    batch[ROW_SOURCES] = of_rows.tolist()
+                    batch.sources = of_rows.tolist()
             yield MicroBatches(batches) if is_listed else batches[0]
 
     @property
     def rows(self) -> int:
         current = cursor_of(self.loader).current
-        return current.end if current.steps else current.end - current.start_of(0)
+        return current.end - current.start_of(0)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def resumed_at(self, step: int) -> "Feed":
-        """It shares this one's loader, so new weights reach both."""
+        """A feed that begins at `step`. It shares this one's loader, so new weights reach both."""
         resumed = copy.copy(self)
         resumed.first_step = step
         return resumed
@@ -67,12 +75,64 @@ class Feed:
         self.loader.set_weights(weights)
 
     def state_after(self, steps_done: int) -> dict[str, Any] | None:
-        """Only a run with `steps` can change its data, and so has a history to keep."""
+        """The loader's state for a checkpoint. Only a run with `steps` can change its data, and so needs one."""
         if not self.loader.steps:
             return None
         loader = copy.copy(self.loader)
         loader.seek(steps_done)
         return loader.state_dict()
+
+
+class FedBatch(dict[str, Any]):
+    """The model's inputs. What else is known of them is an attribute, since every key reaches the model."""
+
+    objective: Objective
+    targets: int  # What the batch's loss is the mean over.
+    is_real: torch.Tensor  # False for a filler row.
+    is_scored: torch.Tensor | None  # Which rows have a label, if it is one that a loss cannot ignore, such as a score.
+    sources: list[int]  # Each row's, with `log_source_losses`.
+
+    @classmethod
+    def of(cls, given: dict[str, Any], objective: Objective) -> Self:
+        """Take the masks of rows out of a batch. Filler stays only where its labels keep it out of the loss."""
+        batch = cls(_rows(given, given[ROW_MASK], objective) if objective.drops_filler else given)
+        batch.objective, batch.targets = objective, int(objective.targets_in(batch))
+        batch.is_real, is_labelled = batch.pop(ROW_MASK), batch.pop(LABEL_MASK, None)
+        batch.is_scored = None if objective.can_ignore_labels else is_labelled
+        return batch
+
+    def for_loss(self) -> dict[str, Any]:
+        """Inputs whose loss is the mean over the targets. Without targets its gradient is finite."""
+        if self.is_scored is not None:
+            return _rows(self, self.is_scored, self.objective)
+        # Made-up labels would reach the logs of a language model's losses and accuracy.
+        is_fine = self.targets or self.objective.predicts_next_token
+        return dict(self) if is_fine else with_some_label(self, torch.tensor(0))
+
+    def without_filler(self, outputs: torch.Tensor) -> torch.Tensor:
+        """Keep the outputs of this batch's real rows. A padded pair's two rows come one after the other."""
+        objective, is_real = self.objective, self.is_real.to(outputs.device)
+        if objective.shape.packed and not objective.model_has_loss and outputs.shape[:2] != self[IDS].shape:
+            return outputs  # One for each document, even if there are as many of those as rows.
+        if len(outputs) != len(is_real):
+            return outputs if is_real.any() else outputs[:0]
+        if objective.rows_per_example > 1 and not objective.shape.packed:
+            return torch.stack(outputs[is_real].tensor_split(objective.rows_per_example), dim=1).flatten(0, 1)
+        return outputs[is_real]
+
+
+def _rows(batch: dict[str, Any], kept: torch.Tensor, objective: Objective) -> dict[str, Any]:
+    """Select rows. If none is kept the first example stays, since all ranks must run the model, and on some row."""
+    if kept.all():
+        return dict(batch)
+    rows = kept.nonzero()[:, 0].tolist() or range(0, len(kept), len(kept) // objective.rows_per_example)
+
+    def of_rows(values: Any) -> Any:
+        chosen = [row for row in rows if row < len(values)]  # A pair's own values stand once.
+        return [values[row] for row in chosen] if isinstance(values, list) else values[chosen]
+
+    media = objective.media
+    return {key: values if media and media.lacks_rows(key) else of_rows(values) for key, values in batch.items()}
 
 
 class MicroBatches(dict[str, Any]):
@@ -82,29 +142,6 @@ class MicroBatches(dict[str, Any]):
         counted = [key for key in (IDS, "attention_mask") if getattr(batches[0].get(key), "ndim", 0) == 2]
         super().__init__({key: torch.cat([batch[key].flatten() for batch in batches]) for key in counted})
         self.batches = batches
-
-
-def step_through(
-    trainer: Any, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
-) -> Any:
-    """Take `step` on each micro-batch. As in Trainer's own accumulation, only the last reduces the gradients."""
-    if not isinstance(inputs, MicroBatches):
-        return step(model, inputs, num_items_in_batch)
-    accelerator, losses = trainer.accelerator, []
-    always_reduces = trainer.is_deepspeed_enabled or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
-    batches = _with_real_rows(accelerator, inputs.batches)
-    for batch in batches:
-        is_last = batch is batches[-1]
-        accelerator.gradient_state._set_sync_gradients(is_last)
-        with nullcontext() if is_last or always_reduces else accelerator.no_sync(model):
-            losses.append(step(model, batch, num_items_in_batch))
-    return sum(losses)
-
-
-def _with_real_rows(accelerator: Any, batches: list[FedBatch]) -> list[FedBatch]:
-    """An epoch's last step may hold micro-batches that are filler on all ranks, of which TRL can log nothing."""
-    local = torch.tensor([[int(batch.is_real.sum()) for batch in batches]], device=accelerator.device)
-    return list(compress(batches, accelerator.gather(local).sum(0).tolist()))
 
 
 class BatchwrightLoaderState(transformers.TrainerCallback, ExportableState):
@@ -142,6 +179,22 @@ def starting_loader(trainer: Any, loader: Loader, checkpoint: Any, *, allow_chan
     return as_arguments_say(loader, args)
 
 
+def as_arguments_say(loader: Loader, args: Any, saved: Mapping[str, Any] | None = None) -> Loader:
+    """A copy that obeys what the user set in the arguments. A checkpoint's `saved` identity keeps its order."""
+    seed = loader.seed
+    if is_seed_given(loader):
+        if saved is None and args.data_seed not in (None, seed):
+            raise ArgumentError(f"data_seed is {args.data_seed}, but the loader's seed is {seed}. Leave one out.")
+    elif saved is not None:
+        seed = saved["seed"]
+    elif args.data_seed is not None:
+        seed = args.data_seed
+    elif args.seed != type(args).seed:
+        seed = args.seed
+    drop_last = loader.drop_last or bool(args.dataloader_drop_last and (saved is None or saved["drop_last"]))
+    return restarted(loader, seed=seed, drop_last=drop_last, workers=loader.workers or args.dataloader_num_workers)
+
+
 def _check_accumulation(loader: Loader, batches: int) -> None:
     has_schedule = len(cursor_of(loader).current.planned.spans) > 1
     if batches > 1 and (loader.micro_batch_size or has_schedule):
@@ -153,7 +206,7 @@ def _check_accumulation(loader: Loader, batches: int) -> None:
 
 
 def replace_saved_state(trainer: Any, loader: Loader, state: dict[str, Any] | None) -> None:
-    """A new callback, since `restore_callback_states_from_checkpoint` brings back the checkpoint's own."""
+    """Set what checkpoints save, in a new callback, since Trainer may have restored that of an earlier checkpoint."""
     handler = trainer.callback_handler
     # A new list, because a callback that saves may be in a loop over the old one.
     others = [callback for callback in handler.callbacks if not isinstance(callback, BatchwrightLoaderState)]
@@ -175,11 +228,18 @@ def _resumed_loader(trainer: Any, checkpoint: Path, loader: Loader, *, allow_cha
     saved, updates = _read(checkpoint)
     loader = as_arguments_say(loader, trainer.args, saved.identity)
     identity = _identity(trainer, loader)
-    has_other_data = saved.identity.get("data") != identity["data"]
-    for field, value in identity.items():
-        if saved.identity.get(field) != value and not (field == "data" and loader.steps):
-            raise _misfit(checkpoint, field, saved, identity, "Restore the setting.")
-    if not loader.steps or not (saved.loader or has_other_data):
+
+    def misfit(field: str, fix: str) -> ArgumentError:
+        return ArgumentError(
+            f"The checkpoint {checkpoint} does not fit: its {field} is {saved.identity.get(field)!r}, "
+            f"and this run's is {identity[field]!r}. {fix} {_START_AFRESH}"
+        )
+
+    differing = [field for field, value in identity.items() if saved.identity.get(field) != value]
+    for field in differing:
+        if field != "data" or not loader.steps:
+            raise misfit(field, "Restore the setting.")
+    if not loader.steps or not (saved.loader or differing):
         return loader
     sources = [dataset.fingerprint for dataset in datasets_of(loader.data).values()]
     if not saved.loader and saved.identity.get("data") not in sources:
@@ -187,7 +247,7 @@ def _resumed_loader(trainer: Any, checkpoint: Path, loader: Loader, *, allow_cha
             "It is of release 0.1, which does not name its sources. Restore the data. To change a mixture, bring the "
             "checkpoint up to date first: resume it with its own data until a new one is saved."
         )
-        raise _misfit(checkpoint, "data", saved, identity, advice)
+        raise misfit("data", advice)
     state = saved.loader or {"version": 1, "epoch": 0, **saved.identity}
     if isinstance(identity["global batch size"], int):
         # Accumulation may stand in for batch size, so the steps are counted anew, in this loader's batches.
@@ -201,7 +261,7 @@ def _resumed_loader(trainer: Any, checkpoint: Path, loader: Loader, *, allow_cha
 
 
 def _read(checkpoint: Path) -> tuple[BatchwrightLoaderState, int]:
-    """What it says about its data, and its number of updates."""
+    """What a checkpoint says about its data, and its number of updates."""
     if not checkpoint.is_dir():
         raise ArgumentError(f"There is no checkpoint folder {checkpoint}. Check the path.")
     try:
@@ -212,12 +272,3 @@ def _read(checkpoint: Path) -> tuple[BatchwrightLoaderState, int]:
         raise ArgumentError(
             f"The checkpoint {checkpoint} does not say which data it was trained on. {_START_AFRESH}"
         ) from None
-
-
-def _misfit(
-    checkpoint: Path, field: str, saved: BatchwrightLoaderState, identity: dict[str, Any], fix: str
-) -> ArgumentError:
-    return ArgumentError(
-        f"The checkpoint {checkpoint} does not fit: its {field} is {saved.identity.get(field)!r}, "
-        f"and this run's is {identity[field]!r}. {fix} {_START_AFRESH}"
-    )

@@ -3,35 +3,32 @@
 import copy
 import operator
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
-from typing import Any, NoReturn, Self, SupportsIndex
-
-import numpy as np
+from functools import partial
+from itertools import chain, islice, repeat, takewhile
+from typing import Any, NoReturn, Self, SupportsIndex, TypeVar
 
 from batchwright._engine.core.documents import total_traffic
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, check_choice, check_integer, warn
 from batchwright._engine.core.hashing import make_key
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loader.batches import Counting
-from batchwright._engine.loader.cursor import Cursor, Place
-from batchwright._engine.loader.delivery import Delivery
-from batchwright._engine.loader.formats import FormatName
+from batchwright._engine.loader import stats
+from batchwright._engine.loader.batches import Batch, BatchBuilder, Counting
+from batchwright._engine.loader.formats import FormatName, check_format, check_sharding
 from batchwright._engine.loader.loss import batch_loss
-from batchwright._engine.loader.prefetch import traffic_of
-from batchwright._engine.loader.ranks import NoDataLoaderError, Ranks, refuse_a_dataloader
-from batchwright._engine.loader.recipe import Recipe
-from batchwright._engine.loader.resume import resume
-from batchwright._engine.loader.state import read_state, save_state
-from batchwright._engine.loader.stats import (
-    check_passes,
-    describe_unreached_stages,
-    explain_rows,
-    report_usage,
-    steps_holding,
-    unseen_documents,
+from batchwright._engine.loader.prefetch import Workers, prefetched
+from batchwright._engine.loader.ranks import (
+    NoDataLoaderError,
+    Ranks,
+    check_ranks_agree,
+    known_to_accelerate,
+    refuse_a_dataloader,
 )
-from batchwright._engine.loader.steps import Pass, Position
+from batchwright._engine.loader.recipe import Recipe, choose_recipe
+from batchwright._engine.loader.state import load_state, save_state
+from batchwright._engine.loader.steps import Cursor, Pass, Place, Steps
 from batchwright._engine.objectives.base import Objective
 from batchwright._engine.objectives.media import ImageTransform
 from batchwright._engine.order.mixture import Mixture, check_names, check_weights, row_quotas
@@ -40,6 +37,8 @@ from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.store.find import Hit
 from batchwright._engine.store.store import Store
+
+T = TypeVar("T")
 
 
 class Loader:
@@ -70,7 +69,7 @@ class Loader:
             a `model`, and else the first.
         device: A torch device, or a JAX device or sharding.
         prefetch: Batches to build ahead on a thread. The default is 2 with a `device`, else 0.
-        workers: Processes that build the batches of a loop. They change neither the batches nor the state.
+        workers: Processes that build batches, and last as long as the loader. They change no batch or state.
         first_position: The position of a segment's first token. The default is the model's, or 0.
         with_num_targets: Add `num_targets`, the global batch's count of targets, to each batch.
         global_count: False makes a batch's count of targets this rank's own, which costs the same on any world size.
@@ -125,65 +124,62 @@ class Loader:
         local_attention: int | None = None,
         transform_image: ImageTransform | None = None,
     ) -> None:
-        self.data, self.shuffle, self.drop_last, self.shift = data, shuffle, drop_last, shift
-        self.seed = 0 if seed is None else check_integer("seed", seed, minimum=None)
-        self._has_own_seed = seed is not None
-        self.prefetch = (0 if device is None else 2) if prefetch is None else check_integer("prefetch", prefetch, 0)
-        self.workers = check_integer("workers", workers, 0)
-        self.allow_changes = allow_changes
-        self.micro_batch_size = (
-            None if micro_batch_size is None else check_integer("micro_batch_size", micro_batch_size)
-        )
-        for name, flag in {
+        flags = {
             "drop_last": drop_last,
+            "allow_changes": allow_changes,
+            "shift": shift,
             "with_num_targets": with_num_targets,
             "global_count": global_count,
             "shuffle_within_batch": shuffle_within_batch,
-            "allow_changes": allow_changes,
-        }.items():
+            "with_ids": with_ids,
+            "with_loss_mask": with_loss_mask,
+        }
+        for name, flag in flags.items():
             check_choice(name, flag, (False, True))
         if not isinstance(shuffle, Shuffle):
             raise ArgumentError(f"shuffle is {brief(shuffle)}; use True, False, a BlockShuffle or a WindowedShuffle.")
+        if format is None:
+            format = "numpy" if model is None else "transformers"
+        check_format(format, device)
+        if prefetch is None:
+            prefetch = 0 if device is None else 2
+
+        self.data, self.shuffle, self.drop_last, self.shift = data, shuffle, drop_last, shift
+        self.allow_changes, self._shuffle_within_batch = allow_changes, shuffle_within_batch
+        self.seed, self._is_seed_given = _optional("seed", seed, None) or 0, seed is not None
+        self.micro_batch_size = _optional("micro_batch_size", micro_batch_size, 1)
+        self.prefetch, self.workers = check_integer("prefetch", prefetch, 0), check_integer("workers", workers, 0)
+        self._count_scope: Counting = "global" if global_count else "local"
+        self._ranks, self._workers, self._made_in = Ranks(rank, world_size, mesh), Workers(), os.getpid()
+
         current = Pass.over(data, global_batch_size, steps, drop_last, tokens)
-        stream = RowStream(data, self.seed, shuffle)
-        self.steps = current.steps
-        check_passes(start := Place(stream, current, 0))
-        if unreached := describe_unreached_stages(start):
+        start = Place(RowStream(data, self.seed, shuffle), current, 0)
+        stats.check_passes(start)
+        if unreached := stats.describe_unreached_stages(start):
             warn(unreached)
-        self._cursor = Cursor(start)
-        recipe = Recipe.choose(
-            stream.sources,
-            stream.tracks,
-            stream.pad_id,
-            model=model,
-            format=format,
+        self.steps, self._cursor = current.steps, Cursor(start)
+        self._recipe = choose_recipe(
+            start.stream.sources,
+            objective,
+            model,
+            format,
+            shift,
+            transform_image,
             device=device,
-            shift=shift,
-            first_position=first_position,
+            first_position=_optional("first_position", first_position, 0, 2**30) or 0,
+            has_own_first_position=first_position is not None,
             with_ids=with_ids,
             with_loss_mask=with_loss_mask,
-            objective=objective,
-            max_segments=max_segments,
-            local_attention=local_attention,
-            transform_image=transform_image,
+            with_counts=True if with_num_targets or micro_batch_size else None,
+            max_segments=_optional("max_segments", max_segments, 1, 2**20),
+            local_attention=_optional("local_attention", local_attention, 2),
         )
-        slot_key = _slot_key(self.seed) if shuffle_within_batch else None
-        self._delivery = Delivery(
-            recipe, Ranks(rank, world_size, mesh), slot_key, self.prefetch, self.workers, self.micro_batch_size
-        )
-        self._count_scope: Counting = "global" if global_count else "own"
-        # None leaves it to the recipe.
-        self._with_counts: bool | None = with_num_targets or bool(micro_batch_size) or None
-        self._made_in = os.getpid()
-        if self._with_counts:
-            recipe.check_count_has_a_key()
-        if not self._delivery.ranks.are_pending:
-            self._delivery.check(current, with_devices=format == "jax")
+        if not self._ranks.are_pending:
+            self._spans(start, len(current))  # It refuses sizes that do not fit the ranks.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy stands where this loader does, and moves on its own."""
-        delivery = replace(self._delivery, ranks=copy.copy(self._delivery.ranks))
-        return vars(self) | {"_cursor": copy.copy(self._cursor), "_delivery": delivery}
+        return vars(self) | {"_cursor": copy.copy(self._cursor), "_ranks": copy.copy(self._ranks)}
 
     def __len__(self) -> int:
         """Batches in the whole pass, the same on all ranks."""
@@ -196,31 +192,36 @@ class Loader:
     def __getitem__(self, step: SupportsIndex) -> Any:
         """Build batch `step` of the pass, and move nothing."""
         refuse_a_dataloader(self._made_in)
-        return self._delivery.item(self._place_of(step), self._counting)
+        place = self._place_of(step)
+        [steps] = self._spans_to_deliver(place, place.step + 1)
+        form = self._recipe.format_for(steps.world_size)
+        built = _with_joint_counts(list(self._builder(place, self._counting).batches(steps)))
+        batches = [form.deliver(form.convert(batch)) for batch in built]
+        return batches if self.micro_batch_size else batches[0]
 
     def __repr__(self) -> str:
-        ranks = "" if self._delivery.ranks.are_pending else f", rank {self.rank} of {self.world_size}"
+        ranks = "" if self._ranks.are_pending else f", rank {self.rank} of {self.world_size}"
         return f"<Loader of {len(self):,} batches{ranks}, over {self.data!r}>"
 
     @property
     def format(self) -> FormatName:
-        return self._delivery.recipe.format
+        return self._recipe.format
 
     @property
     def first_position(self) -> int:
-        return self._delivery.recipe.first_position
+        return self._recipe.first_position
 
     @property
     def rank(self) -> int:
-        return self._delivery.ranks.resolve()[0]
+        return self._ranks.resolve()[0]
 
     @property
     def world_size(self) -> int:
-        return self._delivery.ranks.resolve()[1]
+        return self._ranks.resolve()[1]
 
     @property
     def global_batch_size(self) -> int:
-        """That of the next batch."""
+        """The rows of the next batch, over all ranks."""
         return self._cursor.current.planned.at(self.step).size
 
     @property
@@ -269,7 +270,7 @@ class Loader:
         if isinstance(batch, list):
             return sum(self.loss(model, part) for part in batch)
         world_size = self.world_size if self._count_scope == "global" else 1
-        return batch_loss(self._delivery.recipe, model, batch, world_size)
+        return batch_loss(self._recipe, model, batch, world_size)
 
     def seek(self, step: int) -> None:
         """Make `step` the next batch of this pass, in an open loop too. Skipped rows are spent."""
@@ -304,7 +305,7 @@ class Loader:
         """
         if self.micro_batch_size:
             raise ArgumentError("With micro_batch_size each step is a list already; loop over the loader itself.")
-        self._delivery.recipe.check_count_has_a_key()
+        self._recipe.check_count_has_a_key()
         return self._loop(check_integer("batches", batches), self._count_scope)
 
     def state_dict(self) -> dict[str, Any]:
@@ -325,17 +326,17 @@ class Loader:
             >>> loader.load_state_dict(checkpoint["loader"], allow_changes=True)
         """
         check_choice("allow_changes", allow_changes, (False, True))
-        stream, current, _ = self._cursor.place
-        self._move(resume(read_state(state), stream, current, allow_changes=allow_changes or self.allow_changes))
+        self._move(load_state(state, self._cursor.place, allow_changes=allow_changes or self.allow_changes))
 
     def num_targets(self, step: int, count: int = 1) -> int:
         """Targets on all ranks in batch `step`, or in up to `count` batches from it on. At least 1."""
         place = self._place_of(step)
-        return max(self._delivery.count_targets(place, min(place.step + check_integer("count", count), len(self))), 1)
+        spans = self._spans(place, min(place.step + check_integer("count", count), len(self)))
+        return max(sum(map(self._builder(place, "global").count_targets, spans)), 1)
 
     def explain(self, step: int) -> list[dict[str, Any]]:
         """Name the file and record of every segment in this rank's rows of batch `step`."""
-        return explain_rows(self._cursor.stream, self._delivery.positions(self._place_of(step)))
+        return stats.explain_rows(self._cursor.stream, self._positions(step))
 
     def report(self, steps: int | None = None) -> dict[str, dict[str, Any]]:
         """Each source's rows, tokens, shares and passes once `steps` batches of the pass are done; by default all.
@@ -343,14 +344,14 @@ class Loader:
         A source of a stage that the whole run never reaches also has `unreached_stages`, with such stages' numbers.
         """
         done = len(self) if steps is None else check_integer("steps", steps, 0, len(self))
-        return report_usage(self._cursor.place._replace(step=done))
+        return stats.report_usage(self._cursor.place._replace(step=done))
 
     def traffic(self) -> dict[str, float]:
         """The `requests`, `bytes`, `retries` and `seconds_waited` of the streamed stores behind this loader.
 
         They count from when this process opened the stores. All are 0 for local data.
         """
-        return total_traffic(traffic_of(self._cursor.stream))
+        return total_traffic(self._cursor.stream.traffic)
 
     def unseen(self, source: str | None = None) -> Store:
         """A view of the documents of which a source's current pass has delivered nothing, on any rank.
@@ -364,7 +365,7 @@ class Loader:
         Examples:
             >>> longer = pack(loader.unseen("web"), 8192)
         """
-        return unseen_documents(self._cursor.place, source)
+        return stats.unseen_documents(self._cursor.place, source)
 
     def steps_of(self, document: Hit | SupportsIndex, source: str | None = None) -> list[int]:
         """The steps of the pass, past and planned, whose global batches hold any of a document. None is built.
@@ -377,18 +378,64 @@ class Loader:
         Examples:
             >>> loader.steps_of(store.find("the quick brown fox")[0])
         """
-        return steps_holding(
-            self._cursor.place, document if isinstance(document, Hit) else operator.index(document), source
-        )
+        document = document if isinstance(document, Hit) else operator.index(document)
+        return stats.steps_holding(self._cursor.place, document, source)
 
-    @property
-    def _counting(self) -> Counting:
-        counts = self._delivery.recipe.counts_by_default if self._with_counts is None else self._with_counts
-        return self._count_scope if counts else "none"
+    def _loop(self, together: int | None, counting: Counting, *, goes_on: bool = False) -> Generator[Any, None, None]:
+        """Batches, lists of micro-batches or, with `together`, lists of so many batches. The cursor follows them."""
+        refuse_a_dataloader(self._made_in)
+        return self._cursor.loop(partial(self._deliver, together, counting), together or 1, goes_on=goes_on)
 
-    def _move(self, place: Place) -> None:
-        check_passes(place)
-        self._cursor.move(place)
+    def _deliver(self, together: int | None, counting: Counting, place: Place) -> Generator[Any, None, None]:
+        """The pass from `place` on: slice it, build the batches, convert them, and move them to their device.
+
+        What a prefetch thread runs must not refer to the loader, or it would keep an abandoned loop alive.
+        """
+        spans = self._spans_to_deliver(place, len(place.current))
+        builder, form = self._builder(place, counting), self._recipe.format_for(self.world_size)
+        build: Callable[[Steps], Iterator[Batch]] = builder.batches
+        if self.workers:
+            build = partial(self._workers.batches, self.workers, builder)
+        built = chain.from_iterable(map(build, spans))
+        if together or self.micro_batch_size:
+            built = chain.from_iterable(map(_with_joint_counts, _in_lists(built, spans, together)))
+        converted = (form.convert(batch) for batch in built)
+        ready = prefetched(converted, self.prefetch) if self.prefetch else converted
+        items: Iterator[Any] = map(form.deliver, ready) if form.has_torch_device else ready
+        if together or self.micro_batch_size:
+            items = _in_lists(items, spans, together)
+
+        last = None if self.micro_batch_size else len(place.current) - place.step - 1
+        with closing(ready), known_to_accelerate() as end:
+            for number, item in enumerate(items):
+                if number == 1:  # Not before, since a look may be one rank's alone.
+                    check_ranks_agree(self._ranks, place)
+                end.end_of_dataloader = number == last
+                yield item
+
+    def _spans_to_deliver(self, place: Place, stop: int) -> list[Steps]:
+        self._recipe.check_has_model()
+        spans = self._spans(place, stop)
+        self._ranks.check_tasks_are_joined()
+        return spans
+
+    def _spans(self, place: Place, stop: int) -> list[Steps]:
+        """This rank's batches from `place` up to step `stop`, in spans of one size."""
+        key = make_key(self.seed, "within a batch", 1) if self._shuffle_within_batch else None
+        spans = list(place.current.batches(place.step, stop, *self._ranks.resolve(), self.micro_batch_size, key))
+        if self.format == "jax":
+            for steps in spans:
+                check_sharding(self._recipe.device, steps.slots, steps.size)
+        return spans
+
+    def _builder(self, place: Place, counting: Counting) -> BatchBuilder:
+        return self._recipe.builder(place.stream, counting, place.current.sizes.rows_before(len(place.current)))
+
+    def _positions(self, step: int) -> Array:
+        """The positions of this rank's rows in a step, with any filler."""
+        place = self._place_of(step)
+        [steps] = self._spans(place, place.step + 1)
+        return steps.positions(steps.slots)
 
     def _place_of(self, step: SupportsIndex) -> Place:
         number, length = operator.index(step), len(self)
@@ -396,46 +443,56 @@ class Loader:
             raise BatchIndexError(f"There is no batch {number}: the pass has {length:,}, numbered from 0.")
         return self._cursor.place._replace(step=number % length)
 
-    def _loop(self, together: int | None, counting: Counting, *, goes_on: bool = False) -> Generator[Any, None, None]:
-        refuse_a_dataloader(self._made_in)
-        return self._delivery.loop(self._cursor, together, counting, goes_on=goes_on)
+    def _move(self, place: Place) -> None:
+        stats.check_passes(place)
+        self._cursor.move(place)
+
+    @property
+    def _counting(self) -> Counting:
+        return self._count_scope if self._recipe.has_counts else "none"
 
 
-def _slot_key(seed: int) -> np.uint64:
-    return make_key(seed, "within a batch", 1)
+def _optional(name: str, value: int | None, minimum: int | None, maximum: int | None = None) -> int | None:
+    return None if value is None else check_integer(name, value, minimum, maximum)
+
+
+def _in_lists(batches: Iterator[T], spans: list[Steps], together: int | None) -> Iterator[list[T]]:
+    """Lists of `together` batches or, without that, of each step's micro-batches."""
+    by_step = (repeat(steps.batches_a_step, steps.count // steps.batches_a_step) for steps in spans)
+    lengths = repeat(together) if together else chain.from_iterable(by_step)
+    return takewhile(bool, (list(islice(batches, length)) for length in lengths))
+
+
+def _with_joint_counts(batches: list[Batch]) -> list[Batch]:
+    """Give each batch the counts of targets of the whole list."""
+    totals = {key: sum(batch.targets[key] for batch in batches) for key in batches[0].targets}
+    for batch in batches:
+        batch.targets = totals
+    return batches
+
+
+# What the rest of the package needs of a loader, and users do not.
 
 
 def cursor_of(loader: Loader) -> Cursor:
-    """What the engine works with."""
     return loader._cursor
 
 
 def recipe_of(loader: Loader) -> Recipe:
-    return loader._delivery.recipe
+    return loader._recipe
 
 
 def set_recipe(loader: Loader, recipe: Recipe) -> None:
-    loader._delivery = replace(loader._delivery, recipe=recipe)
+    loader._recipe = recipe
+
+
+def is_seed_given(loader: Loader) -> bool:
+    return loader._is_seed_given
 
 
 def row_sources(loader: Loader, step: int) -> Array:
     """The source of each of this rank's rows in batch `step` of a run with `steps`."""
-    positions = loader._delivery.positions(loader._place_of(step))
-    return loader._cursor.stream.sources_at(positions.clip(min=0))[0]
-
-
-def for_inspection(loader: Loader) -> tuple[Loader, str]:
-    """A copy whose batches are NumPy arrays with ids, and its task."""
-    copied = copy.copy(loader)
-    recipe = replace(
-        copied._delivery.recipe, format="numpy", device=None, with_ids=True, max_segments=None, own_inputs=None
-    )
-    copied._with_counts, copied._delivery = (
-        False,
-        replace(copied._delivery, recipe=recipe, is_for_training=False, micro_batch_size=None),
-    )
-    copied.micro_batch_size = None
-    return copied, recipe.objective.name
+    return loader._cursor.stream.sources_at(loader._positions(step).clip(min=0))[0]
 
 
 def taken_for_good(loader: Loader) -> Generator[Any, None, None]:
@@ -443,50 +500,36 @@ def taken_for_good(loader: Loader) -> Generator[Any, None, None]:
     return loader._loop(None, loader._counting, goes_on=True)
 
 
-def has_own_seed(loader: Loader) -> bool:
-    return loader._has_own_seed
-
-
-def with_settings(loader: Loader, *, seed: int, drop_last: bool, workers: int) -> Loader:
-    """A copy at the start of the run, for a consumer that has these settings too."""
-    copied, (stream, current, _) = copy.copy(loader), loader._cursor.place
-    copied.seed, copied.drop_last, copied.workers = seed, drop_last, workers
-    if drop_last and not loader.steps:
-        current = Pass.over(loader.data, loader.global_batch_size, None, drop_last)
-    stream = RowStream(loader.data, seed, loader.shuffle).with_history(stream.history)
-    copied._cursor = Cursor(Place(stream, current, 0).at_epoch(0))
-    slot_key = None if loader._delivery.slot_key is None else _slot_key(seed)
-    copied._delivery = replace(copied._delivery, slot_key=slot_key, workers=workers)
-    return copied
-
-
-def without_micro_batches(loader: Loader) -> Loader:
-    """A copy whose batches are as large as one micro-batch from every rank, for a consumer that updates nothing."""
-    if not loader.micro_batch_size:
-        return loader
-    copied, (stream, current, _) = copy.copy(loader), loader._cursor.place
-    size = min(loader.micro_batch_size * loader.world_size, loader.global_batch_size)
-    copied.steps = current.steps and -(-current.end // size)
-    current = Pass.over(loader.data, size, copied.steps, loader.drop_last).starting_at(Position(), (), current.end)
-    copied.micro_batch_size, copied._delivery = None, replace(copied._delivery, micro_batch_size=None)
-    copied._cursor = Cursor(Place(stream, current, 0))
-    return copied
-
-
-def in_order(loader: Loader) -> Loader:
-    """A copy whose rows come in the order of the documents."""
-    copied, (stream, current, _) = copy.copy(loader), loader._cursor.place
-    stream = copy.copy(stream)
-    copied.shuffle = stream.shuffle = False
-    stream.shape = replace(stream.shape, group_rows=0)
-    copied._cursor = Cursor(Place(stream, current, 0).at_epoch(0))
-    copied._delivery = replace(copied._delivery, slot_key=None)
-    return copied
-
-
-def without_counts(loader: Loader, *, keeps_filler: bool = False) -> Loader:
-    """A copy at the start of the run, for a consumer that counts targets itself, and may leave out rows itself."""
+def numpy_copy(loader: Loader) -> Loader:
+    """A copy for looking at this rank's steps, each as one batch of NumPy arrays with ids, whatever its format."""
     copied = copy.copy(loader)
-    copied._delivery = replace(copied._delivery, recipe=replace(copied._delivery.recipe, keeps_filler=keeps_filler))
-    copied._with_counts, copied._cursor = False, Cursor(loader._cursor.place.at_epoch(0))
+    copied.micro_batch_size, copied._ranks = None, Ranks(loader.rank, loader.world_size)
+    plain = replace(loader._recipe, format="numpy", device=None, max_segments=None, own_inputs=None)
+    copied._recipe = replace(plain, with_ids=True, with_counts=False)
     return copied
+
+
+def restarted(loader: Loader, *, in_order: bool = False, **settings: Any) -> Loader:
+    """A copy at the start of its run, with any other `seed`, `drop_last` or `workers`.
+
+    With `in_order` its rows come in the order of the documents. With `micro_batch_size=None` each micro-batch becomes
+    a step of its own, for a consumer that updates nothing.
+    """
+    copied, (stream, current, _) = copy.copy(loader), loader._cursor.place.at_epoch(0)
+    vars(copied).update(settings)
+    if in_order:
+        copied.shuffle = copied._shuffle_within_batch = False
+    current = replace(current, drop_last=copied.drop_last)
+    if loader.micro_batch_size and not copied.micro_batch_size:
+        current = current.in_steps_of(min(loader.micro_batch_size * loader.world_size, current.planned.at(0).size))
+    rows = RowStream(loader.data, copied.seed, copied.shuffle, group_by_length=stream.is_grouped and not in_order)
+    copied.steps, copied._cursor = current.steps, Cursor(Place(rows.with_history(stream.history), current, 0))
+    return copied
+
+
+def for_inspection(loader: Loader) -> tuple[Loader]:  # Until its callers use numpy_copy.
+    return (numpy_copy(loader),)
+
+
+def in_order(loader: Loader) -> Loader:  # Until its caller uses restarted.
+    return restarted(loader, in_order=True)

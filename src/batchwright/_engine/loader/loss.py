@@ -19,7 +19,7 @@ from batchwright._engine.objectives.preference import COMPLETION_MASK
 
 
 def batch_loss(recipe: Recipe, model: Any, batch: Tensors, world_size: int) -> Any:
-    """`model` is a transformers model, or anything that takes the batch's keys and returns its mean loss."""
+    """Run a transformers model, or anything that takes the batch's keys and returns its mean loss, and weight that."""
     _check(recipe, batch, world_size)
     objective = recipe.objective
     targets = objective.targets_in(batch)
@@ -29,19 +29,19 @@ def batch_loss(recipe: Recipe, model: Any, batch: Tensors, world_size: int) -> A
 
 
 def reaching_all_weights(loss: Any, objective: Objective, model: Any, batch: Tensors) -> Any:
-    """A batch without pictures skips the vision tower, but DDP waits for the gradient of every weight."""
+    """Tie every weight to the loss, since DDP waits for each, and a batch without pictures skips the vision tower."""
     if not objective.media or objective.media.processor.key in batch or getattr(model, "find_unused_parameters", True):
         return loss
     return loss + sum(weights[(0,) * weights.ndim] * 0 for weights in model.parameters() if weights.requires_grad)
 
 
 def share_of(mean: Any, targets: Any, total: Any, shares: int) -> Any:
-    """Of a batch with `targets` of the update's `total`, whose loss will be averaged with so many `shares`."""
+    """Weight the mean of a batch with `targets` of the update's `total`. So many `shares` will then be averaged."""
     return mean.where(targets > 0, mean.nan_to_num(0, 0, 0)) * (targets * shares / total)
 
 
 def with_some_label(batch: Tensors, targets: Any) -> dict[str, Any]:
-    """So that without targets the loss is some finite number whose backward pass reaches every weight, as DDP needs."""
+    """Make up labels for a batch without targets, so that its loss is finite and reaches every weight, as DDP needs."""
     return {**batch, **{key: batch[key].where(targets > 0, 0) for key in (LABELS, SHIFT_LABELS) if key in batch}}
 
 

@@ -68,7 +68,7 @@ class PackingCheck:
 
 
 class Verdict(NamedTuple):
-    """`result` was reached with `position_rows`. Only a causal twin is asked for the last two."""
+    """What a trial has shown. `result` was reached with `position_rows`; only a causal twin is asked for the rest."""
 
     result: PackingCheck
     position_rows: int
@@ -80,7 +80,7 @@ _twin_verdicts: dict[tuple[Any, str, Separation], Verdict | None] = {}
 
 
 def judge(model: Model, separation: Separation) -> Verdict | None:
-    """A twin answers where it can, so that the user's model is not run. None if neither runs."""
+    """Try a twin where that can answer, and else the user's model. None if neither runs."""
     verdict = None
     if model.config is not None and model.kind is not None:
         key = model.kind, f"{model.config.to_dict()}{model.config._attn_implementation}", separation
@@ -99,7 +99,7 @@ def judge(model: Model, separation: Separation) -> Verdict | None:
 
 
 def _documents(model: Model) -> list[Array]:
-    """Longer than a twin's window and, unless the vocabulary is tiny, clear of the ids that models reserve."""
+    """Documents for a trial: longer than a twin's window and, if the vocabulary allows, clear of reserved ids."""
     size = getattr(model.text_config, "vocab_size", None) or VOCABULARY
     return np.split((np.arange(25) * 7 % 25 + 5) % size, [7, 12, 15, 21])
 
@@ -123,6 +123,7 @@ def _judge_twin(model: Model, separation: Separation) -> Verdict | None:
 
 
 def _with_causal_habits(twin: Any, document: Array, verdict: Verdict) -> Verdict:
+    """Add whether the twin sees later tokens, and whether its loss shifts the labels."""
     import torch
 
     ids = torch.as_tensor(document)[None]
@@ -145,7 +146,7 @@ def run_trial(
     tolerance: float | None = None,
     relative: float = 1e-4,
 ) -> Verdict:
-    """Five `documents`, the longest first, in one batch. What the module raises on one alone is passed on."""
+    """Compare five `documents`, the longest first, in one batch and alone. An error on one alone is passed on."""
     import torch
 
     device = _device_of(module)
@@ -179,7 +180,7 @@ def run_trial(
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """Without dropout. Each module gets its own mode back, which `model.train()` would not give it."""
+    """Switch off dropout. Each module then gets its earlier mode back, which `model.train()` would not give it."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
@@ -191,7 +192,7 @@ def evaluating(model: Any) -> Iterator[None]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """What transformers says of a twin is not true of the user's model."""
+    """Silence transformers, since what it says of a twin is not true of the user's model."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -225,9 +226,8 @@ def _batch_of(
     arrays, borders = layout(lane, int(borders.row_lengths.max()))
     segment_ids = torch.as_tensor(arrays[SEGMENT_IDS], device=device)
     keys = {key: array for key, array in arrays.items() if key != SEGMENT_IDS}
-    form = Format("transformers", partial(separation, keys), device, range(2), 2, separation.facts.mask_dtype)
-    batch = form.deliver(form.convert(Batch(arrays, {}, {MAIN: borders}, {})))
-    return batch, segment_ids
+    form = Format("transformers", partial(separation, keys), device, separation.facts.mask_dtype)
+    return form.deliver(form.convert(Batch(arrays, {}, {MAIN: borders}, {}))), segment_ids
 
 
 def _alone(module: Any, ids: Any) -> dict[str, Any]:
@@ -340,7 +340,7 @@ def _sizes(settings: dict[str, Any], names: re.Pattern[str]) -> dict[str, int]:
 
 
 def _divide_widths(settings: dict[str, Any]) -> None:
-    """Widths and counts of heads fall by one factor. So each head keeps its size, on which rotary settings depend."""
+    """Divide widths and counts of heads alike, so that each head keeps its size, on which rotary settings depend."""
     widths, shared = _sizes(settings, _WIDTH), _sizes(settings, _SHARED_HEADS)
     heads = {name: count for name, count in _sizes(settings, _HEADS).items() if name not in shared}
     factor = math.gcd(*widths.values(), *heads.values(), 0 if heads else 16)
@@ -353,7 +353,7 @@ def _divide_widths(settings: dict[str, Any]) -> None:
 
 
 def _keep_two_heads(settings: dict[str, Any]) -> None:
-    """For a model whose width and counts of heads have no large common factor."""
+    """Narrow a model whose width and counts of heads have no large common factor."""
     width = 2 * (settings.get("head_dim") or 64)
     settings |= dict.fromkeys(_sizes(settings, _WIDTH) | _sizes(settings, _TIED_TO_WIDTH), width)
     settings |= dict.fromkeys(_sizes(settings, _HEADS) | _sizes(settings, _SHARED_HEADS), 2)

@@ -1,119 +1,43 @@
-"""Working ahead of the consumer: on blocks of steps, and on whole batches."""
+"""Building batches ahead of the consumer: on a thread, or in other processes that take the steps in turn."""
 
 import atexit
+import io
 import os
+import pickle
 import queue
 import threading
-import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from contextvars import Context
-from functools import partial
-from typing import Any, Generic, TypeVar
+from itertools import cycle, islice
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
 
-from batchwright._engine.core.documents import Traffic
+import cloudpickle
+import numpy as np
+
 from batchwright._engine.core.errors import BatchwrightError
-from batchwright._engine.io.chunk_cache import Access, access
+from batchwright._engine.core.processes import Worker, portable
+from batchwright._engine.core.ragged import Array
+from batchwright._engine.io.transports import Address
+from batchwright._engine.loader.batches import Batch, BatchBuilder
 from batchwright._engine.loader.steps import Steps
-from batchwright._engine.loader.streaming import Streaming
 from batchwright._engine.order.stream import RowStream
 
 T = TypeVar("T")
-# For a block of steps: an item for each of them, and the block's number of pieces.
-Work = Callable[[Steps], tuple[Iterator[T], int]]
-
-# Blocks start at one step, so that the first batch comes at once, and grow to these limits.
-_GROWTH, _BLOCK_ROWS, _BLOCK_PIECES = 8, 2**15, 2**17
-# Those of a streamed store hold their tokens. Each waits for its plan, then its offsets, then its tokens, so several
-# are under way at once. Read by range, each piece is a request.
-_STREAMED_GROWTH, _STREAMED_BYTES, _RANGED_PIECES = 2, 2**25, 2**12
-_BLOCKS_AHEAD = 3
 
 _END = object()
 _SECONDS_AT_EXIT = 30
-
-
-def each_step(stream: RowStream, steps: Steps, rows: int, work: Work[T]) -> Iterator[T]:
-    """An item for each of `steps`, at `rows` rows each. An error arrives in place of its block's first item."""
-    if steps.count == 0:
-        return
-    traffic = traffic_of(stream)
-    streaming = Streaming(stream, steps, rows) if traffic else None
-    growth, most_rows, most_pieces = _GROWTH, _BLOCK_ROWS, _BLOCK_PIECES
-    if streaming:
-        growth, most_rows = _STREAMED_GROWTH, min(most_rows, _STREAMED_BYTES // streaming.row_bytes)
-        most_pieces = _BLOCK_PIECES if streaming.is_chunked else _RANGED_PIECES
-    # The first block waits for no whole chunks: it takes what the cache has, and the rest by range.
-    pending = deque([(steps.part(0, 1), _Job(partial(work, steps.part(0, 1))))])
-    begun, count = 1, 1
-    scouts: list[_Job[None]] = []
-    try:
-        while pending:
-            block, job = pending.popleft()
-            began = time.perf_counter()
-            try:
-                items, pieces = job.result()
-            finally:
-                for counts in traffic:
-                    counts.seconds_waited += (time.perf_counter() - began) / len(traffic)
-            if streaming and steps.count > 1:
-                streaming.reach(block)
-                for scout in [scout for scout in scouts if scout.is_over]:
-                    scouts.remove(scout)
-                    scout.result()  # Raises what went wrong in it.
-                scouts += [_Job(call).start(None) for call in streaming.due_scouts()]
-            while len(pending) < (_BLOCKS_AHEAD if streaming else 1) and begun < steps.count:
-                limits = [growth * count, most_rows // rows, block.count * most_pieces // max(pieces, 1)]
-                count = max(1, int(min(*limits, streaming.most_steps() if streaming else steps.count)))
-                job = _Job(partial(work, later := steps.part(begun, count)))
-                pending.append((later, job.start(streaming.access) if streaming else job))
-                begun += count
-            yield from items
-    finally:
-        if streaming:
-            streaming.close()
-
-
-def traffic_of(stream: RowStream) -> list[Traffic]:
-    """One for each streamed store behind the sources."""
-    return list(dict.fromkeys(store.traffic for rows in stream.sources for store in rows.documents.remote_stores()))
-
-
-class _Job(Generic[T]):
-    """A call that is made when its result is asked for, unless `start` has given it a thread."""
-
-    def __init__(self, call: Callable[[], T]) -> None:
-        self._call, self._context, self._process = call, Context(), 0
-        self._future: Future[T] = Future()
-
-    def start(self, reading: Access | None) -> "_Job[T]":
-        """Not in an executor, whose threads would keep a finished program waiting for a slow server."""
-        self._context.run(access.set, reading)
-        self._process = os.getpid()
-        threading.Thread(target=self._run, name="batchwright-ahead", daemon=True).start()
-        return self
-
-    @property
-    def is_over(self) -> bool:
-        return self._process != os.getpid() or self._future.done()
-
-    def result(self) -> T:
-        # A fork leaves the thread behind.
-        return self._future.result() if self._process == os.getpid() else self._context.copy().run(self._call)
-
-    def _run(self) -> None:
-        try:
-            self._future.set_result(self._context.run(self._call))
-        except BaseException as error:
-            self._future.set_exception(error)
+_BATCHES_AHEAD = 2  # For each worker.
+_NEXT = b""
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # Or each worker would take every core.
 
 
 def prefetched(items: Iterator[T], depth: int, wake: Callable[[], None] = lambda: None) -> Generator[T, None, None]:
-    """Yield `items` in order. An error arrives where its item would have; closing stops the thread.
+    """Yield `items` in order, while a thread makes the next `depth`. An error arrives where its item would have.
 
-    `wake` is called then, for items that wait on the consumer.
+    Closing stops the thread, and calls `wake` in case `items` waits on the consumer.
     """
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
     stopped = threading.Event()
@@ -162,3 +86,155 @@ def prefetched(items: Iterator[T], depth: int, wake: Callable[[], None] = lambda
     finally:
         atexit.unregister(stop)
         stop()
+
+
+class Workers:
+    """Keeps a loader's processes between its loops. Its copies share them, and they end with the last of those."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Pool] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, ()
+
+    def batches(self, count: int, builder: BatchBuilder, steps: Steps) -> Iterator[Batch]:
+        """Build batches in `count` processes. The first is built here, so that a look starts none."""
+        yield from builder.batches(steps.part(0, 1))
+        if steps.count == 1:
+            return
+        pool = self._take(count, builder.stream)
+        try:
+            with suppress(GeneratorExit):  # A loop that is left early leaves its processes fit for the next.
+                yield from pool.batches(builder, steps.part(1, steps.count))
+        except BaseException:
+            pool.stop()
+            raise
+        self._idle.append(pool)
+
+    def _take(self, count: int, stream: RowStream) -> "_Pool":
+        while self._idle:
+            pool = self._idle.pop()
+            if len(pool.workers) == count and pool.workers[0].is_ours:
+                return pool
+        return _Pool(count, stream)
+
+
+class _Pool:
+    """Processes that serve one loop at a time. They end when this object is dropped, or with the program."""
+
+    def __init__(self, count: int, stream: RowStream) -> None:
+        self.workers = [Worker(serve, _ONE_THREAD) for _ in range(count)]
+        self.stop = weakref.finalize(self, _stop, self.workers)
+        self._awaited: deque[Worker] = deque()
+        self._traffic = stream.traffic
+        # The data may be large, so it is sent once.
+        self._shared = [stream.data, *stream.datasets, *stream.sources]
+        shared = _pickled(self._shared, [])
+        for worker in self.workers:
+            _send(worker, shared)
+
+    def batches(self, builder: BatchBuilder, steps: Steps) -> Iterator[Batch]:
+        while self._awaited:
+            self._receive()  # A batch for an earlier position.
+        for number, worker in enumerate(self.workers):
+            _send(worker, _pickled((builder, steps.share(number, len(self.workers))), self._shared))
+        turns = islice(cycle(self.workers), steps.count)
+        self._ask(turns, len(self.workers) * _BATCHES_AHEAD)
+        while self._awaited:
+            reply = self._receive()
+            if isinstance(reply, Exception):
+                raise reply
+            self._ask(turns, 1)
+            yield reply
+
+    def _ask(self, turns: Iterator[Worker], batches: int) -> None:
+        for worker in islice(turns, batches):
+            _send(worker, _NEXT)
+            self._awaited.append(worker)
+
+    def _receive(self) -> Batch | Exception:
+        worker = self._awaited.popleft()
+        if not worker.is_ours:
+            raise BatchwrightError(
+                "This iterator was begun before a fork, and its workers stayed with the parent. "
+                "Begin a new loop in this process, after loader.seek(loader.step)."
+            )
+        try:
+            reply = worker.connection.recv()
+        except (EOFError, OSError):
+            return BatchwrightError(
+                f"A worker of the loader died (exit status {worker.stop()}), perhaps for lack of memory. "
+                "Use fewer workers."
+            )
+        if isinstance(reply, Exception):
+            return reply
+        batch: Batch = reply[0]
+        for traffic, (requests, size, retries) in zip(self._traffic, reply[1], strict=True):
+            traffic.requests += requests
+            traffic.bytes += size
+            traffic.retries += retries
+        return batch
+
+
+def _send(worker: Worker, message: bytes) -> None:
+    with suppress(OSError):  # A dead worker shows when its reply is read.
+        worker.connection.send_bytes(message)
+
+
+def _stop(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.stop()
+
+
+def serve(connection: Connection) -> None:
+    """A worker's program. It gets the data, and then jobs and requests for a job's next batch."""
+    shared = pickle.loads(connection.recv_bytes())
+    replies: Iterator[tuple[Batch, list[list[int]]]] = iter(())
+    while True:
+        if (message := connection.recv_bytes()) != _NEXT:
+            replies = _with_traffic(*_Unpickler(message, shared).load())
+            continue
+        try:
+            connection.send(next(replies))
+        except Exception as error:
+            connection.send(portable(error))
+
+
+def _with_traffic(builder: BatchBuilder, steps: Steps) -> Iterator[tuple[Batch, list[list[int]]]]:
+    """Each batch, with the requests, bytes and retries of each streamed store since the batch before."""
+    traffic = builder.stream.traffic
+
+    def so_far() -> Array:
+        return np.array([(counts.requests, counts.bytes, counts.retries) for counts in traffic])
+
+    now = so_far()
+    for batch in builder.batches(steps):
+        before, now = now, so_far()
+        yield batch, (now - before).tolist()
+
+
+def _pickled(value: object, shared: Sequence[object]) -> bytes:
+    """Pickle `value`, with only a number for each object in `shared`."""
+    numbers = {id(item): number for number, item in enumerate(shared)}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, item: object) -> int | None:
+            return numbers.get(id(item))
+
+        def reducer_override(self, item: object) -> Any:
+            # Other pickles leave credentials out. This one goes to our own child, and nowhere else.
+            if isinstance(item, Address):
+                return Address, (item.url, item.storage_options, item.lost_credentials)
+            return super().reducer_override(item)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, message: bytes, shared: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(message))
+        self._shared = shared
+
+    def persistent_load(self, number: int) -> object:
+        return self._shared[number]

@@ -9,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from batchwright._engine.core.errors import ArgumentError, brief, caller, check_integer
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.loader.steps import Place
 
 # The variable in which each launcher gives its number of tasks.
 _LAUNCHERS = {
@@ -25,7 +27,7 @@ _orders: dict[str, list[str]] = {}
 
 
 class Ranks:
-    """What was not given is looked up at each use, since a loader is often built before its job's processes join."""
+    """The rank and the world size. What was not given is looked up at each use, since a job may be joined later."""
 
     def __init__(self, rank: int | None, world_size: int | None, mesh: Any = None) -> None:
         if mesh is not None:
@@ -45,7 +47,7 @@ class Ranks:
 
     @property
     def are_pending(self) -> bool:
-        """Lightning's launcher sets WORLD_SIZE alone, and the rank is known only once `fit` has begun."""
+        """Whether the rank is not known yet: Lightning's launcher sets WORLD_SIZE alone, until `fit` begins."""
         is_half_set = os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not os.environ.get("RANK")
         return self._need_job and is_half_set and not (_job_of_a_framework() or self._job)
 
@@ -62,15 +64,15 @@ class Ranks:
             raise ArgumentError(f"rank is {rank} and world_size is {world_size}; use a rank below the world size.")
         return rank, world_size
 
-    def slots(self, size: int, when: str = "") -> range:
-        """This rank's places in a global batch of `size`. `when` tells an error's reader where that size holds."""
+    def slots(self, size: int) -> range:
+        """This rank's places in a global batch of `size`."""
         rank, world_size = self.resolve()
         if size % world_size:
-            raise ArgumentError(f"global_batch_size is {size}{when}; use a multiple of the world size, {world_size}.")
+            raise ArgumentError(f"global_batch_size is {size}; use a multiple of the world size, {world_size}.")
         return range(rank * size // world_size, (rank + 1) * size // world_size)
 
     def check_tasks_are_joined(self) -> None:
-        """A launcher's tasks may be ranks of one job, or jobs of their own as in a sweep. Only the user knows."""
+        """Refuse a launcher's tasks without a job. Only the user knows whether they are ranks, or runs of a sweep."""
         if not self._need_job or self._job:
             return
         for variable, launcher in _LAUNCHERS.items():
@@ -81,37 +83,46 @@ class Ranks:
                     "world_size. If they are jobs of their own, give world_size=1."
                 )
 
-    def check_ranks_agree(self, run: str, order: str) -> None:
-        """The first rank to come leaves its `order` in the job's key-value store, so that nobody has to wait."""
-        if self.resolve()[1] == 1 or is_in_a_dataloaders_worker() or not _job_of_a_framework():
-            return
-        orders = _orders.setdefault(run, [])
-        if order not in orders:
-            first = _first_value(f"batchwright/{run}/{len(orders)}", order)
-            if first != order:
-                raise ArgumentError(
-                    f"This rank's loader has {order}, and another rank's has {first}, so rows would be repeated and "
-                    "lost. Give all ranks the same seed and shuffle: the loader shares out each batch itself."
-                )
-            orders.append(order)
-
     @property
     def _need_job(self) -> bool:
         return self._world_size is None or (self._rank is None and self._world_size > 1)
 
 
+def check_ranks_agree(ranks: Ranks, place: Place) -> None:
+    """Refuse ranks that shuffle differently. The first leaves its order in the job's store, so nobody has to wait."""
+    stream, current, _ = place
+    if stream.shuffle is False or ranks.resolve()[1] == 1 or is_in_a_dataloaders_worker() or not _job_of_a_framework():
+        return
+    documents = [len(rows.documents) for rows in stream.sources]
+    run = hash_json([stream.names, documents, current.planned.at(0).size, current.steps])
+    order, orders = f"seed={stream.seed} and shuffle={stream.shuffle!r}", _orders.setdefault(run, [])
+    if order not in orders:
+        first = _first_value(f"batchwright/{run}/{len(orders)}", order)
+        if first != order:
+            raise ArgumentError(
+                f"This rank's loader has {order}, and another rank's has {first}, so rows would be repeated and lost. "
+                "Give all ranks the same seed and shuffle: the loader shares out each batch itself."
+            )
+        orders.append(order)
+
+
+def _torch_job() -> Any:
+    """`torch.distributed`, if it runs a job. A framework that is not imported yet cannot be running one."""
+    torch = sys.modules.get("torch")
+    is_running = torch and torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed if torch and is_running else None
+
+
 def _job_of_a_framework() -> tuple[int, int] | None:
-    # A framework that is not imported yet cannot be running a job.
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if jax and _jax_has_a_job(jax):
+    if job := _torch_job():
+        return job.get_rank(), job.get_world_size()
+    if (jax := sys.modules.get("jax")) and _jax_has_a_job(jax):
         return jax.process_index(), jax.process_count()
     return None
 
 
 def _jax_has_a_job(jax: ModuleType) -> bool:
-    """Asking for the number of processes would start JAX's backend, after which no job can be joined."""
+    """Ask without starting JAX's backend, after which no job could be joined."""
     if hasattr(jax.distributed, "is_initialized"):
         return bool(jax.distributed.is_initialized())
     return jax._src.distributed.global_state.client is not None  # JAX 0.4 has no public way to ask.
@@ -131,11 +142,10 @@ def _job_in_environment() -> tuple[int, int] | None:
 
 def _first_value(key: str, value: str) -> str:
     """Set `key` in the job's store unless another process has, and return what it holds."""
-    torch = sys.modules.get("torch")
-    if torch and torch.distributed.is_available() and torch.distributed.is_initialized():
-        if torch.distributed.get_backend() == "fake":  # It only pretends to have other ranks.
+    if job := _torch_job():
+        if job.get_backend() == "fake":  # It only pretends to have other ranks.
             return value
-        return str(torch.distributed.distributed_c10d._get_default_store().compare_set(key, "", value).decode())
+        return str(job.distributed_c10d._get_default_store().compare_set(key, "", value).decode())
     client = sys.modules["jax"]._src.distributed.global_state.client
     with suppress(RuntimeError):  # The key is there.
         client.key_value_set(key, value)
@@ -143,11 +153,11 @@ def _first_value(key: str, value: str) -> str:
 
 
 class NoDataLoaderError(ArgumentError, AttributeError):
-    """For an attribute that frameworks also probe with `hasattr`."""
+    """The refusal of an attribute that frameworks also probe with `hasattr`."""
 
 
 def refuse_a_dataloader(made_in: int) -> None:
-    """It would index the loader, or loop over copies of it. `made_in` is the id of the process that made the loader."""
+    """Refuse a DataLoader that indexes the loader or loops over copies. `made_in` is the process that made it."""
     is_indexed = caller()[0].startswith("torch.utils.data")
     if is_indexed or (os.getpid() != made_in and is_in_a_dataloaders_worker()):
         raise ArgumentError(
@@ -171,7 +181,7 @@ class LoopEnd:
 
 @contextmanager
 def known_to_accelerate() -> Iterator[LoopEnd]:
-    """`accelerator.accumulate` steps the optimizer on a loop's last batch, if it knows which that is."""
+    """Register a loop with accelerate, whose `accumulate` then steps the optimizer on the loop's last batch."""
     module, end = sys.modules.get("accelerate.state"), LoopEnd()
     state = module.GradientState() if module and module.GradientState._shared_state else None
     if state is None or state.in_dataloader:

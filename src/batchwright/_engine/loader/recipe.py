@@ -2,33 +2,40 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from batchwright._engine.core.documents import Rows
-from batchwright._engine.core.errors import ArgumentError, brief, check_choice, check_integer
-from batchwright._engine.core.features import MAIN, Track
+from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.core.features import IDS, IGNORE, LOSS_MASK, MAIN
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loader.batches import BatchBuilder, TargetCounter
-from batchwright._engine.loader.formats import (
-    Format,
-    FormatName,
-    Inputs,
-    MediaInputs,
-    ModelInputs,
-    PlainInputs,
-    Separation,
-    check_format,
-    index_type,
-    make_format,
-)
+from batchwright._engine.loader.batches import Batch, BatchBuilder, Counting
+from batchwright._engine.loader.formats import Format, FormatName, Inputs, Separation
 from batchwright._engine.loader.model_trial import Verdict, judge
-from batchwright._engine.loader.steps import Steps
-from batchwright._engine.objectives.base import NUM_ITEMS, NUM_TARGETS, Objective, tokenizer_store, would_copy
-from batchwright._engine.objectives.layout import DOCUMENT_IDS, SOURCE_IDS, Layout
-from batchwright._engine.objectives.media import ImageTransform, with_transform
+from batchwright._engine.objectives.base import (
+    LABEL_MASK,
+    LABELS,
+    NUM_ITEMS,
+    NUM_TARGETS,
+    ROW_MASK,
+    TARGETS,
+    Objective,
+    tokenizer_store,
+    would_copy,
+)
+from batchwright._engine.objectives.layout import (
+    DOCUMENT_IDS,
+    POSITION_IDS,
+    SEGMENT_IDS,
+    SOURCE_IDS,
+    Layout,
+    cumulative_lengths,
+    prefix_of,
+)
+from batchwright._engine.objectives.media import BatchMedia, ImageTransform, with_transform
 from batchwright._engine.objectives.model import (
     Model,
     ModelFacts,
@@ -41,86 +48,60 @@ from batchwright._engine.order.stream import RowStream
 from batchwright._engine.tokenizer.vocabulary import Vocabulary
 
 
+def choose_recipe(
+    sources: Sequence[Rows],
+    objective: Objective | None,
+    model: Any,
+    format: FormatName,
+    shift: bool,
+    transform_image: ImageTransform | None,
+    **fields: Any,
+) -> "Recipe":
+    """Bind the objective to the data, check it against the recipe's other `fields`, and fit it to any model."""
+    if objective is None:
+        objective = objective_of(sources[0].documents.features)()
+    elif not isinstance(objective, Objective):
+        raise ArgumentError(
+            f"objective is {brief(objective)}; give MaskedLM(), SpanCorruption(), an Objective of your own or None."
+        )
+    store, dtype = tokenizer_store(sources), np.int32 if format == "jax" else np.int64
+    objective = objective.bound(sources, store.pad_id, dtype, shift=shift, for_model=format == "transformers")
+    objective.media = with_transform(objective.media, transform_image)
+    needs_file = objective.for_model or model is not None  # That of a streamed store is a download.
+    vocabulary = Vocabulary(store.tokenizer, store.tokenizer_file if needs_file else None)
+    is_unchecked = isinstance(model, str) and model == "unchecked"
+    recipe = Recipe(objective, format, vocabulary, is_unchecked, **fields)
+    recipe.check_options()
+    return recipe if model is None or is_unchecked else recipe.with_model(model)
+
+
+def batch_at(stream: RowStream, recipe: "Recipe", positions: Array | Sequence[int]) -> dict[str, Any]:
+    """What a loader on one rank would make of the rows at these positions, without filler or counts."""
+    form = recipe.format_for(world_size=1)
+    return form.deliver(form.convert(recipe.builder(stream).batch_at(np.asarray(positions, np.int64))))
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """The objective, the layout and the format of one loader.
-
-    `keeps_filler` is for a consumer that leaves out rows itself, as `ModelInputs` describes. `own_inputs` is for
-    one that has keys of its own, in place of the format's. `facts` are None until a model is known. `is_unchecked`
-    waives the refusals that rest on a model's vocabulary or its trial.
-    """
+    """The objective, the layout and the keys of a loader's batches. Most fields are the loader's arguments."""
 
     objective: Objective
     format: FormatName
+    vocabulary: Vocabulary
+    is_unchecked: bool  # It waives the refusals that rest on a model's vocabulary or its trial.
     device: Any
     first_position: int
+    has_own_first_position: bool
     with_ids: bool
+    with_loss_mask: bool
+    with_counts: bool | None  # None leaves it to the format and the model.
     max_segments: int | None
     local_attention: int | None
-    with_loss_mask: bool = False
-    keeps_filler: bool = False
-    own_inputs: Inputs | None = None
-    vocabulary: Vocabulary = field(default_factory=Vocabulary)
-    facts: ModelFacts | None = None
-    is_unchecked: bool = False
-    has_own_first_position: bool = False
+    facts: ModelFacts | None = None  # None until a model is known.
+    keeps_filler: bool = False  # For a consumer that leaves out rows itself, by `row_mask` and `label_mask`.
+    own_inputs: Inputs | None = None  # For a consumer that has other keys than the format's.
 
-    @classmethod
-    def choose(
-        cls,
-        sources: Sequence[Rows],
-        tracks: Sequence[Track],
-        pad_id: int,
-        *,
-        format: FormatName | None,
-        device: Any,
-        shift: bool,
-        model: Any = None,
-        first_position: int | None = None,
-        with_ids: bool = False,
-        objective: Objective | None = None,
-        max_segments: int | None = None,
-        local_attention: int | None = None,
-        with_loss_mask: bool = False,
-        transform_image: ImageTransform | None = None,
-    ) -> "Recipe":
-        """Check a loader's arguments of these names."""
-        check_choice("shift", shift, (False, True))
-        check_choice("with_ids", with_ids, (False, True))
-        check_choice("with_loss_mask", with_loss_mask, (False, True))
-        if format is None:
-            format = "numpy" if model is None else "transformers"
-        check_format(format, device)
-        first = 0 if first_position is None else check_integer("first_position", first_position, 0, 2**30)
-        if objective is None:
-            objective = objective_of(sources[0].documents.features)()
-        elif not isinstance(objective, Objective):
-            raise ArgumentError(
-                f"objective is {brief(objective)}; give MaskedLM(), SpanCorruption(), an Objective of your own or None."
-            )
-        objective = objective.bound(
-            sources, pad_id, index_type(format), shift=shift, for_model=format == "transformers"
-        )
-        objective.media = with_transform(objective.media, transform_image)
-        store, is_unchecked = tokenizer_store(sources), isinstance(model, str) and model == "unchecked"
-        needs_file = objective.for_model or model is not None  # That of a streamed store is a download.
-        recipe = cls(
-            objective,
-            format,
-            device,
-            first,
-            with_ids,
-            None if max_segments is None else check_integer("max_segments", max_segments, maximum=2**20),
-            None if local_attention is None else check_integer("local_attention", local_attention, 2),
-            with_loss_mask,
-            vocabulary=Vocabulary(store.tokenizer, store.tokenizer_file if needs_file else None),
-            is_unchecked=is_unchecked,
-            has_own_first_position=first_position is not None,
-        )
-        recipe._check_options()
-        return recipe if model is None or is_unchecked else recipe.with_model(model)
-
-    def _check_options(self) -> None:
+    def check_options(self) -> None:
         objective, is_packed = self.objective, self.objective.shape.packed
         has_borders = is_packed and list(objective.shapes) == [MAIN] and self.format != "jax"
         if self.max_segments is not None and not has_borders:
@@ -139,6 +120,21 @@ class Recipe:
             )
         if self.with_ids:
             self._check_keys_are_free((DOCUMENT_IDS, SOURCE_IDS), "with_ids=True")
+        if self.with_counts:
+            self.check_count_has_a_key()
+
+    def check_count_has_a_key(self) -> None:
+        if self.format != "transformers":
+            other_fix = ", or ask loader.num_targets(step) for the count"
+            self._check_keys_are_free((NUM_TARGETS,), "the count of targets", other_fix)
+
+    def _check_keys_are_free(self, keys: Sequence[str], taker: str, other_fix: str = "") -> None:
+        for key in keys:
+            if key in self.objective.extra_values or any(key in track.columns for track in self.objective.tracks):
+                raise ArgumentError(
+                    f"The store has a column {key!r}, which {taker} would replace. Give the column another "
+                    f"name{other_fix}."
+                )
 
     def with_objective(self, objective: Objective, sources: Sequence[Rows]) -> "Recipe":
         old = self.objective
@@ -178,7 +174,7 @@ class Recipe:
         return recipe if verdict is None else recipe.after(verdict)
 
     def fitted_to(self, model: Model, *, own_loss: bool = False) -> "Recipe":
-        """All of `with_model` but the trial."""
+        """Check a model, and take its settings. `with_model` also tries it."""
         if model.config is None:
             return replace(self, facts=self.facts or model.facts())
         objective, own_loss = copy.copy(self.objective), own_loss or model.is_inner
@@ -201,13 +197,13 @@ class Recipe:
         return replace(self, objective=objective, first_position=first, local_attention=window, facts=model.facts())
 
     def after(self, verdict: Verdict) -> "Recipe":
-        """With what a trial has shown."""
+        """Take over what a trial has shown."""
         objective, facts = copy.copy(self.objective), self.facts or ModelFacts()
         objective.model_shifts_labels = verdict.shifts_labels
         return replace(self, objective=objective, facts=replace(facts, position_rows=verdict.position_rows))
 
     def separation(self) -> Separation:
-        """As it is before a trial."""
+        """How batches tell documents apart, as far as is known before a trial."""
         objective = self.objective
         return Separation(objective.shape, objective.is_bidirectional, self.first_position, self.local_attention)
 
@@ -239,65 +235,89 @@ class Recipe:
         return getattr(self.objective, "labels", None)
 
     @property
-    def counts_by_default(self) -> bool:
-        """Causal models divide their loss by the count, and `Loader.loss` needs it for any model that tolerates it."""
+    def has_counts(self) -> bool:
+        """Whether batches hold their count of targets: if asked, or for a model that divides by it or tolerates it."""
+        if self.with_counts is not None:
+            return self.with_counts
         if self.format != "transformers" or self.objective.generates:
             return False
         return self.objective.predicts_next_token or (self.facts is not None and self.facts.takes(NUM_ITEMS))
 
-    def check_count_has_a_key(self) -> None:
-        if self.format != "transformers":
-            other_fix = ", or ask loader.num_targets(step) for the count"
-            self._check_keys_are_free((NUM_TARGETS,), "the count of targets", other_fix)
-
-    def _check_keys_are_free(self, keys: Sequence[str], taker: str, other_fix: str = "") -> None:
-        for key in keys:
-            if key in self.objective.extra_values or any(key in track.columns for track in self.objective.tracks):
-                raise ArgumentError(
-                    f"The store has a column {key!r}, which {taker} would replace. Give the column another "
-                    f"name{other_fix}."
-                )
-
-    def builder(
-        self, stream: RowStream, slots: range, slot_key: np.uint64 | None, world_size: int, planned_rows: int
-    ) -> BatchBuilder:
+    def builder(self, stream: RowStream, counting: Counting = "none", planned_rows: int = 0) -> BatchBuilder:
         objective = self.objective
         layouts = {
             lane: Layout(shape, self.first_position, objective.dtype, self.with_ids, objective.depth(lane))
             for lane, shape in objective.shapes.items()
         }
-        counter = TargetCounter(stream, objective, world_size, planned_rows)
-        return BatchBuilder(stream, objective, layouts, counter, slots, slot_key, self.with_ids)
+        return BatchBuilder(stream, objective, layouts, self.with_ids, counting, planned_rows)
 
-    def format_for(self, slots: range, global_rows: int) -> Format:
-        inputs: Inputs = PlainInputs(self.objective, self.max_segments, self.with_loss_mask)
-        facts = self.facts or ModelFacts()
-        if self.format == "transformers":
-            separation = replace(self.separation(), max_segments=self.max_segments, facts=facts)
-            inputs = ModelInputs(
-                self.objective, separation, self.keeps_filler, self.facts is not None or self.is_unchecked
-            )
+    def format_for(self, world_size: int) -> Format:
+        inputs: Inputs = self._model_inputs if self.format == "transformers" else self._plain_inputs
         if media := self.objective.media:
             if self.own_inputs and media.decodes:
                 raise ArgumentError("These batches have no place for the store's pictures; use Loader.")
-            inputs = MediaInputs(inputs, self.objective, self.format == "transformers")
-        return make_format(self.format, self.own_inputs or inputs, self.device, slots, global_rows, facts.mask_dtype)
+            inputs = partial(self._with_media, media, inputs)
+        mask_dtype = (self.facts or ModelFacts()).mask_dtype
+        return Format(self.format, self.own_inputs or inputs, self.device, mask_dtype, media, world_size)
 
+    def _plain_inputs(self, batch: Batch) -> dict[str, Any]:
+        """The keys of the formats "numpy", "torch" and "jax"."""
+        arrays = batch.arrays | batch.row_values | batch.segment_values
+        if self.objective.has_row_mask:
+            arrays[ROW_MASK] = batch.row_mask
+        for prefix in map(prefix_of, batch.borders) if self.with_loss_mask else ():
+            arrays[prefix + LOSS_MASK] = arrays[prefix + (TARGETS if prefix + TARGETS in arrays else LABELS)] != IGNORE
+        if self.max_segments is not None:
+            arrays["cu_seq_lens"] = cumulative_lengths(batch.borders[MAIN], arrays[IDS].shape[1], self.max_segments)
+        for key, count in batch.targets.items():
+            # At least 1, since losses are divided by it.
+            arrays[key] = np.array(max(count, 1), self.objective.dtype)
+        return arrays
 
-@dataclass(frozen=True, slots=True)
-class _Picked(Steps):
-    """One step, whose rows lie at the positions `picked`."""
+    def _model_inputs(self, batch: Batch) -> dict[str, Any]:
+        """The keys of the format "transformers"."""
+        objective, separation, arrays = self.objective, self._separation, batch.arrays | batch.row_values
+        if self.keeps_filler:
+            arrays[ROW_MASK] = batch.row_mask
+        elif objective.drops_filler:
+            arrays = self._rows_that_count(arrays, batch.row_mask)
+        inputs: dict[str, Any] = objective.model_inputs(arrays | batch.segment_values)
+        if self.facts is None and not self.is_unchecked:
+            inputs.pop("decoder_input_ids", None)  # The model makes them from the labels.
+        if not (objective.predicts_next_token or separation.moves_tokens or separation.first_position):
+            # Left alone, a model numbers the places of a row in its own way, which for RoBERTa begins at 2.
+            inputs.pop(POSITION_IDS, None)
+        if batch.targets:
+            documents = {key: count for key, count in batch.targets.items() if key == objective.document_count_key}
+            counts = {NUM_ITEMS: sum(batch.targets.values()) - sum(documents.values())} | documents
+            # At least 1, since losses are divided by them.
+            inputs |= {key: np.array(max(count, 1), np.int64) for key, count in counts.items()}
+        return separation(inputs, batch)
 
-    picked: Array
+    @cached_property
+    def _separation(self) -> Separation:
+        return replace(self.separation(), max_segments=self.max_segments, facts=self.facts or ModelFacts())
 
-    def positions(self, slots: range, key: np.uint64 | None = None) -> Array:
-        return self.picked[slots.start : slots.stop]
+    def _rows_that_count(self, arrays: dict[str, Array], is_real: Array) -> dict[str, Array]:
+        """Leave out the rows that a loss or `generate` cannot pass over. One stays, since no model runs on none."""
+        kept, is_labelled = is_real, arrays.pop(LABEL_MASK, None)
+        if is_labelled is not None and not self.objective.can_ignore_labels:
+            if not is_labelled.any():
+                arrays = {key: array for key, array in arrays.items() if key not in self.objective.label_keys}
+            elif (is_real != (kept := is_labelled)).any():
+                warn(
+                    "format='transformers' leaves out rows without a label, since the model's loss for scores or spans "
+                    "cannot ignore them. format='torch' keeps them, and marks them in label_mask."
+                )
+        if kept.all():
+            return arrays
+        rows = np.flatnonzero(kept) if kept.any() else [0]
+        return {key: array[rows] for key, array in arrays.items()}
 
-
-def batch_at(stream: RowStream, recipe: Recipe, positions: Array | Sequence[int]) -> dict[str, Any]:
-    """What a loader on one rank would make of the rows at these positions, without filler or counts."""
-    size = len(positions)
-    step = _Picked(start=0, count=1, size=size, end=size, picked=np.asarray(positions, np.int64))
-    [batch] = recipe.builder(stream, range(size), None, 1, size).batches(step, "none")
-    form = recipe.format_for(range(size), size)
-    return form.deliver(form.convert(batch))
+    def _with_media(self, media: BatchMedia, other_inputs: Inputs, batch: Batch) -> dict[str, Any]:
+        """Add the tensors of the batch's pictures or clips."""
+        for_model = self.format == "transformers"
+        segment_ids = batch.arrays[SEGMENT_IDS] if for_model and self.objective.shape.packed else None
+        inputs = media.add_to(other_inputs(batch), batch.media, segment_ids)
+        inputs = media.with_positions(inputs) if for_model else inputs
+        return {key: value for key, value in inputs.items() if key not in self.objective.hidden_keys}

@@ -1,16 +1,16 @@
 """What a run takes from its sources, and when. No token is read."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from batchwright._engine.core.counters import Count
+from batchwright._engine.core.documents import numbers_of
 from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, warn
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loader.cursor import Place
-from batchwright._engine.loader.steps import Position
+from batchwright._engine.loader.steps import Place, Position
 from batchwright._engine.order.mixture import Mixture, Stage, stages_from
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.store.find import Hit, numbers_of_hit
@@ -36,7 +36,7 @@ def explain_rows(stream: RowStream, positions: Array) -> list[dict[str, Any]]:
 def report_usage(place: Place) -> dict[str, dict[str, Any]]:
     """What the run has taken from each source when it stands at `place`."""
     stream, current = place.stream, place.current
-    ended_epochs, dropped_rows = current.base.epoch, current.starting_at(Position()).dropped_rows
+    ended_epochs, dropped_rows = current.base.epoch, replace(current, base=Position()).dropped_rows
     dropped = ended_epochs * dropped_rows
     report: dict[str, dict[str, Any]] = {}
     for source, taken in enumerate(stream.counts(current.start_of(place.step))):
@@ -47,7 +47,7 @@ def report_usage(place: Place) -> dict[str, dict[str, Any]]:
         tokens = rows * epoch_tokens // size
         if is_exact:
             epoch_ends = (np.arange(ended_epochs if dropped else 0) + 1) * size
-            tokens = epochs * epoch_tokens + _count_tokens(stream, source, np.arange(taken - given, taken))
+            tokens = epochs * epoch_tokens + _count_tokens(stream, source, range(taken - given, taken))
             tokens -= _count_tokens(stream, source, (epoch_ends[:, None] - 1 - np.arange(dropped_rows)).ravel())
         passes = _passes(stream, source, taken) - dropped / size
         report[stream.names[source]] = {"rows": rows, "passes": passes, "tokens": tokens, "tokens_are_exact": is_exact}
@@ -111,7 +111,7 @@ def unseen_documents(place: Place, name: str | None) -> Store:
             documents, has_come = located.pieces.documents, is_delivered[numbers].repeat(located.counts)
             is_begun[documents[has_come]] = True
             is_unfinished[documents[~has_come]] = True
-    counts = [(Count.PARTLY_DELIVERED_DOCUMENTS, int(np.count_nonzero(is_begun & is_unfinished)))]
+    counts = {Count.PARTLY_DELIVERED_DOCUMENTS: int(np.count_nonzero(is_begun & is_unfinished))}
     whole = documents_of(stream.datasets[source].store)
     return Store(view_of(whole, np.flatnonzero(~is_begun), reason=Count.DELIVERED_DOCUMENTS, counts=counts))
 
@@ -122,7 +122,7 @@ def steps_holding(place: Place, document: int | Hit, name: str | None) -> list[i
     if first:
         warn(f"The state that was loaded does not tell the batch sizes before step {first:,}, so those are left out.")
     steps: set[int] = set()
-    for source, number in _numbers_of(stream, document, name):
+    for source, number in _sources_holding(stream, document, name):
         if current.steps and stream.growths[source].start:
             warn(f"Steps of the passes before the source {stream.names[source]!r} last grew are left out.")
         positions = stream.positions_of(source, number, current.start_of(first), current.end)
@@ -130,7 +130,7 @@ def steps_holding(place: Place, document: int | Hit, name: str | None) -> list[i
     return sorted(steps)
 
 
-def _numbers_of(stream: RowStream, document: int | Hit, name: str | None) -> list[tuple[int, int]]:
+def _sources_holding(stream: RowStream, document: int | Hit, name: str | None) -> list[tuple[int, int]]:
     """The sources that hold a document, each with its number there."""
     if not isinstance(document, Hit):
         count = len(stream.datasets[source := _source_number(stream, name)].store)
@@ -165,15 +165,15 @@ def _passes(stream: RowStream, source: int, taken: int) -> float:
     return (epochs * length + given) / length
 
 
-def _count_tokens(stream: RowStream, source: int, taken: Array) -> int:
+def _count_tokens(stream: RowStream, source: int, taken: Array | range) -> int:
+    """The tokens in the rows at these places of a source's order."""
     tokens = 0
-    for first in range(0, len(taken), _ROWS_AT_ONCE):
-        places = taken[first : first + _ROWS_AT_ONCE]
+    for places in _in_groups(taken):
         rows, _ = stream.rows_at(np.full_like(places, source), places)
         for track in stream.tracks:
             tokens += int(stream.sources[source].locate(rows, track.name).pieces.lengths.sum())
     return tokens
 
 
-def _in_groups(numbers: range) -> Iterator[Array]:
-    return (np.arange(first, min(first + _ROWS_AT_ONCE, numbers.stop)) for first in numbers[::_ROWS_AT_ONCE])
+def _in_groups(numbers: Array | range) -> Iterator[Array]:
+    return (numbers_of(numbers[first : first + _ROWS_AT_ONCE]) for first in range(0, len(numbers), _ROWS_AT_ONCE))

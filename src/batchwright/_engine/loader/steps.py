@@ -1,22 +1,25 @@
-"""Which positions of the stream make batch n. It is pure arithmetic."""
+"""Which positions of the stream make batch n, which is pure arithmetic; and the cursor that says which n comes next."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from batchwright._engine.core.errors import ArgumentError, brief, check_integer
+from batchwright._engine.core.errors import ArgumentError, brief, check_integer, warn
 from batchwright._engine.core.hashing import derive_keys, permute
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.order.growth import Growth
 from batchwright._engine.order.mixture import Mixture, rows_for
 from batchwright._engine.order.schedule import MAX_ROWS
-from batchwright._engine.order.stream import FILLER
+from batchwright._engine.order.stream import FILLER, RowStream
 from batchwright._engine.rows.dataset import Dataset
+
+T = TypeVar("T")
+_LOOKS_BEFORE_A_WARNING = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchSizes:
-    """The last span never ends. The first begins after step 0 if the sizes before it are not known."""
+    """The size of each step. The last span never ends, and the first is the earliest that is known."""
 
     spans: Sequence[Span]
 
@@ -110,55 +113,56 @@ class BatchSizes:
 
 @dataclass(frozen=True)
 class Steps:
-    """`count` global batches of `size` rows, from stream position `start` on. Positions from `end` on are filler.
+    """`count` batches of `size` rows over all ranks, in steps of `step_size` rows from the position `start` on.
 
-    They are the batches number `first`, `first + stride` and so on, counted from `start`.
+    `size` is below `step_size` for micro-batches. Positions from `end` on are filler, and a `key` shuffles each step's
+    real rows. The batches are those with the numbers `first`, `first + stride` and so on.
     """
 
     start: int
+    end: int
     count: int
     size: int
-    end: int
-    _: KW_ONLY
+    step_size: int
+    rank: int
+    world_size: int
+    key: np.uint64 | None
     first: int = 0
     stride: int = 1
+
+    @property
+    def slots(self) -> range:
+        """This rank's places in each batch."""
+        rows = self.size // self.world_size
+        return range(self.rank * rows, (self.rank + 1) * rows)
+
+    @property
+    def batches_a_step(self) -> int:
+        return -(-self.step_size // self.size)
 
     def part(self, first: int, count: int) -> Self:
         return replace(self, first=self.first + first * self.stride, count=min(count, self.count - first))
 
-    def share(self, number: int, takers: int) -> Self:
-        """Those of one of several takers, who take the batches in turn."""
-        return replace(self, first=self.first + number, count=len(range(number, self.count, takers)), stride=takers)
+    def share(self, worker: int, workers: int) -> Self:
+        """The batches of one of several workers, who take them in turn."""
+        return replace(self, first=self.first + worker, count=len(range(worker, self.count, workers)), stride=workers)
 
-    def positions(self, slots: range, key: np.uint64 | None = None) -> Array:
-        """Those in the `slots` of each batch, batch after batch. A `key` shuffles each batch's real rows."""
-        batches = (self.first + np.arange(self.count) * self.stride).repeat(len(slots))
-        return self._positions(batches, np.tile(np.arange(slots.start, slots.stop), self.count), key)
-
-    def in_micro_batches(self, rows: int, world_size: int) -> "MicroSteps":
-        """With each rank's slice of a batch cut into micro-batches of up to so many rows."""
-        rows = min(rows, self.size // world_size)
-        parts = -(-self.size // world_size // rows)
-        return MicroSteps(self.start, self.count * parts, rows * world_size, self.end, self.size, rows, parts)
-
-    def _positions(self, batches: Array, slots: Array, key: np.uint64 | None) -> Array:
-        return _positions_in(self.start + batches * self.size, self.size, slots, self.end, key)
-
-
-@dataclass(frozen=True)
-class MicroSteps(Steps):
-    """Each batch here is one micro-batch of `rows` rows from every rank. `parts` of them make a step of `step_size`."""
-
-    step_size: int
-    rows: int
-    parts: int
-
-    def _positions(self, batches: Array, slots: Array, key: np.uint64 | None) -> Array:
-        rows_of_a_rank = self.step_size * self.rows // self.size
-        (steps, parts), (ranks, rows) = np.divmod(batches, self.parts), np.divmod(slots, self.rows)
-        rows += parts * self.rows
-        slots = np.where(rows < rows_of_a_rank, ranks * rows_of_a_rank + rows, self.step_size)
-        return _positions_in(self.start + steps * self.step_size, self.step_size, slots, self.end, key)
+    def positions(self, slots: range) -> Array:
+        """The positions in these places of each batch, batch after batch."""
+        steps = (self.first + np.arange(self.count) * self.stride).repeat(len(slots))
+        places = np.tile(np.arange(slots.start, slots.stop), self.count)
+        if self.size < self.step_size:
+            # Each rank's slice of a step is cut into micro-batches, and filler completes the last.
+            slice_rows, micro_rows = self.step_size // self.world_size, self.size // self.world_size
+            (steps, parts), (ranks, rows) = np.divmod(steps, self.batches_a_step), np.divmod(places, micro_rows)
+            rows += parts * micro_rows
+            places = np.where(rows < slice_rows, ranks * slice_rows + rows, self.step_size)
+        starts = self.start + steps * self.step_size
+        real_rows = np.minimum(self.end - starts, self.step_size)
+        is_real = places < real_rows
+        if self.key is not None:
+            places[is_real] = permute(places[is_real], real_rows[is_real], derive_keys(self.key, starts[is_real]))
+        return np.where(is_real, starts + places, FILLER)
 
 
 @dataclass(frozen=True)
@@ -180,6 +184,13 @@ class Pass:
     ends_by_rows: bool = False
     grown_epoch: tuple[int, int] | None = None
 
+    def __post_init__(self) -> None:
+        if self.steps is None and self.drop_last and self.epoch_rows < (size := self.planned.at(0).size):
+            raise ArgumentError(
+                f"drop_last=True would drop all {self.epoch_rows} rows, since global_batch_size is {size}; "
+                "lower it, or keep the last batch."
+            )
+
     @classmethod
     def over(
         cls,
@@ -199,20 +210,13 @@ class Pass:
             steps = int(BatchSizes.parse(size, MAX_ROWS).steps_at(np.array(last_row))) + 1
         steps = None if steps is None else check_integer("steps", steps)
         planned = BatchSizes.parse(size, steps)
-        largest = max(span.size for span in planned.spans)
-        check_integer("steps", steps or 1, maximum=MAX_ROWS // largest)
-        if isinstance(data, Mixture):
-            if steps is None:
-                raise ArgumentError("A mixture has no end; give steps, the number of batches in the run, or tokens.")
-            return cls(planned, 1, steps, drop_last, ends_by_rows=tokens is not None)
-        if len(data) == 0:
+        check_integer("steps", steps or 1, maximum=MAX_ROWS // max(span.size for span in planned.spans))
+        if isinstance(data, Mixture) and steps is None:
+            raise ArgumentError("A mixture has no end; give steps, the number of batches in the run, or tokens.")
+        epoch_rows = 1 if isinstance(data, Mixture) else len(data)
+        if epoch_rows == 0:
             raise ArgumentError(f"The data has no rows: {data.stats}. Raise the row length, or change overflow.")
-        if steps is None and drop_last and len(data) < largest:
-            raise ArgumentError(
-                f"drop_last=True would drop all {len(data)} rows, since global_batch_size is {largest}; "
-                "lower it, or keep the last batch."
-            )
-        return cls(planned, len(data), steps, drop_last, ends_by_rows=tokens is not None)
+        return cls(planned, epoch_rows, steps, drop_last, ends_by_rows=tokens is not None)
 
     def __len__(self) -> int:
         if self.steps is not None:
@@ -222,7 +226,7 @@ class Pass:
 
     @cached_property
     def sizes(self) -> BatchSizes:
-        """Those that the batches really have."""
+        """The sizes that the batches really have, which after a resume may not be the planned ones."""
         return self.planned.resumed(self.base.step, self.base.row, self.earlier)
 
     @property
@@ -242,11 +246,10 @@ class Pass:
     def rows_in(self, epoch: int) -> int:
         return self.grown_epoch[1] if self.grown_epoch and self.grown_epoch[0] == epoch else self.epoch_rows
 
-    def of_a_source_that_grew(self, growth: Growth) -> "Pass":
-        return replace(self, grown_epoch=(growth.epoch, growth.length) if growth.parts else None)
-
-    def starting_at(self, base: Position, earlier: Sequence[Span] = (), last_row: int | None = None) -> "Pass":
-        return replace(self, base=base, earlier=earlier, last_row=last_row)
+    def in_steps_of(self, size: int) -> "Pass":
+        """The same rows from the start, in steps of another size."""
+        steps = self.steps and -(-self.end // size)
+        return replace(self, planned=BatchSizes.parse(size, steps), steps=steps, last_row=self.end)
 
     def position(self, step: int) -> Position:
         """Where batch `step` begins. The end of an epoch is the start of the next."""
@@ -255,7 +258,7 @@ class Pass:
         return Position(self.base.epoch, step, self.start_of(step) - self._start)
 
     def saved_sizes(self, step: int) -> list[Span]:
-        """Those up to that of batch `step`. A run's end follows, with the size 0."""
+        """The spans up to that of batch `step`, for a state. A run's end follows, with the size 0."""
         sizes, row = list(self.sizes.up_to(step)), self.position(step).row
         if self.steps is None:
             return sizes
@@ -267,11 +270,20 @@ class Pass:
         """The position in the stream at which batch `step` begins, or the pass ends."""
         return min(self._start + self.sizes.rows_before(step), self._end)
 
-    def batches(self, first: int, stop: int) -> Iterator[Steps]:
-        """In spans of one size."""
+    def batches(
+        self, first: int, stop: int, rank: int, world_size: int, micro_batch_size: int | None, key: np.uint64 | None
+    ) -> Iterator[Steps]:
+        """A rank's batches from step `first` up to step `stop`, in spans of one size."""
         self.check_can_build(first)
-        for step, count, size in self.sizes.between(first, stop):
-            yield Steps(self.start_of(step), count, size, self._end)
+        for step, count, step_size in self.sizes.between(first, stop):
+            if step_size % world_size:
+                when = f" from step {step:,} on" if step > first else ""
+                raise ArgumentError(
+                    f"global_batch_size is {step_size}{when}; use a multiple of the world size, {world_size}."
+                )
+            size = min(micro_batch_size * world_size, step_size) if micro_batch_size else step_size
+            batches = count * -(-step_size // size)
+            yield Steps(self.start_of(step), self._end, batches, size, step_size, rank, world_size, key)
 
     def steps_at(self, positions: Array) -> Array:
         return self.sizes.steps_at(positions - self._start)
@@ -295,9 +307,168 @@ class Pass:
         return (self.last_row or 2 * MAX_ROWS - 1) if self.steps else self._start + self.rows_in(self.base.epoch)
 
 
-def _positions_in(starts: Array, size: int, slots: Array, end: int, key: np.uint64 | None) -> Array:
-    real_rows = np.minimum(end - starts, size)
-    is_real = slots < real_rows
-    if key is not None:
-        slots[is_real] = permute(slots[is_real], real_rows[is_real], derive_keys(key, starts[is_real]))
-    return np.where(is_real, starts + slots, FILLER)
+class Place(NamedTuple):
+    """Batch `step` of the pass `current` comes next. After the pass's last batch, `step` is its length."""
+
+    stream: RowStream
+    current: Pass
+    step: int
+
+    @property
+    def position(self) -> Position:
+        return self.current.position(self.step)
+
+    def at_epoch(self, epoch: int) -> "Place":
+        return Place(self.stream, replace(self.current, base=Position(epoch), earlier=()), 0)
+
+    def turned_over(self) -> "Place":
+        """The start of the next epoch, if this one has ended."""
+        has_ended = self.current.steps is None and self.step == len(self.current)
+        return self.at_epoch(self.current.base.epoch + 1) if has_ended else self
+
+
+class Cursor:
+    """A loader's one position, and the loops that move it. Nothing else about a loader changes.
+
+    A loop cannot be told from `next(iter(loader))` until it asks for a second batch. So its first batch moves the
+    position on trial, and is given back if the loop ends there.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self._place = place.turned_over()
+        self._trials: dict[object, Place] = {}  # By open loop.
+        self._mover: object = None  # The loop that moved the position last. None if a call such as `seek` did.
+        self._open_loops = 0
+        self._ends_finished_loops = False
+        self._looks = 0
+        self._epoch_start: tuple[int, Place] | None = None
+        self._restart: Place | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy that is made inside a loop goes on with that loop, as a saved state would."""
+        return vars(Cursor(self.place)) | {"_mover": True if self.was_looped and not self._open_loops else None}
+
+    @property
+    def place(self) -> Place:
+        return next(reversed(self._trials.values()), self._place)
+
+    @property
+    def stream(self) -> RowStream:
+        return self._place.stream
+
+    @property
+    def current(self) -> Pass:
+        return self.place.current
+
+    @property
+    def position(self) -> Position:
+        return self.place.position
+
+    @property
+    def was_looped(self) -> bool:
+        """Whether a loop brought the position here, and not `move`."""
+        return self._mover is not None
+
+    @property
+    def start(self) -> Place:
+        """Where the next loop begins: at the position, unless a loop has left an epoch there."""
+        place = self._place
+        if self.was_looped and place.current.steps is None and place.step:
+            return place.at_epoch(place.current.base.epoch + 1)
+        return self._restart or place.turned_over()
+
+    def move(self, place: Place, *, ends_finished_loops: bool = False) -> None:
+        """Set the position. Open loops go on from it: even one at its end, unless `ends_finished_loops`."""
+        self._settle(place if self._open_loops else place.turned_over(), None)
+        self._ends_finished_loops, self._epoch_start = ends_finished_loops, None
+
+    def seek(self, step: int) -> None:
+        place = self.place.turned_over()
+        step = check_integer("step", step, 0, len(place.current))
+        place.current.check_can_build(step)
+        self.move(place._replace(step=step), ends_finished_loops=place.current is not self.current)
+
+    def set_epoch(self, epoch: int) -> None:
+        place = self._place
+        if place.current.steps is None:
+            # A loaded state must survive this call, and an open loop must not begin again.
+            is_mid_loop = self._open_loops and place.step < len(place.current)
+            if epoch != place.position.epoch or (self.was_looped and not is_mid_loop):
+                self.move(place.at_epoch(epoch), ends_finished_loops=True)
+        elif place.stream.shuffle is False:
+            # Lightning announces one epoch to a validation loader twice: for its sanity check, and to validate.
+            if self._epoch_start and self._epoch_start[0] == epoch:
+                self._restart = self._epoch_start[1]
+            else:
+                self._epoch_start = epoch, place
+
+    def loop(
+        self, items_from: Callable[[Place], Generator[T, None, None]], stride: int = 1, *, goes_on: bool = False
+    ) -> Generator[T, None, None]:
+        """Yield the items of a pass, each of which is `stride` batches, and keep the position.
+
+        With `goes_on` this is an iterator's `next`: it takes up at the position, and every item counts at once.
+        """
+        loop = object()
+        mover, is_first = (None, False) if goes_on else (loop, True)
+        place = self._place.turned_over() if goes_on else self._begin()
+        self._open_loops += 1
+        try:
+            while place.step < (length := len(place.current)):
+                stream, current, step = place
+                with closing(items_from(place)) as items:
+                    for item in items:
+                        step = min(step + stride, length)
+                        place = Place(stream, current, step)
+                        if is_first:
+                            self._trials[loop] = place
+                        else:
+                            self._settle(place, mover)
+                        settled = self._place
+                        yield item
+                        if self._place is not settled:
+                            break
+                        if is_first:
+                            self._settle(place, mover)
+                            is_first = False
+                    else:
+                        return
+                # The position was moved, so whatever was built ahead is void.
+                if self.was_looped and not goes_on:
+                    raise ArgumentError(
+                        "Another loop over this loader has moved on while this one was open, and a loader has one "
+                        "position. Give that loop a loader of its own, such as copy.copy(loader)."
+                    )
+                if step == length and self._ends_finished_loops:
+                    return
+                place, is_first = self._place, False
+            if is_first:
+                self._settle(place, mover)
+        finally:
+            self._open_loops -= 1
+            if not self._open_loops:
+                self._place = self._place.turned_over()
+            if self._trials.pop(loop, None):
+                self._looks += 1
+
+    def _begin(self) -> Place:
+        """Where a new loop starts. A shuffled run that is spent is refused."""
+        place = self.start
+        if self.was_looped and place.step == len(place.current):
+            if place.stream.shuffle is not False:
+                raise ArgumentError(
+                    f"The run's {place.step:,} steps are spent, so another loop would repeat them. To go on, make the "
+                    "loader with more steps: they count batches, not optimizer updates. To repeat the run, call "
+                    "loader.seek(0). A loader for evaluation, with shuffle=False, repeats by itself."
+                )
+            place = place._replace(step=0)
+        if self._looks == _LOOKS_BEFORE_A_WARNING - 1 and len(place.current) > 1:
+            warn(
+                f"This loader has given batch {place.step:,} to {_LOOKS_BEFORE_A_WARNING} loops in a row, since "
+                "next(iter(loader)) only looks. To move on, keep the iterator, or loop with `for batch in loader`."
+            )
+        return place
+
+    def _settle(self, place: Place, mover: object) -> None:
+        self._place, self._mover, self._looks, self._restart = place, mover, 0, None
+        self._trials.clear()

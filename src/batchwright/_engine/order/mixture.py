@@ -138,14 +138,7 @@ class Mixture:
         """Kind, algorithm version, settings and children, as JSON."""
         settings: dict[str, Any] = {"quotas": self.quotas}
         if later := self._schedule.phases[1:]:
-            settings["later_stages"] = [
-                {
-                    "row": phase.start,
-                    "ramp": ramp.rows if (ramp := phase.shares.ramp) else 0,
-                    "quotas": self._quotas(phase),
-                }
-                for phase in later
-            ]
+            settings["later_stages"] = [self._describe_stage(phase) for phase in later]
         children = [dataset.describe() for dataset in self.datasets.values()]
         return {"kind": "mixture", "version": 1, "settings": settings, "children": children}
 
@@ -161,6 +154,10 @@ class Mixture:
         total = sum(quotas.values())
         return {name: {"share": quotas[name] / total, **data.stats} for name, data in self.datasets.items()}
 
+    def _describe_stage(self, phase: Phase) -> dict[str, Any]:
+        ramp = phase.shares.ramp
+        return {"row": phase.start, "ramp": ramp.rows if ramp else 0, "quotas": self._quotas(phase)}
+
     def _quotas(self, phase: Phase) -> dict[str, int]:
         names = list(self.datasets)
         return {names[source]: quota for source, quota in zip(phase.shares.sources, phase.shares.quotas, strict=True)}
@@ -170,7 +167,7 @@ ALONE = Schedule(1).then([(0, Shares((0,), (1,)))])  # The schedule of a single 
 
 
 def datasets_of(data: Dataset | Mixture) -> dict[str, Dataset]:
-    """A single dataset is a source with an empty name."""
+    """The sources by name. A single dataset has an empty name."""
     return data.datasets if isinstance(data, Mixture) else {"": data}
 
 
@@ -201,7 +198,7 @@ def rows_for(tokens: float, data: Dataset | Mixture) -> int:
 
 
 def _schedule_of(mixture: Mixture) -> Schedule:
-    """The sources are numbered in the order of their names."""
+    """Turn stages into phases. The sources are numbered in the order of their names."""
     numbers = {name: number for number, name in enumerate(mixture.datasets)}
     changes = []
     before: dict[int, int] = {}
@@ -232,7 +229,7 @@ def _check_stages(stages: Sequence[Stage], names: set[str]) -> None:
 
 
 def check_weights(weights: object, *, allow_zero: bool = True) -> dict[str, float]:
-    """A copy, sorted by name, so that the order in which a dict was written decides nothing."""
+    """Return the weights sorted by name, so that the order in which a dict was written decides nothing."""
     if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
         raise ArgumentError(f"weights is {brief(weights)}; give a dict from the sources' names to numbers.")
     for name, weight in weights.items():
@@ -288,7 +285,7 @@ def _check_sources_agree(datasets: Mapping[str, Dataset]) -> None:
 
 
 def _warn_of_other_rules(stores: Mapping[str, Documents]) -> None:
-    """One vocabulary gives ids one meaning, so such stores can be mixed. But it is seldom meant."""
+    """Warn of tokenizers that share a vocabulary, so that their stores can be mixed, but treat a text differently."""
     known = [(name, store, store.tokenizer) for name, store in stores.items() if store.tokenizer]
     probed: dict[bytes, list[int]] = {}
     for name, store, entry in known[1:]:
@@ -308,7 +305,7 @@ def _warn_of_other_rules(stores: Mapping[str, Documents]) -> None:
 
 
 def _split_differently(first: Path, second: Path, probed: dict[bytes, list[int]]) -> bool:
-    """Files that differ may only have been written by different releases of the library, so they are tried."""
+    """Try two tokenizer files on a probe, since they may differ only by the release that wrote them."""
     pipelines = first.read_bytes(), second.read_bytes()
     if pipelines[0] == pipelines[1]:
         return False

@@ -29,7 +29,7 @@ Remainders = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Ramp:
-    """From `quotas`, over `rows` rows from the run's row `start` on."""
+    """A linear move away from `quotas`, over `rows` rows from the run's row `start` on."""
 
     start: int
     rows: int
@@ -38,7 +38,7 @@ class Ramp:
 
 @dataclass(frozen=True)
 class Shares:
-    """`sources` are numbers, in the order of their names."""
+    """The quota of each of `sources`, which are numbers in the order of their names."""
 
     sources: tuple[int, ...]
     quotas: tuple[int, ...]
@@ -47,7 +47,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Phase:
-    """It begins at the run's row `start`, when the sources have given the rows in `before`, by number."""
+    """One set of shares from the run's row `start` on. `before` has the rows that each source had given by then."""
 
     start: int
     shares: Shares
@@ -79,9 +79,8 @@ class Phase:
             low, high = 0, len(sums) - 1
             while high - low > 1:
                 middle = (low + high) >> 1
-                had, _ = _split(
-                    share, sums[middle] - sums[low], np.maximum(sums[high] - sums[low], 1), remainders[middle]
-                )
+                total = np.maximum(sums[high] - sums[low], 1)
+                had, _ = _split(share, sums[middle] - sums[low], total, remainders[middle])
                 low, high, share = (low, middle, had) if leaf < middle else (middle, high, share - had)
             given += share
         return given
@@ -102,13 +101,13 @@ class Phase:
 
     @cached_property
     def outline(self) -> tuple[int, int, int, int]:
-        """Its start, its number of leaves, and its ramp's start and rows. Without a ramp, all rows lie after one."""
+        """The start, the number of leaves, and the ramp's start and rows. No ramp counts as one of no rows."""
         ramp = self.shares.ramp
         return self.start, len(self.shares.sources), *((ramp.start, ramp.rows) if ramp else (self.start, 0))
 
     @cached_property
     def line(self) -> str:
-        """As a loader's state holds it, and `read_history` reads it. A state may be saved at every step."""
+        """The phase as text, for a loader's state. It is cached, since a state may be saved at every step."""
 
         def listed(*numbers: int) -> str:
             return ",".join(map(str, numbers))
@@ -142,7 +141,7 @@ class Schedule:
         self._starts = [phase.start for phase in phases]
 
     def then(self, changes: Iterable[tuple[int, Shares]], sources: int | None = None) -> "Schedule":
-        """With these shares from these rows on, in place of any that began there or later."""
+        """A schedule with these shares from these rows on, in place of any that began there or later."""
         phases, sources = list(self.phases), sources or self.sources
         for start, shares in changes:
             while phases and phases[-1].start >= start:
@@ -153,13 +152,11 @@ class Schedule:
 
     def changes_from(self, row: int, numbers: Sequence[int]) -> list[tuple[int, Shares]]:
         """What `then` needs to follow this schedule from `row` on, where its sources have these `numbers`."""
-        return [
-            (
-                max(phase.start, row),
-                replace(phase.shares, sources=tuple(numbers[source] for source in phase.shares.sources)),
-            )
-            for phase in self.phases[self._phase_at(row) :]
-        ]
+        changes = []
+        for phase in self.phases[self._phase_at(row) :]:
+            sources = tuple(numbers[source] for source in phase.shares.sources)
+            changes.append((max(phase.start, row), replace(phase.shares, sources=sources)))
+        return changes
 
     def phases_before(self, row: int) -> Sequence[Phase]:
         return self.phases[: bisect_left(self._starts, row)]
@@ -170,7 +167,7 @@ class Schedule:
             return positions, positions
         first, stop = self._phase_at(int(positions.min())), self._phase_at(int(positions.max())) + 1
         numbers = np.searchsorted(self._starts[first:stop], positions, side="right") - 1
-        return locate_in(self.phases[first:stop], numbers, positions)
+        return _locate_in(self.phases[first:stop], numbers, positions)
 
     def counts(self, positions: int) -> list[int]:
         """How many of the first `positions` each source fills."""
@@ -219,8 +216,8 @@ def read_history(lines: Sequence[str], sources: int) -> Schedule:
     return Schedule(sources).then(changes)
 
 
-def locate_in(phases: Sequence[Phase], numbers: Array, positions: Array) -> tuple[Array, Array]:
-    """For positions that lie in the phases with these `numbers`: the source, and the rows that it gave before."""
+def _locate_in(phases: Sequence[Phase], numbers: Array, positions: Array) -> tuple[Array, Array]:
+    """Walk down the trees of all positions at once. `numbers` says in which of `phases` each lies."""
     table = np.concatenate([phase.table for phase in phases], axis=1)
     starts, leaves, ramp_starts, ramp_rows = np.array([phase.outline for phase in phases]).T
     low = (np.cumsum(leaves + 1) - leaves - 1)[numbers]
@@ -274,7 +271,7 @@ def _nodes(leaves: int) -> list[tuple[int, int, int]]:
 
 
 def _next_phase(phases: Sequence[Phase], start: int, shares: Shares, sources: int) -> Phase:
-    """It takes over the remainders of the last phase that had the same sources, and so the same tree."""
+    """A new phase, with the remainders of the last one that had the same sources, and so the same tree."""
     before: list[int] = []
     remainders: Remainders = [[0] * len(shares.sources)] * 2
     end = start

@@ -1,13 +1,15 @@
-"""The order of each source's rows, epoch after epoch."""
+"""The order of each source's rows, epoch after epoch. It may never change."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchwright._engine.core.documents import Rows
 from batchwright._engine.core.errors import check_integer
 from batchwright._engine.core.hashing import derive_keys, permute
-from batchwright._engine.core.ragged import Array, group_indices, offsets_of
+from batchwright._engine.core.ragged import Array, group_indices, offsets_of, ranges
 
 _LIMIT = 2**31
 _CACHED_ORDERS = 64
@@ -50,7 +52,7 @@ Shuffle = bool | WindowedShuffle | BlockShuffle
 
 
 def describe_shuffle(shuffle: Shuffle) -> bool | dict[str, Any]:
-    """As a loader's state holds it."""
+    """The shuffle as JSON, for a loader's state."""
     if isinstance(shuffle, bool):
         return shuffle
     return asdict(shuffle) | ({"kind": "block"} if isinstance(shuffle, BlockShuffle) else {})
@@ -91,13 +93,35 @@ def positions_of(
     return positions
 
 
+def by_length(rows: Rows, taken: Array, shuffled: Callable[[Array], Array], *, inverse: bool = False) -> Array:
+    """Map places in a source's order with `group_by_length` to the places that hold the same rows without it.
+
+    `shuffled` gives the rows at the latter. Each stretch of `group_rows` places of a pass is sorted by length, falling
+    and rising in turn, so that a batch across two stretches holds similar lengths too. No batch size enters, and so a
+    run can change it. The longest rows come first, where a lack of memory shows at once.
+    """
+    size = rows.shape.group_rows
+    in_pass = taken % len(rows)
+    firsts, stretches = np.unique(taken - in_pass % size, return_inverse=True)
+    sizes = np.minimum(size, len(rows) - firsts % len(rows))
+    places = ranges(firsts, sizes)
+    numbers = shuffled(places)
+    lengths = np.sum([rows.locate(numbers, track.name).row_lengths for track in rows.documents.features.tracks], 0)
+    falls = (firsts % len(rows) // size % 2 == 0).repeat(sizes)
+    order = np.lexsort((np.where(falls, -lengths, lengths), firsts.repeat(sizes)))
+    if inverse:
+        order = np.argsort(order)
+    found: Array = places[order[offsets_of(sizes)[stretches] + in_pass % size]]
+    return found
+
+
 def _check_sizes(shuffle: WindowedShuffle | BlockShuffle) -> None:
     for name in ("block_rows", "window_blocks"):
         object.__setattr__(shuffle, name, check_integer(name, getattr(shuffle, name), maximum=_LIMIT))
 
 
 def _in_given_blocks(values: Array, keys: Array, blocks: Array, window_blocks: int, *, inverse: bool) -> Array:
-    """From indices in an epoch to rows, or back. It decides data order, so it may never change."""
+    """Map indices in an epoch to rows, or back, for the blocks that `pack` made."""
     found, count = np.empty_like(values), len(blocks) - 1
     windows = -(-count // window_blocks)
     distinct, epochs = np.unique(keys, return_inverse=True)
@@ -128,7 +152,7 @@ class _BlockOrder(NamedTuple):
 
 
 def _block_order(blocks: Array, key: np.uint64) -> _BlockOrder:
-    """Blocks differ in size, so this takes a table. It holds on to `blocks`, whose id therefore stays theirs."""
+    """A cached table, since blocks differ in size. It holds on to `blocks`, so that their id is not reused."""
     if (order := _orders.get((id(blocks), int(key)))) is None:
         block_at = permute(np.arange(len(blocks) - 1), len(blocks) - 1, key)
         order = _BlockOrder(blocks, block_at, block_at.argsort(), offsets_of(np.diff(blocks)[block_at]))

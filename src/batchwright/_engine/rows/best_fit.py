@@ -3,19 +3,28 @@
 import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from batchwright._engine.core.collate import rounded_up
-from batchwright._engine.core.documents import Documents, Selection, numbers_at, numbers_of
+from batchwright._engine.core.documents import (
+    Documents,
+    Pieces,
+    PlanFolder,
+    RowPieces,
+    RowShape,
+    Selection,
+    numbers_at,
+    numbers_of,
+)
 from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.hashing import make_key, permute
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
 from batchwright._engine.io.arrays import SavedArrays
-from batchwright._engine.rows.overflow import GROUP_DOCUMENTS, Account, Overflow
+from batchwright._engine.rows.dataset import GROUP_DOCUMENTS, Account, Overflow, PlannedRows
 
 # Planning is quick, but a streamed store would first have to fetch all its lengths.
 SAVE_ABOVE_DOCUMENTS = 2**16
@@ -23,53 +32,74 @@ _MAX_GROUP_ROWS = 2**31
 _ARRAYS = ("long_documents", "long_offsets", "shared_documents", "shared_offsets", "group_rows", "accounts")
 
 
-class Placed(NamedTuple):
-    """Row `i` holds the next `counts[i]` of `documents`.
-
-    `fills_row` indexes the documents of whole rows, and `rows_before` counts each one's earlier whole rows.
-    """
-
-    counts: Array
-    documents: Array
-    fills_row: Array
-    rows_before: Array
-
-
-class Plan:
+class BestFitRows(PlannedRows):
     """A row is *whole*, one piece of a long document, or *shared* by short documents and the tails of long ones.
 
     Documents are packed group by group. Whole rows are not listed one by one, so a plan's size follows the documents
-    and not the tokens. `key` names the content and the settings; without one, the plan is never saved.
+    and not the tokens.
     """
 
+    kind = "best_fit"
+
     def __init__(
-        self, documents: Documents, overflow: Overflow, seed: int | None, key: str | None, block_tokens: int | None
+        self,
+        documents: Documents,
+        shape: RowShape,
+        overflow: Overflow,
+        seed: int | None = None,
+        block_tokens: int | None = None,
     ) -> None:
-        self._recipe = documents, overflow, seed, key, block_tokens
-        is_large = len(documents) > SAVE_ABOVE_DOCUMENTS
-        self._folders = [parent / key[:32] for parent in documents.plan_folders()] if key and is_large else []
-        self._arrays = SavedArrays(
-            self._folders, _ARRAYS, partial(_plan_groups, documents, overflow, seed, block_tokens)
-        )
-        self.account = Account.total(self._arrays.whole("accounts").reshape(-1, len(Account._fields)))
+        super().__init__(documents, shape, overflow, seed=seed, block_tokens=block_tokens)
         self._whole, shared = self._arrays.whole("group_rows").reshape(-1, 2).T
         self._sizes = self._whole + shared
-        self.first_rows = offsets_of(self._sizes)
+        self._first_rows = offsets_of(self._sizes)
         self._first_whole, self._first_shared = offsets_of(self._whole), offsets_of(shared)
         sizes, which = np.unique(self._sizes, return_inverse=True)
-        self._strides, self.groups = np.array([_stride(size) for size in sizes.tolist()], np.int64)[which], len(which)
+        self._strides = np.array([_stride(size) for size in sizes.tolist()], np.int64)[which]
+        self._account = Account.total(self._arrays.whole("accounts").reshape(-1, len(Account._fields)))
+        self.neighbourhood = len(documents) / (len(self._sizes) if block_tokens or seed is None else 1)
+        if block_tokens:
+            self.blocks = np.unique(self._first_rows)
 
     def __len__(self) -> int:
-        return int(self.first_rows[-1])
+        return int(self._first_rows[-1])
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # Another machine may have another cache, so a saved plan is looked up again, or made again.
-        return (Plan, self._recipe) if self._folders else super().__reduce_ex__(protocol)
+    def __getstate__(self) -> dict[str, Any]:
+        # Another machine may have another cache, so a saved plan is looked up again there, or made again.
+        return {name: value for name, value in vars(self).items() if name != "_arrays" or not self._folders()}
 
-    def find(self, rows: Array) -> Placed:
-        group = self.first_rows.searchsorted(rows, side="right") - 1
+    @property
+    def account(self) -> Account:
+        return self._account
+
+    def locate(self, rows: Array, track: str) -> RowPieces:
+        length = self.overflow.length
+        counts, numbers, fills_row, rows_before = self._documents_in(rows)
+        kept = self.overflow.cut(self.documents, numbers, track)
+        if self.overflow.choice != "split":
+            return RowPieces(counts, kept, np.zeros(len(kept), bool))
+        # A shared row holds what is left of each of its documents after their whole rows.
+        lengths = kept.lengths.copy()
+        lengths[np.flatnonzero(lengths >= length)] %= length
+        skipped = kept.lengths - lengths
+        lengths[fills_row], skipped[fills_row] = length, rows_before * length
+        return RowPieces(counts, Pieces(numbers, kept.starts + skipped, lengths), skipped + lengths < kept.lengths)
+
+    @cached_property
+    def _arrays(self) -> SavedArrays:
+        plan = partial(_plan_groups, self.documents, self.overflow, **self.options)
+        return SavedArrays(self._folders(), _ARRAYS, plan)
+
+    def _folders(self) -> list[PlanFolder]:
+        """Where the plan may be saved. Only a large store on disk has any."""
+        parents = self.documents.plan_folders() if len(self.documents) > SAVE_ABOVE_DOCUMENTS else ()
+        return [parent / self.fingerprint[:32] for parent in parents]
+
+    def _documents_in(self, rows: Array) -> tuple[Array, Array, Array, Array]:
+        """Each row's number of documents, those documents, which of them fill a row, and their earlier whole rows."""
+        group = self._first_rows.searchsorted(rows, side="right") - 1
         # Planned rows come sorted by length. A stride scrambles them, and keeps them in their group.
-        local = (rows - self.first_rows[group] + 1) * self._strides[group] % self._sizes[group]
+        local = (rows - self._first_rows[group] + 1) * self._strides[group] % self._sizes[group]
         past_whole = local - self._whole[group]
         is_shared = past_whole >= 0
         whole_numbers = (self._first_whole[group] + local)[~is_shared]
@@ -84,10 +114,10 @@ class Plan:
         documents, fills_row = np.empty(len(shares_row), np.int64), np.flatnonzero(~shares_row)
         documents[shares_row] = self._arrays.take("shared_documents", ranges(firsts, counts[is_shared]))
         documents[fills_row] = self._arrays.take("long_documents", long)
-        return Placed(counts, documents, fills_row, whole_numbers - self._arrays.take("long_offsets", long))
+        return counts, documents, fills_row, whole_numbers - self._arrays.take("long_offsets", long)
 
     def rows_holding(self, document: int) -> Array:
-        """The inverse of `find`. It searches the lists of documents, and locates no row."""
+        """Search the plan's lists of documents, without locating any row."""
         rows = []
         [shared_count] = self._arrays.take("shared_offsets", self._first_shared[-1:])
         [long_count] = self._arrays.last_at_most("long_offsets", self._first_whole[-1:])
@@ -110,15 +140,16 @@ class Plan:
         return None
 
     def _rows_at(self, group: int, local: Array) -> Array:
-        """Undo the stride of `find`."""
+        """Undo the stride of `_documents_in`."""
         size = int(self._sizes[group])
-        rows: Array = self.first_rows[group] + (local * pow(int(self._strides[group]), -1, size) - 1) % size
+        rows: Array = self._first_rows[group] + (local * pow(int(self._strides[group]), -1, size) - 1) % size
         return rows
 
 
 def _plan_groups(
-    documents: Documents, overflow: Overflow, seed: int | None, block_tokens: int | None
+    documents: Documents, overflow: Overflow, seed: int | None = None, block_tokens: int | None = None
 ) -> Iterator[dict[str, Array]]:
+    """Pack one group after another, and yield its stretch of each of the plan's arrays."""
     overflow.refuse_if_asked(documents)
     yield {"long_offsets": np.zeros(1, np.int64), "shared_offsets": np.zeros(1, np.int64)}
     whole_before = shared_before = 0

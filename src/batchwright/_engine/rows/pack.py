@@ -1,7 +1,7 @@
 """`pack`: several documents in each row."""
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -9,14 +9,21 @@ from batchwright._engine.core.documents import Documents, Pieces, RowPieces, Row
 from batchwright._engine.core.errors import ArgumentError, check_choice, check_integer, counted, warn
 from batchwright._engine.core.features import MAIN, Features, Frame
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
-from batchwright._engine.objectives.table import task_of
-from batchwright._engine.rows.best_fit import Plan
-from batchwright._engine.rows.dataset import Dataset, PlannedRows, planner
-from batchwright._engine.rows.overflow import Account, Keep, Overflow, OverflowChoice, groups, warn_of_losses
+from batchwright._engine.objectives.table import objective_of
+from batchwright._engine.rows.best_fit import BestFitRows
+from batchwright._engine.rows.dataset import (
+    Account,
+    Dataset,
+    Keep,
+    Overflow,
+    OverflowChoice,
+    PlannedRows,
+    groups,
+    warn_of_losses,
+)
 from batchwright._engine.store.store import Store, documents_of
 
 
-@planner
 def pack(
     store: Store,
     length: int,
@@ -68,7 +75,7 @@ def pack(
         _check_pairs(documents.features, method, overflow)
     has_loss_mask = documents.features.has_loss_mask
     shape = RowShape(packed=True, length=length, segment_multiple=multiple)
-    may_split = not has_loss_mask and task_of(documents.features) in ("causal", "token_classification")
+    may_split = not has_loss_mask and objective_of(documents.features).name in ("causal", "token_classification")
     default: OverflowChoice = "split" if may_split else "error"
     policy = Overflow(length, default if overflow is None else overflow, keep, has_pairs, multiple)
     rows: PlannedRows
@@ -88,61 +95,13 @@ def pack(
 
 
 def _check_pairs(features: Features, method: str, overflow: OverflowChoice | None) -> None:
-    if (task := task_of(features)) != "preference":
+    if (task := objective_of(features).name) != "preference":
         raise ArgumentError(f"A {task} store cannot be packed; use pad(store, group_by_length=True) to save padding.")
     if method == "concat" or overflow == "split":
         raise ArgumentError(
             "Preference pairs cannot be split, because their two sides must stay together. Use method='best_fit', "
             "with overflow='error', 'drop' or 'truncate'."
         )
-
-
-class BestFitRows(PlannedRows):
-    kind = "best_fit"
-
-    def __init__(
-        self,
-        documents: Documents,
-        shape: RowShape,
-        overflow: Overflow,
-        seed: int | None,
-        block_tokens: int | None = None,
-    ) -> None:
-        super().__init__(documents, shape, overflow)
-        self._settings = {"seed": seed, "block_tokens": block_tokens}
-        # Only a store on disk saves its plan, and hashing one in memory would cost more than planning.
-        key = self.fingerprint if documents.plan_folders() else None
-        self._plan = Plan(documents, overflow, seed, key, block_tokens)
-        self.neighbourhood = len(documents) / (self._plan.groups if block_tokens or seed is None else 1)
-        if block_tokens:
-            self.blocks = np.unique(self._plan.first_rows)
-
-    def __len__(self) -> int:
-        return len(self._plan)
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {name: value for name, value in self._settings.items() if value is not None}
-
-    def locate(self, rows: Array, track: str) -> RowPieces:
-        length = self.overflow.length
-        counts, numbers, fills_row, rows_before = self._plan.find(rows)
-        kept = self.overflow.cut(self.documents, numbers, track)
-        if self.overflow.choice != "split":
-            return RowPieces(counts, kept, np.zeros(len(kept), bool))
-        # A shared row holds what is left of each of its documents after their whole rows.
-        lengths = kept.lengths.copy()
-        long = np.flatnonzero(lengths >= length)
-        lengths[long] %= length
-        skipped = kept.lengths - lengths
-        lengths[fills_row], skipped[fills_row] = length, rows_before * length
-        return RowPieces(counts, Pieces(numbers, kept.starts + skipped, lengths), skipped + lengths < kept.lengths)
-
-    def rows_holding(self, document: int) -> Array:
-        return self._plan.rows_holding(document)
-
-    @property
-    def account(self) -> Account:
-        return self._plan.account
 
 
 class ConcatenatedRows(PlannedRows):
@@ -158,8 +117,8 @@ class ConcatenatedRows(PlannedRows):
         track: str = MAIN,
         block_tokens: int | None = None,
     ) -> None:
-        super().__init__(documents, shape, overflow)
-        self._track, self._block_tokens = track, block_tokens
+        super().__init__(documents, shape, overflow, block_tokens=block_tokens)
+        self._track = track
         overflow.refuse_if_asked(documents)
         self._shortened = np.zeros(0, np.int64)
         if overflow.choice in ("drop", "truncate"):
@@ -172,13 +131,9 @@ class ConcatenatedRows(PlannedRows):
         if block_tokens:
             self.blocks = np.append(np.arange(0, len(self), block_tokens // overflow.length), len(self))
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | ({"block_tokens": self._block_tokens} if self._block_tokens else {})
-
     @cached_property
     def frames(self) -> dict[str, Frame]:
-        """Rows end anywhere in a document, so no piece is sure to have both its ends."""
-        return {}
+        return {}  # Rows end anywhere in a document, so no piece is sure to have both its ends.
 
     def __len__(self) -> int:
         return -(-self._tokens // self.overflow.length)

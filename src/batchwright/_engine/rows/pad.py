@@ -12,12 +12,13 @@ from batchwright._engine.core.errors import ArgumentError, check_choice, check_i
 from batchwright._engine.core.features import FIRST_LENGTH, MAIN, Frame, decode_values
 from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.objectives.table import objective_of
-from batchwright._engine.rows.dataset import Dataset, PlannedRows, planner
-from batchwright._engine.rows.overflow import (
+from batchwright._engine.rows.dataset import (
     Account,
+    Dataset,
     Keep,
     Overflow,
     OverflowChoice,
+    PlannedRows,
     check_frames_fit,
     groups,
     listed_lengths,
@@ -30,7 +31,6 @@ _GROUP_ROWS = 2**11  # It decides data order, so it may never change.
 _MAX_GROUP_ROWS = 2**22
 
 
-@planner
 def pad(
     store: Store,
     max_length: int | None = None,
@@ -86,7 +86,6 @@ def pad(
     return Dataset(store, rows)
 
 
-@planner
 def windows(store: Store, length: int, *, stride: int | None = None, fixed_width: bool = False) -> Dataset:
     """Slide a window over each document, so that every token but its first is a target exactly once.
 
@@ -131,7 +130,7 @@ def _group_rows(group_by_length: bool | int) -> int:
 
 
 class PaddedRows(PlannedRows):
-    """Only the *odd* documents are listed: those that give no row, or several.
+    """A row for each document. Only the *odd* documents are listed: those that give no row, or several.
 
     If document 1 gives no row and document 3 gives two, the rows hold the documents 0, 2, 3, 3, 4 and so on. Row 4 lies
     two rows after the first of document 3, which has two, so it holds the first document after that one.
@@ -200,6 +199,8 @@ class PaddedRows(PlannedRows):
 
 
 class WindowRows(PaddedRows):
+    """The rows of a document overlap by the shape's `context`."""
+
     kind = "windows"
 
     def locate(self, rows: Array, track: str) -> RowPieces:
@@ -216,7 +217,7 @@ class WindowRows(PaddedRows):
 
 
 class PairWindowRows(WindowRows):
-    """Each window has the first text of a pair and the tokenizer's own tokens. Only the second text slides.
+    """Each window has the first text of a pair and the special tokens. Only the second text slides.
 
     A piece's start is the number of tokens of the second text that it skips.
     """
