@@ -1,4 +1,4 @@
-"""A small training job from a config, for `torchrun`: changing_job.py FOLDER PHASE
+"""A small training job from a config, on four ranks and then on two: changing_job.py FOLDER
 
 The "first" phase is killed one step after its checkpoint. The "second" goes on with more files and a new source.
 """
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from support import write_jsonl
 from support.models import tiny_model, weights
+from training.ranks import on_ranks
 
 import batchwright as bw
 
@@ -57,11 +58,16 @@ def note_rows_on_a_mesh(folder):
     (folder / f"rows-{dist.get_rank()}.json").write_text(json.dumps(batch["input_ids"].tolist()))
 
 
-if __name__ == "__main__":
-    folder, phase = Path(sys.argv[1]), sys.argv[2]
-    dist.init_process_group("gloo")
+def run_phase(folder, phase):
     if phase == "first":
         note_rows_on_a_mesh(folder)
     trained = train(folder, phase, stop=lambda: os.kill(os.getpid(), signal.SIGKILL))
     torch.save(trained, folder / f"weights-{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    tiny_model("llama")  # So that the ranks need not import it.
+    for phase, ranks, exit_code in (("first", 4, -signal.SIGKILL), ("second", 2, 0)):
+        write_config(folder, phase)
+        on_ranks(ranks, run_phase, folder, phase, exit_code=exit_code)

@@ -1,39 +1,31 @@
 """Real training runs that change."""
 
 import json
-import os
 import runpy
 import sys
 
 import pytest
 import torch
 from loader import changing_job
-from support import PATH_WITH_TESTS, ROOT, free_port, run_python
+from support import ROOT
+from training.ranks import run_script
 
 import batchwright as bw
 
 pytestmark = pytest.mark.slow
 
 
-def torchrun(ranks, *arguments):
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATH_WITH_TESTS}
-    script = [f"--master-port={free_port()}", changing_job.__file__, *arguments]
-    return run_python(*launch, *script, env=environment, check=False)
-
-
 def test_a_run_from_a_config_goes_from_four_ranks_to_two_as_it_would_on_one(tmp_path):
     (ranks := tmp_path / "ranks").mkdir()
     (alone := tmp_path / "alone").mkdir()
-    for phase, world_size in (("first", 4), ("second", 2)):
-        for folder in (ranks, alone):
-            changing_job.write_config(folder, phase)
-        result, expected = torchrun(world_size, ranks, phase), changing_job.train(alone, phase)
-        assert "SIGKILL" in result.stderr if phase == "first" else result.returncode == 0, result.stderr
-        if phase == "first":
-            [first], [second] = (bw.from_config(alone / "run.yaml", rank=rank, world_size=2)[0] for rank in range(2))
-            on_mesh = [json.loads((ranks / f"rows-{rank}.json").read_text()) for rank in range(4)]
-            assert on_mesh == [batch["input_ids"].tolist() for batch in (first, first, second, second)]
+    run_script(changing_job, ranks)
+    changing_job.write_config(alone, "first")
+    changing_job.train(alone, "first")
+    [first], [second] = (bw.from_config(alone / "run.yaml", rank=rank, world_size=2)[0] for rank in range(2))
+    on_mesh = [json.loads((ranks / f"rows-{rank}.json").read_text()) for rank in range(4)]
+    assert on_mesh == [batch["input_ids"].tolist() for batch in (first, first, second, second)]
+    changing_job.write_config(alone, "second")
+    expected = changing_job.train(alone, "second")
     assert torch.load(ranks / "checkpoint.pt")["loader"]["step"] == changing_job.CHANGE
     for rank in range(2):
         torch.testing.assert_close(torch.load(ranks / f"weights-{rank}.pt"), expected, atol=1e-5, rtol=0)

@@ -1,6 +1,6 @@
-"""A small training job, for `torchrun`: distributed_run.py FOLDER JOB...
+"""Small training jobs on several ranks: distributed_run.py FOLDER
 
-Each job writes what it saw into the folder. "crash" kills the job after its checkpoint and one more step.
+One run is killed on 2 ranks, killed again on 1, and finished on 4. Each job writes what it saw into the folder.
 """
 
 import json
@@ -11,9 +11,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers
+from accelerate import Accelerator
 from support.models import random_store, tiny_model, weights
+from training.ranks import on_ranks
 
 import batchwright as bw
+from batchwright.trainer import Trainer
 
 STEPS = 9
 
@@ -71,10 +75,6 @@ def evaluation(folder):
 
 
 def trainer(folder, stop_at=None):
-    import transformers
-
-    from batchwright.trainer import Trainer
-
     class Stop(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             control.should_training_stop |= state.global_step == stop_at
@@ -95,8 +95,6 @@ def trainer(folder, stop_at=None):
 
 
 def accelerate(folder):
-    from accelerate import Accelerator
-
     accelerator, model = Accelerator(cpu=True, step_scheduler_with_optimizer=False), tiny_model("llama")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     loader = bw.Loader(mixture(), 4, steps=STEPS, seed=5, model=model, device=accelerator.device)
@@ -144,10 +142,18 @@ JOBS = {
     "accelerate": accelerate,
 }
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for name in sys.argv[2:]:
-        result = JOBS[name](Path(sys.argv[1]))
+
+def run_jobs(folder, *names):
+    for name in names:
+        result = JOBS[name](folder)
         if dist.get_rank() == 0:
-            Path(sys.argv[1], f"{name}-{dist.get_world_size()}.json").write_text(json.dumps(result))
-    dist.destroy_process_group()
+            (folder / f"{name}-{dist.get_world_size()}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    tiny_model("llama")  # So that the ranks need not import it.
+    for ranks, jobs, step in ((2, ["seeds", "evaluation", "accelerate", "trainer_stop"], 3), (1, [], 6)):
+        on_ranks(ranks, run_jobs, folder, *jobs, "crash", exit_code=-signal.SIGKILL)
+        assert torch.load(folder / "checkpoint.pt")["loader"]["step"] == step
+    on_ranks(4, run_jobs, folder, "evaluation", "finish")

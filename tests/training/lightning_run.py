@@ -1,4 +1,4 @@
-"""Fit, validate, test and predict on two devices, with loaders made first: lightning_run.py FOLDER STRATEGY"""
+"""Fit, validate, test and predict on two devices, with loaders made first: lightning_run.py FOLDER LAUNCH"""
 
 import json
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import lightning
 import torch
+from training.ranks import in_forks
 
 import batchwright as bw
 
@@ -45,13 +46,22 @@ def read(folder, rank):
     return seen
 
 
-if __name__ == "__main__":
+def main(strategy):
     data = bw.pad(bw.from_tokens([[n] for n in range(1, 17)]))
     loader, held_out = bw.Loader(data, 4, format="torch", prefetch=2), bw.Loader(data, 4, format="torch", shuffle=False)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=sys.argv[2], max_epochs=2, **quiet)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, **quiet)
     module = Module()
     trainer.fit(module, loader, held_out)
     trainer.validate(module, held_out)
     trainer.test(module, held_out)
     trainer.predict(module, held_out, return_predictions=False)
+
+
+if __name__ == "__main__":
+    if sys.argv[2] == "srun":
+        job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
+        tasks = [job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+        assert in_forks(tasks, lambda: main("ddp")) == [0, 0]
+    else:
+        main(sys.argv[2])

@@ -1,4 +1,4 @@
-"""One of two ranks: for each task, DDP's gradients from `loader.loss` against those of one process on all rows."""
+"""On two ranks, for each task, DDP's gradients from `loader.loss` against those of one process on all rows."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from support import tasks
 from support.tasks import MASKED, SPANS, preference_store, sequences, task_store, tiny
+from training.ranks import on_ranks
 
 import batchwright as bw
 
@@ -44,6 +45,15 @@ def next_token_loss(model, batch):
     return (losses * targets / 16 if "loss_weights" in batch else losses)[targets != -100].mean()
 
 
+def answer_loss(model, batch):
+    """Row by row, since the model's own softmax would cover the padding."""
+    rows = zip(
+        *(batch[key] for key in ("input_ids", "attention_mask", "start_positions", "end_positions")), strict=True
+    )
+    outputs = (model(ids[mask > 0][None], start_positions=a[None], end_positions=b[None]) for ids, mask, a, b in rows)
+    return torch.stack([output.loss for output in outputs]).mean()
+
+
 def own_loss(model, batch):
     outputs = model(**{key: batch[key] for key in batch if not key.startswith("num_")})
     return getattr(outputs, "loss", outputs)
@@ -71,8 +81,8 @@ def cases():
     tags = bw.pack(tasks.tagged_store(texts), 12)
     yield "tags", tags, tiny("AutoModelForTokenClassification", num_labels=3), {}, own_loss
     yield "a decoder's tags", tags, tiny("AutoModelForTokenClassification", "llama", num_labels=3), {}, own_loss
-    questions = bw.pad(tasks.question_store(5), 20, fixed_width=True)
-    yield "answers", questions, tiny("AutoModelForQuestionAnswering"), {}, own_loss
+    questions = bw.pad(tasks.question_store(5))
+    yield "answers", questions, tiny("AutoModelForQuestionAnswering"), {}, answer_loss
     yield "masked", padded, tiny("AutoModelForMaskedLM"), {"objective": MASKED}, own_loss
     yield "spans", padded, tiny("AutoModelForSeq2SeqLM", "t5"), {"objective": SPANS}, own_loss
     translations = bw.pad(task_store({"source": texts, "target": sequences(5, 1)}))
@@ -93,10 +103,9 @@ def take_gradients(model):
     return gradients
 
 
-def main(rank, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
-    errors = {}
-    for name, data, model, options, whole_loss in cases():
+def main(folder, all_cases):
+    rank, errors = torch.distributed.get_rank(), {}
+    for name, data, model, options, whole_loss in all_cases:
         options |= {"shuffle": False}
         whole_loss(model, bw.Loader(data, len(data), rank=0, world_size=1, model=model, **options)[0]).backward()
         expected = take_gradients(model)
@@ -114,8 +123,7 @@ def main(rank, folder):
             errors[name].append(float((take_gradients(model) - expected).norm() / expected.norm()))
         assert rank == 0 or loss == 0, name
     Path(folder, f"{rank}.json").write_text(json.dumps(errors))
-    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    on_ranks(2, main, sys.argv[1], list(cases()))

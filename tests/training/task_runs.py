@@ -1,4 +1,4 @@
-"""A `Trainer` for each task, and what it should reach. For `torchrun`: task_runs.py FOLDER
+"""A `Trainer` for each task, and what it should reach. To run all on two ranks: task_runs.py FOLDER
 
 The references use no loader's batches, save for the noise: they run the model on one document at a time.
 """
@@ -17,6 +17,7 @@ from support import tasks
 from support.models import weights
 from support.tasks import MASKED, SPANS, preference_store, sequences, task_store, tiny
 from torch.nn import functional
+from training.ranks import on_ranks
 
 import batchwright as bw
 from batchwright.trainer import LoaderMixin, Trainer
@@ -170,7 +171,7 @@ def tag_losses(model, task):
 
 
 def answer_losses(model, task):
-    """The model's own, for one window at a time. Its softmax covers the padding, so the width is fixed."""
+    """The model's own, for one window at a time."""
     for row, batch in enumerate(bw.Loader(task.data, 1, shuffle=False, rank=0, world_size=1, format="transformers")):
         yield row, model(**batch).loss[None]
 
@@ -296,7 +297,7 @@ TRANSLATIONS = task_store({"source": TEXTS, "target": sequences(ROWS, 1)})
 SIGNALS = bw.pack(tasks.signal_store(TEXTS + TEXTS[:6]), 16)
 TAGS = tasks.tagged_store(TEXTS + TEXTS[:6])
 MARGINS = tasks.with_signals(preference_store(ROWS), values={tasks.extra_value("margin", "float"): TENTHS})
-QUESTIONS = bw.windows(tasks.question_store(7), 10, stride=8, fixed_width=True)
+QUESTIONS = bw.windows(tasks.question_store(7), 10, stride=8)
 TASKS = {
     "weights": Task(SIGNALS, llama, weighted_losses),
     "a user's loss": Task(SIGNALS, llama, squared_losses, options={"objective": Squares(), "shift": True}),
@@ -344,8 +345,13 @@ def run(task, folder):
     return result
 
 
+def run_all(folder):
+    results = {name: run(task, folder) for name, task in (TASKS | {"prompts": PROMPTS}).items()}
+    torch.save(results, Path(folder, f"{dist.get_rank()}.pt"))
+
+
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    results = {name: run(task, sys.argv[1]) for name, task in (TASKS | {"prompts": PROMPTS}).items()}
-    torch.save(results, Path(sys.argv[1], f"{dist.get_rank()}.pt"))
-    dist.destroy_process_group()
+    from trl import DPOTrainer, KTOTrainer, RewardTrainer  # noqa: F401
+
+    llama(), t5(), encoder()  # So that the ranks need not import all these.
+    on_ranks(2, run_all, sys.argv[1])

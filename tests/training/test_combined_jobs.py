@@ -1,15 +1,13 @@
 """Whole jobs that use many parts at once, against references that run one document at a time."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
-from support import PATH_WITH_TESTS, free_port, run_python, write_jsonl
+from support import write_jsonl
 from support.models import tiny_model, weights
 from support.tasks import preference_store
 from support.vision import model_of, picture, processor_of, tokenizer_of
 from training import pretraining_run, task_runs
+from training.ranks import run_script
 from transformers import TrainingArguments
 
 import batchwright as bw
@@ -57,9 +55,7 @@ def test_a_streamed_config_that_lightning_resumes_on_fewer_ranks_trains_as_a_pla
         optimizer.step()
         optimizer.zero_grad()
 
-    job = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    environment = os.environ | job | {"PYTHONPATH": PATH_WITH_TESTS}
-    run_python(Path(pretraining_run.__file__), tmp_path, 2, 3, env=environment, timeout=300)
+    run_script(pretraining_run, tmp_path, 2, 3)
     torch.testing.assert_close(weights(pretraining_run.fit(tmp_path, 1, 7)), weights(expected), atol=1e-5, rtol=0)
 
 

@@ -1,29 +1,16 @@
 """Real processes, over loopback."""
 
 import json
-import os
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from support import PATH_WITH_TESTS, free_port, run_python
 from support.models import loss_alone, tiny_model
 from training import distributed_run, lightning_run
+from training.ranks import run_script
 
 import batchwright as bw
 
 pytestmark = pytest.mark.slow
-
-HERE = Path(__file__).parent
-
-
-def torchrun(ranks, folder, *jobs):
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATH_WITH_TESTS}
-    script = [f"--master-port={free_port()}", HERE / "distributed_run.py", folder, *jobs]
-    result = run_python(*launch, *script, env=environment, check="crash" not in jobs)
-    assert "crash" not in jobs or "SIGKILL" in result.stderr, result.stderr
 
 
 def assert_same_weights(result, expected):
@@ -32,14 +19,7 @@ def assert_same_weights(result, expected):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """One run that is killed on 2 ranks, killed again on 1, and finished on 4. Other jobs share its start-ups."""
-    folder = tmp_path_factory.mktemp("run")
-    steps = []
-    for ranks, jobs in ((2, ["seeds", "evaluation", "accelerate", "trainer_stop", "crash"]), (1, ["crash"])):
-        torchrun(ranks, folder, *jobs)
-        steps.append(torch.load(folder / "checkpoint.pt")["loader"]["step"])
-    assert steps == [3, 6]
-    torchrun(4, folder, "evaluation", "finish")
+    run_script(distributed_run, folder := tmp_path_factory.mktemp("run"))
     return {"folder": folder} | {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
 
 
@@ -67,15 +47,7 @@ def test_a_scheduler_under_accelerate_ends_with_the_run(results):
 
 @pytest.mark.parametrize("launch", ["ddp", "ddp_fork", "srun"])
 def test_lightning_gives_each_of_two_devices_its_own_rows(launch, tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    script = [HERE / "lightning_run.py", tmp_path, "ddp" if launch == "srun" else launch]
-    if launch == "srun":
-        job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
-        tasks = [environment | job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda task: run_python(*script, env=task, timeout=300), tasks))
-    else:
-        run_python(*script, env=environment, timeout=300)
+    run_script(lightning_run, tmp_path, launch)
     first, second = (lightning_run.read(tmp_path, rank) for rank in range(2))
     whole = bw.Loader(bw.pad(bw.from_tokens([[n] for n in range(1, 17)])), 4)
     expected = [batch["input_ids"][:, 0].tolist() for _ in range(2) for batch in whole]

@@ -1,6 +1,7 @@
 """The loader inside a torch DataLoader, Lightning and JAX."""
 
 import os
+import runpy
 import subprocess
 import sys
 
@@ -236,13 +237,22 @@ def test_the_block_diagonal_mask_works_under_jit():
     assert np.array_equal(jax.jit(bw.block_diagonal_mask)(segments), bw.block_diagonal_mask(np.asarray(segments)))
 
 
+@pytest.fixture
+def run_example(monkeypatch, capsys, tmp_path):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *arguments, "--work", str(tmp_path)])
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.mark.parametrize("script", ["pretrain_torch.py", "pretrain_jax.py"])
-def test_the_pretraining_examples_learn(script, tmp_path):
-    output = run_python(ROOT / "examples" / script, ROOT / "LICENSE", "--steps", "60", "--work", tmp_path).stdout
+def test_the_pretraining_examples_learn(script, run_example):
+    output = run_example(script, str(ROOT / "LICENSE"), "--steps", "60")
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
     assert losses[-1] < 3.3 < 5 < losses[0]
 
 
-def test_the_demo_runs(tmp_path):
-    output = run_python(ROOT / "examples" / "demo.py", "--tokenizer", "bytes", "--work", tmp_path).stdout
-    assert "Resumed on 2 ranks with the same rows: True" in output
+def test_the_demo_runs(run_example):
+    assert "Resumed on 2 ranks with the same rows: True" in run_example("demo.py", "--tokenizer", "bytes")

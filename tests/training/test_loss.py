@@ -1,29 +1,19 @@
 """`Loader.loss`."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from support.tasks import MASKED, preference_store, sequences, task_store, tiny
+from training import loss_run
+from training.ranks import run_script
 
 import batchwright as bw
 
 
 @pytest.mark.slow
 def test_two_ranks_get_the_gradients_of_one_process_for_every_task(tmp_path):
-    here = Path(__file__).parent
-    paths = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([sys.executable, here / "loss_run.py", rank, tmp_path], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_script(loss_run, tmp_path)
     for rank in "01":
         errors = json.loads((tmp_path / f"{rank}.json").read_text())
         assert len(errors) == 18

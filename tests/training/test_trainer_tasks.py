@@ -1,6 +1,5 @@
 """`batchwright.trainer` on the tasks other than causal language modelling, in one process and in two."""
 
-import os
 import warnings
 from functools import cache
 
@@ -8,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import PATH_WITH_TESTS, free_port, run_python
 from support.models import weights
 from torch.nn import functional
 from training import task_runs
+from training.ranks import run_script
 from training.task_runs import PROMPTS, ROWS, SETTINGS, TASKS, TEXTS, UNLABELLED, bert, classifier, ids, llama, t5
 
 import batchwright as bw
@@ -32,10 +31,7 @@ def alone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two_ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATH_WITH_TESTS}
-    run_python(*launch, f"--master-port={free_port()}", task_runs.__file__, folder, env=environment, timeout=600)
+    run_script(task_runs, folder := tmp_path_factory.mktemp("ranks"))
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
 
 
