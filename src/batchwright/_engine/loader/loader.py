@@ -187,7 +187,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Go on with the run or, without `steps`, begin an epoch. A loop that ends after one batch is only a look."""
-        return self._loop(None, self._counting)
+        return self._loop()
 
     def __getitem__(self, step: SupportsIndex) -> Any:
         """Build batch `step` of the pass, and move nothing."""
@@ -195,7 +195,7 @@ class Loader:
         place = self._place_of(step)
         [steps] = self._spans_to_deliver(place, place.step + 1)
         form = self._recipe.format_for(steps.world_size)
-        built = _with_joint_counts(list(self._builder(place, self._counting).batches(steps)))
+        built = _with_joint_counts(list(self._builder(place).batches(steps)))
         batches = [form.deliver(form.convert(batch)) for batch in built]
         return batches if self.micro_batch_size else batches[0]
 
@@ -306,7 +306,7 @@ class Loader:
         if self.micro_batch_size:
             raise ArgumentError("With micro_batch_size each step is a list already; loop over the loader itself.")
         self._recipe.check_count_has_a_key()
-        return self._loop(check_integer("batches", batches), self._count_scope)
+        return self._loop(check_integer("batches", batches))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer stands, as small JSON. It is the same on all ranks."""
@@ -332,7 +332,7 @@ class Loader:
         """Targets on all ranks in batch `step`, or in up to `count` batches from it on. At least 1."""
         place = self._place_of(step)
         spans = self._spans(place, min(place.step + check_integer("count", count), len(self)))
-        return max(sum(map(self._builder(place, "global").count_targets, spans)), 1)
+        return max(sum(map(self._builder(place).count_targets, spans)), 1)
 
     def explain(self, step: int) -> list[dict[str, Any]]:
         """Name the file and record of every segment in this rank's rows of batch `step`."""
@@ -381,18 +381,20 @@ class Loader:
         document = document if isinstance(document, Hit) else operator.index(document)
         return stats.steps_holding(self._cursor.place, document, source)
 
-    def _loop(self, together: int | None, counting: Counting, *, goes_on: bool = False) -> Generator[Any, None, None]:
+    def _loop(
+        self, together: int | None = None, _old: object = None, *, goes_on: bool = False
+    ) -> Generator[Any, None, None]:
         """Batches, lists of micro-batches or, with `together`, lists of so many batches. The cursor follows them."""
         refuse_a_dataloader(self._made_in)
-        return self._cursor.loop(partial(self._deliver, together, counting), together or 1, goes_on=goes_on)
+        return self._cursor.loop(partial(self._deliver, together), together or 1, goes_on=goes_on)
 
-    def _deliver(self, together: int | None, counting: Counting, place: Place) -> Generator[Any, None, None]:
+    def _deliver(self, together: int | None, place: Place) -> Generator[Any, None, None]:
         """The pass from `place` on: slice it, build the batches, convert them, and move them to their device.
 
         What a prefetch thread runs must not refer to the loader, or it would keep an abandoned loop alive.
         """
         spans = self._spans_to_deliver(place, len(place.current))
-        builder, form = self._builder(place, counting), self._recipe.format_for(self.world_size)
+        builder, form = self._builder(place, with_counts=bool(together)), self._recipe.format_for(self.world_size)
         build: Callable[[Steps], Iterator[Batch]] = builder.batches
         if self.workers:
             build = partial(self._workers.batches, self.workers, builder)
@@ -428,7 +430,8 @@ class Loader:
                 check_sharding(self._recipe.device, steps.slots, steps.size)
         return spans
 
-    def _builder(self, place: Place, counting: Counting) -> BatchBuilder:
+    def _builder(self, place: Place, *, with_counts: bool = False) -> BatchBuilder:
+        counting = self._count_scope if with_counts or self._recipe.has_counts else "none"
         return self._recipe.builder(place.stream, counting, place.current.sizes.rows_before(len(place.current)))
 
     def _positions(self, step: int) -> Array:
@@ -446,10 +449,6 @@ class Loader:
     def _move(self, place: Place) -> None:
         stats.check_passes(place)
         self._cursor.move(place)
-
-    @property
-    def _counting(self) -> Counting:
-        return self._count_scope if self._recipe.has_counts else "none"
 
 
 def _optional(name: str, value: int | None, minimum: int | None, maximum: int | None = None) -> int | None:
@@ -497,7 +496,7 @@ def row_sources(loader: Loader, step: int) -> Array:
 
 def taken_for_good(loader: Loader) -> Generator[Any, None, None]:
     """A loop for a framework's iterator: it goes on at the position, and even its first batch is no look."""
-    return loader._loop(None, loader._counting, goes_on=True)
+    return loader._loop(goes_on=True)
 
 
 def numpy_copy(loader: Loader) -> Loader:
