@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import documents, write_jsonl
 
@@ -15,7 +15,7 @@ def numbered(lengths, **options):
 
 
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=12), st.integers(1, 6), st.booleans(), st.integers(0, 3))
-@pytest.mark.slow
+@settings(max_examples=40)
 def test_windows_are_exactly_the_full_ones(lengths, length, within, seed):
     store = numbered(lengths)
     runs = documents(store) if within else [list(range(1, sum(lengths) + 1))]

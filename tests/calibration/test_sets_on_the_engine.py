@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from calibration.test_collectors import LENGTHS, build
-from support import documents
+from support import BERT, documents
 
 import batchwright as bw
 from batchwright.calibration import collect_covariance, collect_fisher, sample_documents, sample_windows
@@ -133,11 +133,61 @@ def test_a_classifiers_loader_gives_the_same_statistics(tmp_path):
 
 
 @pytest.mark.parametrize("kind", SAMPLERS)
-def test_signed_ids_of_a_megatron_pair_keep_their_type(kind, tmp_path):
+def test_signed_ids_of_a_megatron_pair_are_read(kind, tmp_path):
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 5, 1, 2)  # Version 1, int64, one sequence, two borders.
     (tmp_path / "pair.idx").write_bytes(header + struct.pack("<iqqq", 8, 0, 0, 1))
     np.arange(8, dtype="<i8").tofile(tmp_path / "pair.bin")
     store = bw.open(tmp_path / "pair")
     rows = SAMPLERS[kind](store, 1)
-    assert (store[0]["input_ids"].dtype, rows[0]["input_ids"].dtype) == (np.int32, np.int64)
+    assert store[0]["input_ids"].dtype == rows[0]["input_ids"].dtype == np.int32
     assert rows.batches()[0]["input_ids"][0, :5].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.fixture(scope="module")
+def labelled(hub_tokenizer, tmp_path_factory):
+    answer = {"question": "who", "context": "a big dog ran far away", "answers": {"text": ["dog"], "answer_start": [6]}}
+    records = {
+        "token_classification": {"words": ["a", "big", "dog", "ran", "far"], "tags": ["O", "O", "B-X", "O", "B-X"]},
+        "question_answering": answer,
+    }
+    folder, options = tmp_path_factory.mktemp("labelled"), {"tokenizer": hub_tokenizer(BERT), "workers": 1}
+    return {name: bw.prepare([record], folder / name, schema=name, **options) for name, record in records.items()}
+
+
+@pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")
+@pytest.mark.parametrize(
+    ("schema", "length", "keep"),
+    [("question_answering", 10, "start"), *(("token_classification", n, k) for n in (7, 5) for k in ("start", "end"))],
+)
+def test_tags_and_answers_are_the_labels_of_their_rows(labelled, schema, length, keep):
+    store = labelled[schema]
+    [batch] = sample_documents(store, 1, max_length=length, keep=keep).batches(labels=True)
+    expected = bw.Loader(bw.pad(store, length, overflow="truncate", keep=keep), 1, format="transformers")[0]
+    torch.testing.assert_close(batch, expected)
+
+
+def test_cut_rows_keep_no_answer_that_may_have_moved(labelled):
+    rows = sample_documents(labelled["question_answering"], 1, max_length=9, keep="end")
+    assert rows.stats["rows_without_labels"] == 1 and "start_positions" not in rows.batches(labels=True)[0]
+
+
+def test_a_language_model_predicts_the_tokens_of_tagged_rows(labelled):
+    store, model = labelled["token_classification"], build("gpt2")
+    model.resize_token_embeddings(30522, mean_resizing=False)
+    plain = sample_documents(bw.from_tokens(documents(store)), 1)
+    expected = collect_fisher(model, plain, layers="*.c_fc")
+    for rows in (sample_documents(store, 1), bw.Loader(bw.pad(store), 1), sample_windows(store, 1, 7)):
+        torch.testing.assert_close(collect_fisher(model, rows, layers="*.c_fc"), expected)
+
+
+def test_extra_columns_are_passed_over_and_keep_their_form():
+    columns = {"note": ["a", "b"], "top": [[[0.5, 1.0]] * 3, [[2.0, 3.0]]]}
+    described = {"top": bw.Column(pad_value=-1, aligns_with="target")}
+    store = bw.from_tokens([[5, 6, 7], [8]], columns=columns, extra_columns=described)
+    assert collect_covariance(build("gpt2"), bw.Loader(bw.pad(store), 2))["lm_head"].count == 4
+    cut = sample_documents(store, 2, max_length=2)
+    got, expected = (
+        bw.Loader(bw.pad(rows, 2, overflow="truncate"), 2, shuffle=False)[0]["top"].tolist()
+        for rows in (cut, store.select(cut.documents))
+    )
+    assert got == expected

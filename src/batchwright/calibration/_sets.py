@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from batchwright._engine.core.collate import pad_sequences
+from batchwright._engine.core.columns import ANSWER_SPAN
 from batchwright._engine.core.documents import Documents, Origin, Pieces, RowShape, Selection, numbers_of
 from batchwright._engine.core.errors import ArgumentError, brief, check_choice, check_integer, counted, warn
 from batchwright._engine.core.features import (
@@ -38,6 +40,7 @@ from batchwright._engine.objectives.base import LABEL_MASK
 from batchwright._engine.objectives.causal import count_targets
 from batchwright._engine.objectives.media import SpanReader, has_image_tokens
 from batchwright._engine.objectives.segments import Block
+from batchwright._engine.objectives.table import objective_of
 from batchwright._engine.order.mixture import fixed_schedule
 from batchwright._engine.rows.overflow import Keep, Overflow, check_frames_fit, frame_of
 from batchwright._engine.rows.pack import ConcatenatedRows
@@ -48,6 +51,7 @@ from batchwright._engine.store.memory import MemoryDocuments
 from batchwright._engine.store.store import Store, concat, documents_of
 
 ATTENTION, TOKEN_MASK = "attention_mask", "token_mask"
+TOKEN_INPUTS = (IDS, TOKEN_TYPES, QwenVL.type_key)
 Batch = dict[str, torch.Tensor]
 Stores = Store | Mapping[str, Store]
 Answer = Literal["chosen", "rejected"]
@@ -63,8 +67,6 @@ class CalibrationSet(Store):
         >>> rows = sample_documents(store, 128)
         >>> bw.copy(rows, "data/calibration")
     """
-
-    _keeps_signed_types = True
 
     def __init__(self, rows: Store, sources: Array, documents: Array, starts: Array, stats: dict[str, int]) -> None:
         super().__init__(documents_of(rows))
@@ -91,8 +93,8 @@ class CalibrationSet(Store):
             batch_size: Rows in a batch. The last may have fewer.
             sort: Longest rows first, so that little is padded and a batch too large for memory fails at once.
             width: Pad every batch to this width.
-            labels: Add `labels`: each document's class or score if the store has them, else the unshifted ids, with
-                -100 on padding and unsupervised tokens.
+            labels: Add the store's classes, scores, tags or answers. A store without any gives its unshifted ids as
+                `labels`, with -100 on padding and unsupervised tokens.
             supervised_only: Add `token_mask`, the store's loss mask, so that the collectors skip prompts and
                 template tokens. The model still sees them.
 
@@ -128,69 +130,43 @@ class CalibrationSet(Store):
         loader = Loader(pad(self, width, fixed_width=bool(width)), 1, shuffle=False, world_size=1, format="torch")
         order = np.argsort(-lengths, kind="stable") if sort else np.arange(len(self))
         collate = partial(self._batch, loader, labels, supervised_only)
-        # With a generator of its own, a loop leaves torch's global random state alone.
+        # With a separate generator, a loop leaves torch's global random state alone.
         return DataLoader(order.tolist(), batch_size, collate_fn=collate, generator=torch.Generator())
 
     def _batch(self, loader: Loader, labels: bool, supervised_only: bool, rows: Sequence[int]) -> Batch:
         built = batch_at(cursor_of(loader).stream, recipe_of(loader), rows)
-        media = {key: built[key] for key in (*MEDIA_KEYS, QwenVL.type_key) if key in built}
-        if IDS not in built:  # Whisper's decoder reads the labels.
-            return media | ({"labels": built["labels"]} if labels or INPUT_FEATURES in built else {})
-        batch = {key: built[key].long() for key in (IDS, ATTENTION, TOKEN_TYPES) if key in built} | media
-        supervised = batch[ATTENTION] != 0
-        if LABEL_MASK not in built:
-            supervised = built["labels"] != IGNORE
-            supervised[:, 0] = self._first_is_supervised[rows]
+        batch = {key: built[key].long() for key in (*TOKEN_INPUTS, ATTENTION) if key in built}
+        batch |= {key: built[key] for key in MEDIA_KEYS if key in built}
         if supervised_only:
-            batch[TOKEN_MASK] = supervised.long()
-        if labels and LABEL_MASK in built:
-            batch["labels"] = row_labels(built)
-        elif labels and LABEL in built:  # A column that repeats the label at every token.
+            batch[TOKEN_MASK] = self._supervised(rows, built).long()
+        if not labels and INPUT_FEATURES not in built:  # Whisper's decoder reads the labels.
+            return batch
+        objective = recipe_of(loader).objective
+        if not objective.causal:
+            check_rows_have_scores(built)
+            return batch | {key: built[key] for key in objective.label_keys}
+        if LABEL in built:  # A column that repeats the label at every token.
             firsts = built[LABEL][:, 0]
-            batch["labels"] = firsts.clone() if firsts.is_floating_point() else firsts.long()
-        elif labels:
-            batch["labels"] = batch[IDS].masked_fill(~supervised, IGNORE)
-        return batch
+            return batch | {"labels": firsts.clone() if firsts.is_floating_point() else firsts.long()}
+        return batch | {"labels": batch[IDS].masked_fill(~self._supervised(rows, built), IGNORE)}
 
-    @cached_property
-    def _first_is_supervised(self) -> torch.Tensor:
-        """A loader's labels leave out each first token, which is no target. Its inputs to a layer count even so."""
+    def _supervised(self, rows: Sequence[int], built: Batch) -> torch.Tensor:
+        """The rows' loss mask, padded. Unlike a loader's labels, it may mark a row's first token."""
         if not self._documents.features.has_loss_mask:
-            return torch.ones(len(self), dtype=torch.bool)
-        rows = np.arange(len(self))
-        firsts = Pieces(rows, np.zeros_like(rows), np.ones_like(rows))
-        return torch.tensor(self._documents.read_pieces(firsts, MAIN, [LOSS_MASK])[LOSS_MASK].values)
+            return built[ATTENTION] != 0
+        masks = [self._documents.document(row)[LOSS_MASK] for row in rows]
+        return torch.from_numpy(pad_sequences(masks, False, built[IDS].shape[1]))
 
 
-@dataclass(frozen=True)
-class Source:
-    """One track of a store. A single store has an empty name."""
-
-    name: str
-    store: Store
-    track: Track
-
-    def lengths(self) -> Array:
-        return self.store.lengths(prefix=self.track.key(""))
-
-    def asked_for(self, share: int, count: int) -> str:
-        """How a complaint of too little data begins."""
-        return f"count is {count:,}" + (f", of which {self.name!r} must give {share:,}" if self.name else "")
-
-    def choose(self, kind: str, count: int, available: int, seed: int) -> Array:
-        names = [self.name] if self.name else []
-        key = make_key("calibration", kind, check_integer("seed", seed, None), *names)
-        return permute(np.arange(count), available, key)
-
-
-@dataclass(frozen=True)
-class Part:
-    """The `rows` that one source gives. Row `i` starts at token `starts[i]` of its document `documents[i]`."""
-
-    name: str
-    rows: Store
-    documents: Array
-    starts: Array
+def check_rows_have_scores(batch: Batch) -> None:
+    """Refuse a row without a score, which would pass for a 0. A missing class is -100, and needs no check."""
+    if (
+        LABEL_MASK in batch
+        and "labels" in batch
+        and batch["labels"].is_floating_point()
+        and not batch[LABEL_MASK].all()
+    ):
+        raise ArgumentError("Some of the rows have no score; select those that have a label first.")
 
 
 def sample_windows(
@@ -219,20 +195,21 @@ def sample_windows(
     """
     sources = _sources_of(store, answer)
     count, length = check_integer("count", count), check_integer("length", length)
-    owners, parts, all_available = _share_out(sources, weights, count), [], 0
-    for source, share in zip(sources, np.bincount(owners, minlength=len(sources)).tolist(), strict=True):
-        lengths = source.lengths()
-        first_windows = offsets_of(lengths // length) if within_documents else None
-        available = int(lengths.sum() // length if first_windows is None else first_windows[-1])
+    owners, shares = _share_out(sources, weights, count)
+    parts, all_available = [], 0
+    for source, share in zip(sources, shares, strict=True):
+        tokens = int(source.lengths.sum())
+        available = int((source.lengths // length).sum()) if within_documents else tokens // length
         if available < share:
             where = " within documents" if within_documents else ""
             raise ArgumentError(
-                f"{source.asked_for(share, count)}, but the store's {counted(int(lengths.sum()), 'token')} hold only "
+                f"{source.describe_share(share, count)}, but the store's {counted(tokens, 'token')} hold only "
                 f"{counted(available, 'full window')} of {length:,}{where}. Lower count or length, or give more data."
             )
         all_available += available
         if share:
-            parts.append(_windows(source, source.choose("windows", share, available, seed), length, first_windows))
+            chosen = source.choose("windows", share, available, seed)
+            parts.append(_read_windows(source, chosen, length, within_documents))
     return _join(parts, owners, {"available_rows": all_available})
 
 
@@ -269,34 +246,68 @@ def sample_documents(
     policy = Overflow(limit, overflow, keep)
     if count is None and len(sources) > 1:
         raise ArgumentError("count=None takes all of one store; give a count, or join the stores with concat.")
+    candidates = [np.flatnonzero(policy.kept(source.lengths) > 0) for source in sources]
+    count = max(len(candidates[0]), 1) if count is None else check_integer("count", count)
+    owners, shares = _share_out(sources, weights, count)
     stats: Counter[str] = Counter()
-    all_lengths = [source.lengths() for source in sources]
-    fitting = [np.flatnonzero(policy.kept(lengths) > 0) for lengths in all_lengths]
-    count = max(len(fitting[0]), 1) if count is None else check_integer("count", count)
-    owners, chosen, is_view = _share_out(sources, weights, count), [], True
-    for number, (source, lengths, usable) in enumerate(zip(sources, all_lengths, fitting, strict=True)):
-        share, empty = int((owners == number).sum()), int((lengths == 0).sum())
-        too_long = len(lengths) - len(usable) - empty
+    chosen = []
+    for source, share, usable in zip(sources, shares, candidates, strict=True):
+        empty = int((source.lengths == 0).sum())
+        too_long = len(source.lengths) - len(usable) - empty
+        if len(usable) < share:
+            reasons = {f"longer than max_length={max_length}": too_long, "empty": empty}
+            left_out = " and ".join(f"{counted(number, 'document')} {why}" for why, number in reasons.items() if number)
+            besides = f", besides {left_out}" if left_out else ""
+            fixes = "raise max_length, use overflow='truncate', " if too_long else ""
+            raise ArgumentError(
+                f"{source.describe_share(share, count)}, but the store has only "
+                f"{counted(len(usable), 'usable document')}{besides}. Lower count, {fixes}or give more data."
+            )
         stats.update(available_rows=len(usable), too_long_documents=too_long, empty_documents=empty)
-        _check_enough(source, share, count, too_long, empty, max_length)
         if share:
-            chosen.append((source, documents := usable[source.choose("documents", share, len(usable), seed)]))
-            is_view &= documents_of(source.store).features.is_single and bool(lengths[documents].max() <= limit)
+            chosen.append((source, usable[source.choose("documents", share, len(usable), seed)]))
+
     if overflow == "truncate":
         stats.update(truncated_documents=0, truncated_tokens=0, truncated_without_targets=0)
-    parts = [
-        Part(source.name, source.store.select(documents), documents, np.zeros_like(documents))
-        if is_view
-        else _cut(source, documents, replace(policy, choice="truncate"), stats)
-        for source, documents in chosen
-    ]
+    if all(source.track.name == MAIN and source.lengths[numbers].max() <= limit for source, numbers in chosen):
+        # Whole documents need no copy: the set is a view.
+        parts = [_Part(source.name, source.store.select(numbers), numbers, 0 * numbers) for source, numbers in chosen]
+    else:
+        parts = [_read_cut(source, numbers, replace(policy, choice="truncate"), stats) for source, numbers in chosen]
     if bare := stats["truncated_without_targets"]:
         warn(f"max_length={max_length} left {bare:,} of the {count:,} documents no target; raise it, or change keep.")
     return _join(parts, owners, dict(stats))
 
 
-def _sources_of(stores: Stores, answer: str) -> list[Source]:
-    """Sorted by name, so that the order in which a dict was written decides nothing."""
+class _Source(NamedTuple):
+    """The track of a store that rows are drawn from, and its documents' lengths. A single store has an empty name."""
+
+    name: str
+    store: Store
+    track: Track
+    lengths: Array
+
+    def choose(self, kind: str, count: int, available: int, seed: int) -> Array:
+        """The first `count` numbers of a permutation of `available`."""
+        names = [self.name] if self.name else []
+        key = make_key("calibration", kind, check_integer("seed", seed, None), *names)
+        return permute(np.arange(count), available, key)
+
+    def describe_share(self, share: int, count: int) -> str:
+        return f"count is {count:,}" + (f", of which {self.name!r} must give {share:,}" if self.name else "")
+
+
+class _Part(NamedTuple):
+    """The `rows` that one source gives. Row `i` starts at token `starts[i]` of its document `documents[i]`."""
+
+    name: str
+    rows: Store
+    documents: Array
+    starts: Array
+
+
+def _sources_of(stores: Stores, answer: str) -> list[_Source]:
+    """Check the stores, and sort them by name, so that the order in which a dict was written decides nothing."""
     check_choice("answer", answer, ANSWERS)
     named = stores if isinstance(stores, Mapping) else {"": stores}
     if not named or not all(isinstance(name, str) and isinstance(store, Store) for name, store in named.items()):
@@ -306,18 +317,20 @@ def _sources_of(stores: Stores, answer: str) -> list[Source]:
         )
     documents = {name: documents_of(named[name], f"store[{name!r}]" if name else "store") for name in sorted(named)}
     check_same_tokenizer({repr(name): stored for name, stored in documents.items()})
-    return [Source(name, named[name], _track(stored.features, answer)) for name, stored in documents.items()]
+    sources = []
+    for name, stored in documents.items():
+        tracks = {track.name: track for track in stored.features.tracks}
+        if len(tracks) > 1 and answer not in tracks:
+            raise ArgumentError(
+                f"The documents have the texts {list(tracks)}; give a store of single texts or preference pairs."
+            )
+        track = tracks.get(answer, stored.features.tracks[0])
+        sources.append(_Source(name, named[name], track, named[name].lengths(prefix=track.key(""))))
+    return sources
 
 
-def _track(features: Features, answer: str) -> Track:
-    names = [track.name for track in features.tracks]
-    if len(names) > 1 and answer not in names:
-        raise ArgumentError(f"The documents have the texts {names}; give a store of single texts or preference pairs.")
-    return features.tracks[0] if len(names) == 1 else features.track(answer)
-
-
-def _share_out(sources: Sequence[Source], weights: Mapping[str, float] | None, count: int) -> Array:
-    """The source of each row, as `mix` interleaves them. So every beginning of the set has the right shares too."""
+def _share_out(sources: Sequence[_Source], weights: Mapping[str, float] | None, count: int) -> tuple[Array, list[int]]:
+    """Each row's source, and each source's count of rows. As in `mix`, every prefix has the right shares too."""
     names = [source.name for source in sources]
     if weights is None:
         weights = dict.fromkeys(names, 1)
@@ -325,45 +338,37 @@ def _share_out(sources: Sequence[Source], weights: Mapping[str, float] | None, c
         raise ArgumentError("weights are for several stores; give a dict of stores by name, or leave weights out.")
     elif not isinstance(weights, Mapping) or set(weights) != set(names):
         raise ArgumentError(f"weights is {brief(weights)}; give a dict with exactly the keys {names}.")
-    return fixed_schedule(weights).locate(np.arange(count))[0]
+    owners = fixed_schedule(weights).locate(np.arange(count))[0]
+    return owners, np.bincount(owners, minlength=len(sources)).tolist()
 
 
-def _check_enough(source: Source, share: int, count: int, too_long: int, empty: int, max_length: int | None) -> None:
-    reasons = {f"longer than max_length={max_length}": too_long, "empty": empty}
-    left_out = " and ".join(f"{counted(number, 'document')} {why}" for why, number in reasons.items() if number)
-    usable = len(source.store) - too_long - empty
-    if usable < share:
-        besides = f", besides {left_out}" if left_out else ""
-        fixes = "raise max_length, use overflow='truncate', " if too_long else ""
-        raise ArgumentError(
-            f"{source.asked_for(share, count)}, but the store has only {counted(usable, 'usable document')}{besides}. "
-            f"Lower count, {fixes}or give more data."
-        )
-
-
-def _windows(source: Source, chosen: Array, length: int, first_windows: Array | None) -> Part:
-    """`first_windows` numbers each document's first, if windows lie within documents."""
+def _read_windows(source: _Source, chosen: Array, length: int, within_documents: bool) -> _Part:
+    """Copy the windows with the numbers `chosen`. They have no labels or fields, which belong to whole documents."""
     stored, track = documents_of(source.store), source.track
     if stored.features.processor:
         raise ArgumentError("Windows would part tokens from their pictures or sound; use sample_documents.")
-    if first_windows is None:
+    if within_documents:
+        first_windows = offsets_of(source.lengths // length)
+        documents = first_windows.searchsorted(chosen, side="right") - 1
+        pieces = firsts = Pieces(documents, (chosen - first_windows[documents]) * length, np.full_like(chosen, length))
+    else:
         rows = ConcatenatedRows(stored, RowShape(True, length), Overflow(length, "split", "start"), track.name)
         located = rows.locate(chosen, track.name)
         pieces, firsts = located.pieces, located.pieces[offsets_of(located.counts)[:-1]]
-    else:
-        documents = first_windows.searchsorted(chosen, side="right") - 1
-        pieces = firsts = Pieces(documents, (chosen - first_windows[documents]) * length, np.full_like(chosen, length))
-    # A label, like any field, belongs to a whole document.
-    wanted = [name for name in track.columns if name != LABEL]
     offsets = np.arange(len(chosen) + 1) * length
-    read = stored.read_pieces(pieces, track.name, wanted)
-    columns = {name: Ragged(column.values, offsets) for name, column in read.items()}
-    excerpts = _Excerpts(stored, firsts.documents, columns, Features(()), track, firsts.starts)
-    return Part(source.name, Store(excerpts), firsts.documents, firsts.starts)
+    columns = {name: Ragged(column.values, offsets) for name, column in _read_inputs(stored, track, pieces).items()}
+    excerpts = _Excerpts(stored, track, firsts, columns, Features(()))
+    return _Part(source.name, Store(excerpts), firsts.documents, firsts.starts)
 
 
-def _cut(source: Source, documents: Array, policy: Overflow, stats: Counter[str]) -> Part:
-    """One track of these documents, as `pad` would deliver it. What is lost is added to `stats`."""
+def _read_inputs(stored: Documents, track: Track, pieces: Pieces) -> dict[str, Ragged]:
+    """Copy the pieces' columns, except those that hold labels or say where they go."""
+    for_labels = (LABEL, *objective_of(stored.features).stored_for_itself)
+    return stored.read_pieces(pieces, track.name, [name for name in track.columns if name not in for_labels])
+
+
+def _read_cut(source: _Source, documents: Array, policy: Overflow, stats: Counter[str]) -> _Part:
+    """Copy these documents as `pad` would cut them, and add what is lost to `stats`."""
     view, track, numbers = documents_of(source.store.select(documents)), source.track, np.arange(len(documents))
     check_frames_fit([frame] if (frame := frame_of(view, track.name)) else [], policy.length)
     rows = PaddedRows(view, RowShape(False, policy.length), policy)
@@ -373,23 +378,22 @@ def _cut(source: Source, documents: Array, policy: Overflow, stats: Counter[str]
     block = Block(located, np.zeros_like(numbers), [rows], track, track.columns, scattered=True)
     offsets = offsets_of(located.pieces.lengths)
     columns = {name: Ragged(values, offsets) for name, values in block.gather(0, len(numbers)).columns.items()}
-    lost = view.lengths(numbers, track.name) - located.pieces.lengths
+    lost = source.lengths[documents] - located.pieces.lengths
     if lost.any():
         stats.update(truncated_documents=int((lost > 0).sum()), truncated_tokens=int(lost.sum()))
         if track.has_loss_mask:
             targets = count_targets(offsets, columns[LOSS_MASK].values)
             stats.update(truncated_without_targets=int((targets[lost > 0] == 0).sum()))
-    fields = replace(view.features, values=tuple(field for field in view.features.values if field.name != FIRST_LENGTH))
-    return Part(
-        source.name,
-        Store(_Excerpts(view, numbers, columns, fields, track, located.pieces.starts)),
-        documents,
-        located.pieces.starts,
-    )
+    # These count tokens of the whole document.
+    values = tuple(field for field in view.features.values if field.name not in (FIRST_LENGTH, ANSWER_SPAN))
+    if ANSWER_SPAN in (field.name for field in view.features.values):
+        stats.update(rows_without_labels=len(documents))
+    excerpts = _Excerpts(view, track, located.pieces, columns, replace(view.features, values=values))
+    return _Part(source.name, Store(excerpts), documents, located.pieces.starts)
 
 
-def _join(parts: Sequence[Part], owners: Array, stats: dict[str, int]) -> CalibrationSet:
-    """Row `i` is the next one of source `owners[i]`. `parts` lacks the sources that give none."""
+def _join(parts: Sequence[_Part], owners: Array, stats: dict[str, int]) -> CalibrationSet:
+    """Interleave the parts, so that row `i` is the next one of source `owners[i]`."""
     order = np.argsort(np.argsort(owners, kind="stable"))
     stores = [part.rows for part in parts]
     if not _have_the_same_labels(stores):
@@ -405,7 +409,7 @@ def _join(parts: Sequence[Part], owners: Array, stats: dict[str, int]) -> Calibr
 
 
 def _have_the_same_labels(stores: Sequence[Store]) -> bool:
-    """One store may lack some of another's classes. Other differences mean that they are for different tasks."""
+    """Whether the stores are for one task. One may lack some of another's classes."""
     classes = sorted((set(store.label_names or ()) for store in stores), key=len)
     kinds = set()
     for store in stores:
@@ -417,54 +421,45 @@ def _have_the_same_labels(stores: Sequence[Store]) -> bool:
 
 
 def _without_labels(stored: Documents, has_types: bool) -> Store:
+    """Copy the documents without their labels and fields. With `has_types`, missing token types become 0."""
     numbers, [track] = np.arange(len(stored)), stored.features.tracks
     whole = Pieces(numbers, np.zeros_like(numbers), stored.lengths(numbers, track.name))
-    columns = dict(stored.read_pieces(whole, track.name, [name for name in track.columns if name != LABEL]))
-    media = tuple(field for field in stored.features.values if field.name in stored.features.media_values)
+    columns = _read_inputs(stored, track, whole)
     if has_types:
         columns.setdefault(TOKEN_TYPES, Ragged(np.zeros(len(columns[IDS].values), np.uint8), columns[IDS].offsets))
-    return Store(_Excerpts(stored, numbers, columns, replace(stored.features, values=media), track, whole.starts))
+    media = tuple(field for field in stored.features.values if field.name in stored.features.media_values)
+    return Store(_Excerpts(stored, track, whole, columns, replace(stored.features, values=media)))
 
 
 class _Excerpts(MemoryDocuments):
     """Parts of documents, copied, since a view holds only whole ones.
 
-    Excerpt `i` has the origin and the `fields` of `parent`'s document `documents[i]`, and begins at token `starts[i]`
-    of its track `source`.
+    Excerpt `i` begins where piece `i` of `firsts` does, in that `track` of `parent`. It has the origin of that piece's
+    document, and those of its values and metadata that `fields` lists.
     """
 
     def __init__(
-        self,
-        parent: Documents,
-        documents: Array,
-        columns: Mapping[str, Ragged],
-        fields: Features,
-        source: Track,
-        starts: Array,
+        self, parent: Documents, track: Track, firsts: Pieces, columns: Mapping[str, Ragged], fields: Features
     ) -> None:
+        documents = firsts.documents
         kept = tuple(field for field in fields.values if field.name == MEDIA or field.name not in fields.media_values)
-        fields = replace(fields, values=kept)
-        track = Track(MAIN, {name: column.values.dtype.name for name, column in columns.items()})
-        values = {field.name: parent.values(documents, field.name) for field in fields.values}
+        values = {field.name: parent.values(documents, field.name) for field in kept}
         metadata = {field.name: parent.metadata(documents, field.name) for field in fields.metadata}
         if has_image_tokens(fields):
-            spans = SpanReader.of(source)(parent, documents) - starts
+            spans = SpanReader.of(track)(parent, documents) - firsts.starts
             values[MEDIA_SPANS] = encode_values([moved.ravel().tolist() for moved in spans])
-            fields = replace(fields, values=(*kept, Field(MEDIA_SPANS, "int", is_list=True)))
-        self._media = parent.media(documents)
-        super().__init__(Chunk({MAIN: columns}, values, metadata), replace(fields, tracks=(track,)), parent.pad_id)
+            kept += (Field(MEDIA_SPANS, "int", is_list=True),)
+        types = {
+            name: column.values.dtype.name if column.values.ndim == 1 else track.columns[name]
+            for name, column in columns.items()
+        }
+        features = replace(fields, tracks=(replace(track, name=MAIN, columns=types, frame=None),), values=kept)
+        super().__init__(Chunk({MAIN: columns}, values, metadata), features, parent.pad_id)
         self.tokenizer, self.tokenizer_file = parent.tokenizer, parent.tokenizer_file
-        self._origins = list(parent.origins(documents))
+        self._media, self._origins = parent.media(documents), list(parent.origins(documents))
 
     def media(self, documents: Selection) -> list[list[bytes]]:
         return [self._media[number] for number in numbers_of(documents)]
 
     def origin(self, document: int) -> Origin:
         return self._origins[document]
-
-
-def row_labels(batch: Batch) -> torch.Tensor:
-    """A loader's classes or scores. A missing class is -100, but a missing score would pass for a 0."""
-    if batch["labels"].is_floating_point() and not batch[LABEL_MASK].all():
-        raise ArgumentError("Some of the rows have no score; select those that have a label first.")
-    return batch["labels"]
