@@ -78,7 +78,7 @@ def test_a_completion_trains_on_what_the_requests_score():
 
 def test_generated_words_are_scored():
     assert glue.GlueMetric("mrpc")([" equivalent", "maybe", "maybe"], [1, 0, 1]) == {"accuracy": 1 / 3, "f1": 0.5}
-    assert glue.GlueMetric("stsb")(["1.0", "x", "3"], [1, -1, 3])["pearson"] == pytest.approx(1)
+    assert glue.GlueMetric("stsb")(np.array(["1.0", "x", "3"]), [1, -1, 3])["pearson"] == pytest.approx(1)
 
 
 def test_the_diagnostic_set():

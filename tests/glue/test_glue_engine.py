@@ -114,8 +114,8 @@ def test_a_metric_explains_bad_input(task, arguments, message):
 
 
 def test_a_split_is_tokenised_again_only_after_a_change(words, monkeypatch):
-    calls, encode = [], _loaders.encode_padded
-    monkeypatch.setattr(_loaders, "encode_padded", lambda *arguments: calls.append(1) or encode(*arguments))
+    calls, encode = [], _loaders._encode_padded
+    monkeypatch.setattr(_loaders, "_encode_padded", lambda *arguments: calls.append(1) or encode(*arguments))
 
     def load(length=8):
         with warnings.catch_warnings(record=True, action="always", category=bw.BatchwrightWarning) as caught:

@@ -1,41 +1,41 @@
 """GLUE's splits as data sets, calibration batches and stores."""
 
+import copy
 import inspect
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
+from pathlib import Path
 from typing import Any, Literal
 
 import datasets
 import numpy as np
 import pyarrow
-import pyarrow.parquet
+import tokenizers
 from torch.utils.data import DataLoader
 
+import batchwright
+from batchwright._engine.core.collate import pad_flat, real_mask
 from batchwright._engine.core.errors import ArgumentError, brief, check_choice, check_integer, counted, printable, warn
 from batchwright._engine.core.features import IDS, LABEL, TOKEN_TYPES
-from batchwright._engine.core.ragged import Array
+from batchwright._engine.core.hashing import checksum_file, new_checksum
+from batchwright._engine.core.ragged import Array, Ragged
+from batchwright._engine.io.cache import entry_path, read_entry, write_entry
 from batchwright._engine.prepare.prepare import prepare
 from batchwright._engine.prepare.shard_task import OnError
 from batchwright._engine.store.memory import from_tokens
 from batchwright._engine.store.store import Store
 from batchwright._engine.tokenizer.encoder import SpecialTokens
-from batchwright.glue._encoding import (
-    Warn,
-    cached,
-    class_names,
-    encode,
-    encode_padded,
-    entry_for,
-    pad_id_of,
-    private_tokenizer,
-    read_column,
-    read_labels,
-    read_texts,
-)
-from batchwright.glue._sources import BasePath, Split, UnreadableError, first_source, first_source_split, logger, search
-from batchwright.glue._tasks import UNLABELLED, Task, find_task, unknown_task
+from batchwright._engine.tokenizer.truncate import fit
+from batchwright.glue._sources import BasePath, Split, find_split, find_splits, load_from_anywhere, logger
+from batchwright.glue._tasks import UNLABELLED, find_task, unknown_task
+
+Warn = Callable[[str], None]
+_ROWS_WORTH_A_FAST_BACKEND = 4096
+_WARNINGS = b"batchwright.warnings"
+_SETTINGS = ("padding_side", "truncation_side", "pad_token_type_id", "model_input_names", "split_special_tokens")
 
 
 def load_glue_local(task_name: str, base_path: BasePath = None, *, on_error: OnError = "raise") -> Any:
@@ -49,8 +49,8 @@ def load_glue_local(task_name: str, base_path: BasePath = None, *, on_error: OnE
     Examples:
         >>> load_glue_local("sst2", "glue_data")["validation"][0]["sentence"]
     """
-    splits = first_source(find_task(task_name), base_path, on_error)
-    return datasets.DatasetDict({name: split.read() for name, split in splits.items()})
+    splits = find_splits(find_task(task_name), base_path, on_error)
+    return datasets.DatasetDict({name: split.dataset for name, split in splits.items()})
 
 
 load_glue_task = load_glue_local
@@ -82,9 +82,9 @@ def load_glue_split(
         found, length = find_task(task), check_integer("max_seq_len", max_seq_len)
         if not found.is_known:
             raise ArgumentError(unknown_task(task))
-        check_choice("on_error", on_error, ("raise", "skip"))
-        tokenise = partial(_tokenised, found, split, tokenizer_name, length)
-        return search(found, split, base_path, on_error, tokenise, strict=strict).with_format("torch")
+        drops_types = "t5" in str(tokenizer_name).lower()
+        tokenise = partial(_tokenise_split, _private_tokenizer(tokenizer_name), length, drops_types, split)
+        return load_from_anywhere(found, split, base_path, on_error, tokenise, strict=strict).with_format("torch")
     except Exception as error:
         if strict:
             raise
@@ -122,31 +122,25 @@ def get_calibration_dataloader(
         ...     model(**batch)
     """
     names: Sequence[Any] = task_name if isinstance(task_name, list | tuple) else [task_name]
-    tasks = [find_task(name) for name in names]
     batch_size = check_integer("batch_size", batch_size)
     wanted = 0 if num_samples is None else check_integer("num_samples", num_samples, 0)
-    if not tasks or (len(tasks) > 1 and tokenizer is None):
+    if not names or (len(names) > 1 and tokenizer is None):
         raise ArgumentError(f"task_name is {brief(task_name)}; give one task, or several and a tokenizer.")
-    splits = [first_source_split(task, split, base_path, on_error, strict=strict) for task in tasks]
+    splits = [find_split(name, split, base_path, on_error, strict=strict) for name in names]
     # Each task's first row comes before any second one.
-    turns = np.concatenate([np.arange(len(rows)) * len(tasks) + number for number, rows in enumerate(splits)])
+    turns = np.concatenate([np.arange(len(rows.dataset)) * len(splits) + task for task, rows in enumerate(splits)])
     if wanted > len(turns):
         warn(f"num_samples is {wanted:,}, but the split has only {counted(len(turns), 'row')}; using all of them.")
-    owners = np.sort(turns)[: wanted or None] % len(tasks)
-    chosen = [
-        (task, rows.select(range(count), keep_in_memory=True) if count < len(rows) else rows)
-        for task, rows, count in zip(tasks, splits, np.bincount(owners, minlength=len(tasks)).tolist(), strict=True)
-        if count or len(tasks) == 1
-    ]
-    dataset = chosen[0][1]
+    owners = np.sort(turns)[: wanted or None] % len(splits)
+    heads = [rows.head(int((owners == task).sum())) for task, rows in enumerate(splits)]
     if tokenizer is None:
-        return DataLoader(dataset.with_format(None), batch_size)
-    tokenizer, length = private_tokenizer(tokenizer), check_integer("seq_len", seq_len)
-    encoded = [encode_padded(tokenizer, read_texts(rows, task), length) for task, rows in chosen]
+        return DataLoader(heads[0].dataset.with_format(None), batch_size)
+    tokenizer, length = _private_tokenizer(tokenizer), check_integer("seq_len", seq_len)
+    encoded = [_encode_padded(tokenizer, rows, length) for rows in heads if len(rows.dataset) or len(heads) == 1]
     order = owners.argsort(kind="stable").argsort()
     inputs = {name: _as_lists(np.concatenate([part[name] for part in encoded])[order]) for name in encoded[0]}
-    label_keys = [name for name in ("label", "labels") if name in dataset.column_names and len(tasks) == 1]
-    table = pyarrow.table({name: read_column(dataset, name) for name in label_keys} | inputs)
+    label = heads[0].label_column if len(heads) == 1 else None
+    table = pyarrow.table(({label: heads[0].column(label)} if label else {}) | inputs)
     return DataLoader(datasets.Dataset(table).with_format("torch", list(inputs)), batch_size)
 
 
@@ -190,33 +184,29 @@ def prepare_glue(
         raise ArgumentError(
             f"prepare_glue has no option {unknown[0]!r}; leave it out. The others are those of prepare."
         )
-    task = find_task(task_name)
-    dataset = first_source_split(task, split, base_path, on_error, strict=True)
-    labels, text_columns = read_labels(dataset, task), task.text_columns(dataset.column_names)
-    texts, names = read_texts(dataset, task), None if labels is None else class_names(dataset, task, labels)
-    numbers = read_column(dataset, "idx") if "idx" in dataset.column_names else list(range(len(dataset)))
+    rows = find_split(task_name, split, base_path, on_error)
+    labels, for_decoder = rows.labels, schema == "completion"
+    numbers = rows.column("idx") if "idx" in rows.dataset.column_names else list(range(len(rows.dataset)))
     cells: dict[str, list[Any]]
     settings: dict[str, Any] = {"schema": schema, "metadata": ["idx"]}
     if schema == "classification":
-        cells = dict(zip(text_columns, texts, strict=True))
-        roles = dict(zip(("text", "text_pair"), [*text_columns, None], strict=False))
+        cells = dict(rows.texts)
+        settings["columns"] = dict(zip(("text", "text_pair"), [*cells, None], strict=False)) | {LABEL: None}
         if labels is not None:
             cells[LABEL] = [None if label == UNLABELLED else label for label in labels.tolist()]
-        settings |= {"columns": roles | {LABEL: None if labels is None else LABEL}, "label_names": names}
+            settings["columns"][LABEL], settings["label_names"] = LABEL, rows.class_names
+    elif labels is None or (labels == UNLABELLED).all():
+        cells, settings["schema"] = {"prompt": rows.prompts(for_decoder=for_decoder)}, "prompt"
     else:
-        prompts = task.prompts(text_columns, texts, for_decoder=schema == "completion")
-        if labels is None or (labels == UNLABELLED).all():
-            cells, settings["schema"] = {"prompt": prompts}, "prompt"
-        else:
-            words = _in_words(labels, options.pop("label_names", None) or names, task)
-            if schema == "seq2seq":
-                cells = {"source": prompts, "target": words}
-            else:
-                cells = {"prompt": prompts, "completion": [f" {word}" for word in words]}
-            if unlabelled := int((labels == UNLABELLED).sum()):
-                warn(f"Left out {counted(unlabelled, 'row')} of {split!r} without a label.")
-                numbers = list(compress(numbers, labels != UNLABELLED))
-                cells = {name: list(compress(column, labels != UNLABELLED)) for name, column in cells.items()}
+        prompts = rows.prompts(for_decoder=for_decoder)
+        words = _in_words(labels, options.pop("label_names", None) or rows.class_names, rows.task.name)
+        cells = {"source": prompts, "target": words}
+        if for_decoder:
+            cells = {"prompt": prompts, "completion": [f" {word}" for word in words]}
+        if unlabelled := int((labels == UNLABELLED).sum()):
+            warn(f"Left out {counted(unlabelled, 'row')} of {split!r} without a label.")
+            numbers = list(compress(numbers, labels != UNLABELLED))
+            cells = {name: list(compress(column, labels != UNLABELLED)) for name, column in cells.items()}
     return prepare(cells | {"idx": numbers}, out, tokenizer=tokenizer, on_error=on_error, **settings | options)
 
 
@@ -225,7 +215,7 @@ def load_glue_requests(
 ) -> tuple[list[tuple[str, str]], Array]:
     """Requests for `log_likelihoods`, one for each class of each row, and the rows' labels.
 
-    They have the words of `prepare_glue(schema="completion")`.
+    The requests have the words of `prepare_glue(schema="completion")`.
 
     Args:
         task_name, split, base_path, on_error: As for `prepare_glue`.
@@ -235,14 +225,11 @@ def load_glue_requests(
         >>> scores = bw.log_likelihoods(model, requests, tokenizer=tokenizer).log_probs
         >>> GlueMetric("rte")(scores.reshape(len(labels), -1), labels)
     """
-    task = find_task(task_name)
-    dataset = first_source_split(task, split, base_path, on_error, strict=True)
-    labels = read_labels(dataset, task)
-    if (names := class_names(dataset, task, labels)) is None:
+    rows = find_split(task_name, split, base_path, on_error)
+    if (names := rows.class_names) is None:
         raise ArgumentError(f"{brief(task_name)} has no classes to choose among; give GlueMetric generated texts.")
-    prompts = task.prompts(task.text_columns(dataset.column_names), read_texts(dataset, task), for_decoder=True)
-    requests = [(prompt, f" {name}") for prompt in prompts for name in names]
-    return requests, np.full(len(prompts), UNLABELLED) if labels is None else labels
+    requests = [(prompt, f" {name}") for prompt in rows.prompts(for_decoder=True) for name in names]
+    return requests, np.full(len(rows.dataset), UNLABELLED) if rows.labels is None else rows.labels
 
 
 def load_glue_store(
@@ -270,20 +257,20 @@ def load_glue_store(
         >>> sentences = load_glue_store("sst2", "google-bert/bert-base-uncased", max_length=128)
     """
     check_choice("special_tokens", special_tokens, ("text", "parse"))
-    task, limit = find_task(task_name), None if max_length is None else check_integer("max_length", max_length)
-    dataset, tokenizer = first_source_split(task, split, base_path, on_error, strict=True), private_tokenizer(tokenizer)
-    encoded = encode(tokenizer, read_texts(dataset, task), limit, literal=special_tokens == "text")
-    columns = {name: [rows[row] for row in range(len(rows))] for name, rows in encoded.items()}
-    documents, labels = columns.pop(IDS), read_labels(dataset, task)
-    if labels is not None and (labels != UNLABELLED).any():
-        columns[LABEL] = [np.full(len(ids), label) for ids, label in zip(documents, labels, strict=True)]
-    return from_tokens(documents, pad_id=pad_id_of(tokenizer) or 0, columns=columns)
+    limit = None if max_length is None else check_integer("max_length", max_length)
+    rows, tokenizer = find_split(task_name, split, base_path, on_error), _private_tokenizer(tokenizer)
+    encoded = _encode(tokenizer, rows, limit, literal=special_tokens == "text")
+    columns = {name: [column[row] for row in range(len(column))] for name, column in encoded.items()}
+    documents = columns.pop(IDS)
+    if rows.labels is not None and (rows.labels != UNLABELLED).any():
+        columns[LABEL] = [np.full(len(ids), label) for ids, label in zip(documents, rows.labels, strict=True)]
+    return from_tokens(documents, pad_id=_pad_id(tokenizer) or 0, columns=columns)
 
 
-def _in_words(labels: Array, names: Sequence[str] | None, task: Task) -> list[str]:
-    """As for T5, STS-B's scores are rounded to a fifth."""
+def _in_words(labels: Array, names: Sequence[str] | None, task: str) -> list[str]:
+    """Spell each label. As for T5, STS-B's scores are rounded to a fifth."""
     if names is None:
-        return [f"{round(score * 5) / 5:.1f}" if task.name == "stsb" else f"{score:g}" for score in labels.tolist()]
+        return [f"{round(score * 5) / 5:.1f}" if task == "stsb" else f"{score:g}" for score in labels.tolist()]
     if isinstance(names, str) or labels.dtype.kind != "i" or labels.max() >= len(names):
         raise ArgumentError(
             f"label_names is {brief(names)}, but a label is {labels.max():g}; give a word for each class."
@@ -291,29 +278,111 @@ def _in_words(labels: Array, names: Sequence[str] | None, task: Task) -> list[st
     return [names[label] for label in labels.tolist()]
 
 
-def _tokenised(task: Task, split_name: str, tokenizer_name: str, length: int, split: Split) -> Any:
-    tokenizer, drops_types = private_tokenizer(tokenizer_name), "t5" in str(tokenizer_name).lower()
-
-    def make(warn: Warn) -> Any:
-        with UnreadableError.caught():
-            dataset = split.read()
-        texts, labels = read_texts(dataset, task), read_labels(dataset, task)
-        if labels is None:
-            raise ArgumentError(f"The split {split_name!r} has the columns {brief(dataset.column_names)}; add 'label'.")
-        inputs = encode_padded(tokenizer, texts, length, warn)
-        if unlabelled := int((labels == UNLABELLED).sum()):
-            rows = f"{unlabelled:,} of the {len(labels):,} rows of {split_name!r}"
-            warn(f"{rows} are unlabelled (-1); score nothing on them.")
-        columns = {name: _as_lists(rows) for name, rows in inputs.items() if not (drops_types and name == TOKEN_TYPES)}
-        table = pyarrow.table({"labels": labels, **columns})
+def _tokenise_split(tokenizer: Any, length: int, drops_types: bool, split_name: str, split: Split) -> Any:
+    """The result of `load_glue_split`, from the cache if it is there. The cache keeps its warnings too."""
+    entry = _cache_entry(split, tokenizer, split_name, length, drops_types)
+    if entry and (content := read_entry(entry)):
+        table = pyarrow.ipc.open_stream(pyarrow.py_buffer(content)).read_all()
+    else:
+        if split.labels is None:
+            columns = brief(split.dataset.column_names)
+            raise ArgumentError(f"The split {split_name!r} has the columns {columns}; add 'label'.")
+        warnings: list[str] = []
+        inputs = _encode_padded(tokenizer, split, length, warnings.append)
+        if drops_types:
+            inputs.pop(TOKEN_TYPES, None)
+        if unlabelled := int((split.labels == UNLABELLED).sum()):
+            share = f"{unlabelled:,} of the {len(split.labels):,} rows of {split_name!r}"
+            warnings.append(f"{share} are unlabelled (-1); score nothing on them.")
+        table = pyarrow.table({"labels": split.labels} | {name: _as_lists(rows) for name, rows in inputs.items()})
         features = datasets.Features.from_arrow_schema(table.schema)
-        if names := class_names(dataset, task, labels):
+        if names := split.class_names:
             features["labels"] = datasets.ClassLabel(names=names)
-        return table.replace_schema_metadata(features.arrow_schema.metadata)
+        table = table.replace_schema_metadata(features.arrow_schema.metadata | {_WARNINGS: json.dumps(warnings)})
+        if entry:
+            with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), table.schema) as writer:
+                writer.write_table(table)
+            write_entry(entry, memoryview(sink.getvalue()))
+    for message in json.loads(table.schema.metadata[_WARNINGS]):
+        warn(message)
+    return datasets.Dataset(table, fingerprint=entry and entry.name)
 
-    with UnreadableError.caught():
-        version = split.version()
-    return cached(entry_for(version, tokenizer, task.name, split_name, length, drops_types), make)
+
+def _cache_entry(split: Split, tokenizer: Any, *arguments: Any) -> Path | None:
+    """Where the tokenised split is cached. None if a change to the data or the tokenizer might go unnoticed."""
+    import transformers
+
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not split.files or backend is None or getattr(backend.model, "dropout", None):
+        return None
+    rules = new_checksum()
+    rules.update(backend.to_str().encode())
+    files = [[path.name, checksum_file(path)] for path in split.files]
+    settings = [type(tokenizer).__name__, _pad_id(tokenizer), *(getattr(tokenizer, name) for name in _SETTINGS)]
+    versions = [package.__version__ for package in (batchwright, transformers, tokenizers)]
+    return entry_path("glue", [split.task.name, files, rules.hexdigest(), settings, arguments, versions])
+
+
+def _private_tokenizer(tokenizer: Any) -> Any:
+    """Load or copy the tokenizer, because a call clears the truncation and padding that are set in it."""
+    if isinstance(tokenizer, str | os.PathLike):
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
+        except Exception as error:
+            error.add_note(f"Cannot load the tokenizer {brief(str(tokenizer), 200)}; give a hub name or a folder.")
+            raise
+    if not callable(tokenizer):
+        raise ArgumentError(f"tokenizer is {brief(tokenizer)}; give a transformers tokenizer, its name or its folder.")
+    return copy.deepcopy(tokenizer)
+
+
+def _pad_id(tokenizer: Any) -> int | None:
+    pad_id: int | None = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return pad_id
+
+
+def _encode_padded(tokenizer: Any, split: Split, length: int, warn: Warn = warn) -> dict[str, Array]:
+    """What the tokenizer gives with `truncation=True, padding="max_length"`, in the types that `datasets` stores."""
+    pad_id = _pad_id(tokenizer)
+    if pad_id is None:
+        raise ArgumentError("The tokenizer has neither a pad token nor an end token; set its pad_token.")
+    encoded = _encode(tokenizer, split, length, literal=True, warn=warn)
+    lengths = encoded[IDS].lengths.tolist()
+    width, side = max([length, *lengths]), tokenizer.padding_side
+    if width > length:
+        warn(f"Rows are {width} tokens wide, because the tokenizer cannot cut them to {length}; raise the length.")
+    padded = {IDS: pad_flat(encoded[IDS].values, lengths, width, pad_id, side, np.int32)}
+    if TOKEN_TYPES in encoded:
+        types = encoded[TOKEN_TYPES].values
+        padded[TOKEN_TYPES] = pad_flat(types, lengths, width, tokenizer.pad_token_type_id, side, np.int8)
+    return padded | {"attention_mask": real_mask(lengths, width, side).astype(np.int8)}
+
+
+def _encode(tokenizer: Any, split: Split, limit: int | None, *, literal: bool, warn: Warn = warn) -> dict[str, Ragged]:
+    """Tokenise a split, and cut its rows to `limit`. With `literal`, text that spells a control token stays text."""
+    texts, rows = list(split.texts.values()), len(split.dataset)
+    fitted = fit(tokenizer, texts, limit, fast=rows >= _ROWS_WORTH_A_FAST_BACKEND)
+    if literal and len(_rows_with_control_tokens(tokenizer, fitted.columns[IDS], is_pair=len(texts) == 2)):
+        fitted = fit(tokenizer, texts, limit, literal=True)
+        if len(spelling := _rows_with_control_tokens(tokenizer, fitted.columns[IDS], is_pair=len(texts) == 2)):
+            raise ArgumentError(
+                f"Row {spelling[0]} spells a control token, and this tokenizer cannot keep it as text. "
+                "Change the row, or use prepare_glue, which can."
+            )
+    if fitted.cut_rows:
+        warn(
+            f"Cut {fitted.cut_rows:,} of {rows:,} rows to {limit} tokens, losing {counted(fitted.cut_tokens, 'token')}."
+        )
+    return fitted.columns
+
+
+def _rows_with_control_tokens(tokenizer: Any, ids: Ragged, *, is_pair: bool) -> Array:
+    ordinary = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
+    control = list(set(tokenizer.all_special_ids) - ordinary)
+    found = np.bincount(ids.owners(np.flatnonzero(np.isin(ids.values, control))), minlength=len(ids))
+    return np.flatnonzero(found > tokenizer.num_special_tokens_to_add(pair=is_pair))
 
 
 def _as_lists(rows: Array) -> Any:

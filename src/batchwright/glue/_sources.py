@@ -5,22 +5,20 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow
+import numpy as np
 import pyarrow.parquet
 
-import batchwright
 import batchwright.glue
 from batchwright._engine.core.counters import Counters, RecordError
 from batchwright._engine.core.errors import ArgumentError, InputError, brief, check_choice, counted, printable, warn
-from batchwright._engine.core.hashing import checksum_file, hash_json
+from batchwright._engine.core.ragged import Array
 from batchwright._engine.prepare.shard_task import OnError
 from batchwright._engine.readers.base import ReadOptions, Span, column_key
 from batchwright._engine.readers.selection import find_sources
@@ -53,74 +51,122 @@ _HIGHEST_SCORE = 5
 
 @dataclass(frozen=True)
 class Split:
-    """A split that is not read yet. `version` gives a text that changes with its content, or None."""
+    """One split of a task, which is read on first use. Without `files` that decide its content, it is never cached."""
 
+    task: Task
     read: Callable[[], Any]
-    version: Callable[[], str | None]
+    files: Sequence[Path] = ()
 
+    @cached_property
+    def dataset(self) -> Any:
+        return self.read()
 
-Splits = dict[str, Split]
+    @property
+    def label_column(self) -> str | None:
+        return next((name for name in ("label", "labels") if name in self.dataset.column_names), None)
 
+    def head(self, count: int) -> "Split":
+        """The first `count` rows."""
+        is_whole = count == len(self.dataset)
+        return self if is_whole else Split(self.task, partial(self.dataset.select, range(count), keep_in_memory=True))
 
-class UnreadableError(Exception):
-    """Tells `search` that its cause lies in the data's files, so that another place may do."""
+    def column(self, name: str) -> list[Any]:
+        values: list[Any] = self.dataset.with_format("arrow")[:][name].to_pylist()
+        return values
 
-    @classmethod
-    @contextmanager
-    def caught(cls) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise cls from error
+    @cached_property
+    def texts(self) -> dict[str, list[str]]:
+        """The one or two columns of text, by name."""
+        columns = self.dataset.column_names
+        if self.task.is_known:
+            wanted = [key for key in TEXT_KEYS[self.task.name] if key is not None]
+        else:
+            others = [column for column in columns if column not in ("label", "labels", "idx")]
+            wanted = ["sentence"] if "sentence" in others or not others else others[:1]
+        if not set(wanted) <= set(columns):
+            raise ArgumentError(
+                f"The task {self.task.name!r} needs the columns {wanted}, but its data has {brief(columns, 200)}; "
+                "rename them."
+            )
+        texts = {name: self.column(name) for name in wanted}
+        for name, values in texts.items():
+            for row, value in enumerate(values):
+                if not isinstance(value, str):
+                    raise ArgumentError(f"Row {row} has {brief(value)} in the column {name!r}; give text.")
+        return texts
+
+    @cached_property
+    def labels(self) -> Array | None:
+        """Each row's class or score, or None if there is no such column."""
+        if (name := self.label_column) is None:
+            return None
+        values = self.column(name)
+        if bad := [row for row, value in enumerate(values) if not isinstance(value, int | float)]:
+            raise ArgumentError(f"Row {bad[0]} has {brief(values[bad[0]])} in {name!r}; give a number, or -1 for none.")
+        labels = np.array(values)
+        return labels.astype(np.float32 if self.task.name == "stsb" or labels.dtype.kind == "f" else np.int64)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names in the data, or else the task's. None if the labels are scores or other numbers."""
+        feature, labels = self.dataset.features.get(self.label_column), self.labels
+        names = list(feature.names if isinstance(feature, datasets.ClassLabel) else CLASSES.get(self.task.name, ()))
+        fits = labels is None or (labels.dtype.kind == "i" and ((labels >= UNLABELLED) & (labels < len(names))).all())
+        return names if names and fits else None
+
+    def prompts(self, *, for_decoder: bool) -> list[str]:
+        """Each row as T5 was trained on it, such as `rte sentence1: ... sentence2: ...`. A decoder gets a cue too."""
+        name = "mnli" if self.task.name == "ax" else self.task.name
+        columns = [[f"{key}: {text}" for text in texts] for key, texts in self.texts.items()]
+        if name == "mnli":
+            columns.reverse()
+        return [" ".join([name, *row]) + ("\nanswer:" if for_decoder else "") for row in zip(*columns, strict=True)]
 
 
 class _NoDataError(InputError, FileNotFoundError):
-    """What `load_from_disk` raises for such a folder is a FileNotFoundError too."""
+    """A task's folder that holds no data. `load_from_disk` raises a FileNotFoundError for it, which callers catch."""
 
 
-def first_source(task: Task, base_path: BasePath, on_error: OnError) -> Splits:
+def find_splits(task: Task, base_path: BasePath, on_error: OnError) -> dict[str, Split]:
     """The splits in the task's first folder, or else on the hub."""
-    folders = _local_folders(task, base_path)
     check_choice("on_error", on_error, ("raise", "skip"))
+    folders = _local_folders(task, base_path)
     return _folder_splits(folders[0], task, on_error) if folders else _hub_splits(task)
 
 
-def first_source_split(task: Task, split: str, base_path: BasePath, on_error: OnError, *, strict: bool) -> Any:
-    """Unless `strict`, `train` stands in for a split that is absent. Held-out rows never do."""
-    splits = first_source(task, base_path, on_error)
-    if (name := task.find_split(split, splits)) is None:
-        absent = f"The task {brief(task.name)} has no split {brief(split)}, only {brief(list(splits), 200)}"
-        if strict or "train" not in splits:
-            raise ArgumentError(f"{absent}; use one of them.")
-        name = "train"
-        warn(f"{absent}; using {brief(name)} instead. Give strict=True to make this an error.")
-    return splits[name].read()
+def find_split(task_name: str, split: str, base_path: BasePath, on_error: OnError, *, strict: bool = True) -> Split:
+    """One of `find_splits`. Unless `strict`, `train` stands in for an absent one. Held-out rows never do."""
+    task = find_task(task_name)
+    splits = find_splits(task, base_path, on_error)
+    if (name := task.find_split(split, splits)) is not None:
+        return splits[name]
+    absent = f"The task {brief(task.name)} has no split {brief(split)}, only {brief(list(splits), 200)}"
+    if strict or "train" not in splits:
+        raise ArgumentError(f"{absent}; use one of them.")
+    warn(f"{absent}; using 'train' instead. Give strict=True to make this an error.")
+    return splits["train"]
 
 
-def search(
-    task: Task, split: str, base_path: BasePath, on_error: OnError, use: Callable[[Split], Any], *, strict: bool
+def load_from_anywhere(
+    task: Task, split: str, base_path: BasePath, on_error: OnError, load: Callable[[Split], Any], *, strict: bool
 ) -> Any:
-    """What `use` makes of a split. A folder is passed over if it lacks the split or, unless `strict`, is unreadable."""
+    """Call `load` on the split in the first place that has it. Unless `strict`, unreadable folders are passed over."""
+    check_choice("on_error", on_error, ("raise", "skip"))
     seen: list[str] = []
     for folder in _local_folders(task, base_path):
         try:
-            with UnreadableError.caught():
-                splits = _folder_splits(folder, task, on_error)
+            splits = _folder_splits(folder, task, on_error)
             if (name := task.find_split(split, splits)) is not None:
-                return use(splits[name])
+                return load(splits[name])
             seen += splits
-        except UnreadableError as error:
-            cause = error.__cause__ or error
-            if strict:
-                raise cause from None
-            logger.warning("Cannot read %s, so looking elsewhere. %s", folder, printable(str(cause)))
-    if task.find_split(split, task.hub_splits) is None:
-        seen += task.hub_splits
-    else:
-        splits = _hub_splits(task)
-        if (name := task.find_split(split, splits)) is not None:
-            return use(splits[name])
-        seen += splits
+        except Exception as error:
+            if strict or isinstance(error, ArgumentError):  # Then the fault is not the files'.
+                raise
+            logger.warning("Cannot read %s, so looking elsewhere. %s", folder, printable(str(error)))
+    splits = _hub_splits(task) if task.find_split(split, task.hub_splits) else {}
+    if (name := task.find_split(split, splits)) is not None:
+        return load(splits[name])
+    seen += splits or task.hub_splits
     raise ArgumentError(f"The task {task.name!r} has no split {brief(split)}; use one of {list(dict.fromkeys(seen))}.")
 
 
@@ -144,11 +190,11 @@ def _folders_in(root: Path, task: Task) -> list[Path]:
     return sorted(folders, key=lambda folder: (folder.name != task.config, folder.name))
 
 
-def _folder_splits(folder: Path, task: Task, on_error: OnError) -> Splits:
+def _folder_splits(folder: Path, task: Task, on_error: OnError) -> dict[str, Split]:
     if (folder / "dataset_dict.json").is_file():
-        splits = _saved_splits(folder)
+        splits = _saved_splits(folder, task)
     else:
-        splits = _parquet_splits(folder) or _tsv_splits(folder, task, on_error)
+        splits = _parquet_splits(folder, task) or _tsv_splits(folder, task, on_error)
     if not splits:
         raise _NoDataError(
             f"{folder} holds no data. Put there what DatasetDict.save_to_disk writes, Parquet files such as "
@@ -160,52 +206,45 @@ def _folder_splits(folder: Path, task: Task, on_error: OnError) -> Splits:
     return {split: splits[name] for split, name in named.items() if name is not None}
 
 
-def _hub_splits(task: Task) -> Splits:
+def _hub_splits(task: Task) -> dict[str, Split]:
     name = GLUE_TASK_HF_NAME.get(task.name, ("glue", task.name))[0]
     try:
-        return _loaded(datasets.load_dataset(name, task.config))
-    except Exception as error:
-        logger.info("The hub's %r failed (%r); trying 'nyu-mll/glue'.", name, error)
-    try:
-        return _loaded(datasets.load_dataset("nyu-mll/glue", task.config))
-    except Exception as error:
-        error.add_note(
-            f"No local folder has this data for {brief(task.name)}, and the hub failed. Check the name and the "
-            "network, or give base_path: the folder that holds the task's folder."
-        )
-        raise
-
-
-def _loaded(dataset_dict: Any) -> Splits:
+        loaded = datasets.load_dataset(name, task.config)
+    except Exception as first_error:
+        logger.info("The hub's %r failed (%r); trying 'nyu-mll/glue'.", name, first_error)
+        try:
+            loaded = datasets.load_dataset("nyu-mll/glue", task.config)
+        except Exception as error:
+            error.add_note(
+                f"No local folder has this data for {brief(task.name)}, and the hub failed. Check the name and the "
+                "network, or give base_path: the folder that holds the task's folder."
+            )
+            raise
     return {
-        str(name): Split(partial(dataset_dict.__getitem__, name), partial(getattr, dataset, "_fingerprint", None))
-        for name, dataset in dataset_dict.items()
+        str(split): Split(task, partial(loaded.get, split), [Path(file["filename"]) for file in dataset.cache_files])
+        for split, dataset in loaded.items()
     }
 
 
-def _saved_splits(folder: Path) -> Splits:
-    """What `DatasetDict.save_to_disk` writes. Files that `map` has left among it are no part of the data."""
+def _saved_splits(folder: Path, task: Task) -> dict[str, Split]:
+    """Find what `DatasetDict.save_to_disk` writes. Files that `map` has left among it are no part of the data."""
     splits = {}
     for name in json.loads((folder / "dataset_dict.json").read_bytes())["splits"]:
         # In memory, because `map` on a memory-mapped data set writes its cache beside the data.
         read = partial(datasets.load_from_disk, str(folder / name), keep_in_memory=True)
         files = [path for path in (folder / name).glob("*") if path.is_file() and not path.name.startswith("cache-")]
-        splits[name] = Split(read, partial(_content_of, sorted(files)))
+        splits[name] = Split(task, read, sorted(files))
     return splits
 
 
-def _content_of(paths: Sequence[Path]) -> str:
-    return hash_json([[path.name, checksum_file(path)] for path in paths])
-
-
-def _parquet_splits(folder: Path) -> Splits:
-    """The hub's layouts: `train.parquet` or `train-00000-of-00002.parquet`, also in `data/`; `train/*.parquet`."""
+def _parquet_splits(folder: Path, task: Task) -> dict[str, Split]:
+    """Find `train.parquet` or `train-00000-of-00002.parquet`, also in `data/`, or `train/*.parquet`, as on the hub."""
     files: dict[str, list[Path]] = {}
     for path in sorted([*folder.glob("[!.]*.parquet"), *folder.glob("[!.]*/[!.]*.parquet")]):
         named_by_file = path.parent in (folder, folder / "data")
         files.setdefault(_SHARD.sub("", path.stem) if named_by_file else path.parent.name, []).append(path)
     ordered = sorted(files, key=lambda split: _ORDER.index(split) if split in _ORDER else len(_ORDER))
-    return {split: Split(partial(_read_parquet, files[split]), partial(_content_of, files[split])) for split in ordered}
+    return {split: Split(task, partial(_read_parquet, files[split]), files[split]) for split in ordered}
 
 
 def _read_parquet(paths: list[Path]) -> Any:
@@ -220,21 +259,20 @@ def _read_parquet(paths: list[Path]) -> Any:
     return datasets.Dataset(pyarrow.concat_tables(tables))
 
 
-def _tsv_splits(folder: Path, task: Task, on_error: OnError) -> Splits:
+def _tsv_splits(folder: Path, task: Task, on_error: OnError) -> dict[str, Split]:
     paths = {split: folder / f"{split.replace('validation', 'dev')}.tsv" for split in _ORDER if task.is_known}
     if task.name == "ax":
         paths["test"] = next(filter(Path.is_file, map(folder.joinpath, _DIAGNOSTIC_FILES)), paths["test"])
-    splits, skips = {}, on_error == "skip"
-    for split, path in paths.items():
-        if path.is_file():
-            # Skipped lines are warned of while reading, which a cached result would leave out.
-            version = (lambda: None) if skips else partial(_content_of, [path])
-            splits[split] = Split(partial(_read_tsv, path, task.name, split, skip_bad=skips), version)
-    return splits
+    skips = on_error == "skip"  # Skipped lines are warned of while reading, which a cached result would leave out.
+    return {
+        split: Split(task, partial(_read_tsv, path, task.name, split, skip_bad=skips), [] if skips else [path])
+        for split, path in paths.items()
+        if path.is_file()
+    }
 
 
 def _read_tsv(path: Path, task: str, split: str, *, skip_bad: bool) -> Any:
-    """One split as a `datasets.Dataset`. `idx` counts the rows from 0."""
+    """Read a file of the original download into a `datasets.Dataset` with the hub's columns."""
     names = [key for key in TEXT_KEYS[task] if key is not None]
     is_test = split.startswith("test")
     # Of CoLA's files, only the test file has a header.
@@ -290,6 +328,7 @@ def _text(record: dict[str, Any], key: str) -> str:
 
 
 def _label(record: dict[str, Any], key: str, task: str) -> float:
+    """Read a row's score, or its class by name or number."""
     if key not in record:
         return UNLABELLED
     label = _text(record, key).strip()

@@ -56,7 +56,7 @@ _MNLI_HALVES = {"mnlim": "matched", "mnlimatched": "matched", "mnlimm": "mismatc
 
 @dataclass(frozen=True)
 class Task:
-    """`name` is one of GLUE's, or else the user's own spelling. `half` is set by names such as `mnli-mm`."""
+    """One of GLUE's tasks, or a user's task as they spelled it. Names such as `mnli-mm` choose a `half` of MNLI."""
 
     name: str
     half: str | None = None
@@ -74,35 +74,16 @@ class Task:
         return {"mnli": MNLI_SPLITS, "ax": ("test",)}.get(self.name, SPLITS)
 
     def find_split(self, split: str, available: Collection[str]) -> str | None:
+        """The name among `available` that `split` means, such as `validation_matched` for `dev`."""
         if split not in available:
             split = re.sub(r"^(dev|valid|val)(?=_|$)", "validation", str(split).lower())
         spellings = [split, f"{split}_{self.half or 'matched'}"] if self.name == "mnli" else [split]
         spellings += [split.removesuffix(f"_{self.half}")] if self.half else []
         return next((spelling for spelling in spellings if spelling in available), None)
 
-    def text_columns(self, columns: Collection[str]) -> list[str]:
-        if self.is_known:
-            wanted = [key for key in TEXT_KEYS[self.name] if key is not None]
-        else:
-            others = [column for column in columns if column not in ("label", "labels", "idx")]
-            wanted = ["sentence"] if "sentence" in others or not others else others[:1]
-        if not set(wanted) <= set(columns):
-            raise ArgumentError(
-                f"The task {self.name!r} needs the columns {wanted}, but its data has {brief(list(columns), 200)}; "
-                "rename them."
-            )
-        return wanted
-
-    def prompts(self, columns: Sequence[str], texts: Sequence[Sequence[str]], *, for_decoder: bool) -> list[str]:
-        """Each row as T5 was trained on it, such as `rte sentence1: ... sentence2: ...`. A decoder gets a cue too."""
-        name = "mnli" if self.name == "ax" else self.name
-        order = -1 if name == "mnli" else 1
-        rows = ([f"{key}: {text}" for key, text in zip(columns, row, strict=True)] for row in zip(*texts, strict=True))
-        return [" ".join([name, *parts[::order]]) + ("\nanswer:" if for_decoder else "") for parts in rows]
-
 
 def find_task(name: str) -> Task:
-    """Case, `-` and `_` do not matter."""
+    """The task that a name means. Case, `-` and `_` do not matter."""
     if not isinstance(name, str):
         raise ArgumentError(unknown_task(name))
     key = column_key(name)
@@ -146,11 +127,15 @@ class GlueMetric:
     def __call__(self, predictions: Any, labels: Any = None) -> dict[str, float]:
         """`predictions` holds each row's logits, class, score or generated text, or is Trainer's `EvalPrediction`."""
         if labels is None:
-            predictions, labels = _from_trainer(predictions)
-        task = find_task(self.task_name).name
-        if isinstance(predictions, list | tuple) and any(isinstance(text, str) for text in predictions):
-            predictions = _from_words(predictions, _as_array(labels), CLASSES.get(task, ()))
-        predicted, right = _labelled_rows(_as_array(predictions), _as_array(labels), len(CLASSES.get(task, ())))
+            if (labels := getattr(predictions, "label_ids", None)) is None:
+                raise ArgumentError(f"{brief(predictions)} comes without labels; give predictions and labels.")
+            outputs = predictions.predictions
+            predictions = outputs[0] if isinstance(outputs, tuple) else outputs  # T5 returns more than its logits.
+        task, labels = find_task(self.task_name).name, _as_array(labels)
+        classes = CLASSES.get(task, ())
+        if isinstance(predictions, list | tuple | np.ndarray) and any(isinstance(text, str) for text in predictions):
+            predictions = _from_words(predictions, labels, classes)
+        predicted, right = _labelled_rows(_as_array(predictions), labels, len(classes))
         if task == "stsb":
             return {"pearson": _pearson(predicted, right), "spearmanr": _pearson(_ranks(predicted), _ranks(right))}
         if task in ("cola", "ax"):
@@ -161,16 +146,8 @@ class GlueMetric:
         return metrics
 
 
-def _from_trainer(evaluation: Any) -> tuple[Any, Any]:
-    if getattr(evaluation, "label_ids", None) is None:
-        raise ArgumentError(f"{brief(evaluation)} comes without labels; give predictions and labels.")
-    outputs = evaluation.predictions
-    # A model such as T5 returns more than its logits.
-    return outputs[0] if isinstance(outputs, tuple) else outputs, evaluation.label_ids
-
-
-def _from_words(texts: Sequence[Any], labels: Array, classes: Sequence[str]) -> list[float]:
-    """As in T5's evaluation, a text that is no answer counts as a wrong class, or as the score -1."""
+def _from_words(texts: Sequence[Any] | Array, labels: Array, classes: Sequence[str]) -> list[float]:
+    """Read generated answers. As in T5's evaluation, any other text counts as a wrong class, or as the score -1."""
     if labels.shape != (len(texts),):
         raise ArgumentError(
             f"There are {len(texts):,} predictions, but labels of the shape {labels.shape}; give one each."
@@ -187,7 +164,7 @@ def _as_array(values: Any) -> Array:
 
 
 def _labelled_rows(predicted: Array, right: Array, classes: int) -> tuple[Array, Array]:
-    """One prediction for each label. `classes` is 0 for scores."""
+    """The prediction and the label of each row that has one. `classes` is 0 for scores."""
     if predicted.shape == (*right.shape, classes or 1):
         predicted = predicted.argmax(axis=-1) if classes else predicted[..., 0]
     if right.ndim != 1 or predicted.shape != right.shape:
@@ -206,7 +183,7 @@ def _labelled_rows(predicted: Array, right: Array, classes: int) -> tuple[Array,
 
 
 def _matthews(predicted: Array, right: Array) -> float:
-    """For any number of classes. It is 0 by convention if either side has only one."""
+    """The Matthews correlation, for any number of classes. It is 0 by convention if either side has only one."""
     classes = np.union1d(predicted, right)
     first, second = (hot - hot.mean(0) for hot in (predicted[:, None] == classes, right[:, None] == classes))
     spread = np.sqrt(np.square(first).sum() * np.square(second).sum())
@@ -214,13 +191,13 @@ def _matthews(predicted: Array, right: Array) -> float:
 
 
 def _pearson(first: Array, second: Array) -> float:
-    """NaN if either is constant."""
+    """The correlation, or NaN if either side is constant."""
     if np.ptp(first) == 0 or np.ptp(second) == 0:
         return float("nan")
     return float(np.corrcoef(first, second)[0, 1])
 
 
 def _ranks(values: Array) -> Array:
-    """Equal values share the mean of their ranks."""
+    """Each value's rank. Equal values share the mean of theirs."""
     _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.where(np.isnan(values), np.nan, (counts.cumsum() - (counts - 1) / 2)[groups])
