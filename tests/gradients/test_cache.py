@@ -17,7 +17,7 @@ from gradients.tiny import Items, Square, counting, identity, pair, square_loss,
 from torch import nn
 
 from batchwright import BatchwrightWarning
-from batchwright.gradients import GradientTrainingDataset, ModelGradients, PreComputedTrainingDataset, _captured
+from batchwright.gradients import GradientTrainingDataset, ModelGradients, PreComputedTrainingDataset, _state
 
 
 @pytest.fixture
@@ -182,7 +182,7 @@ def test_a_row_follows_the_state_that_its_creator_reads(cached, monkeypatch, nam
     assert dataset[0]["source"] == 8 == cached([pair()], creator, cache_version=None)[0]["source"]
 
 
-def test_a_version_does_not_hide_a_captured_model(cached):
+def test_a_version_does_not_hide_a_state_model(cached):
     model = Square()
     dataset = cached([pair()], lambda side: model(side))
     assert dataset[0]["source"] == 2
@@ -398,8 +398,8 @@ def test_weights_are_read_again_only_when_they_change(cached, monkeypatch):
     model, read = transformer("DistilBertForMaskedLM"), []
     dataset = cached(token_items(), ModelGradients(model))
     dataset[0]
-    checksum = _captured.checksum_tensor
-    monkeypatch.setattr(_captured, "checksum_tensor", lambda tensor: read.append(tensor) or checksum(tensor))
+    checksum = _state.checksum_tensor
+    monkeypatch.setattr(_state, "checksum_tensor", lambda tensor: read.append(tensor) or checksum(tensor))
     step(transformer("DistilBertForMaskedLM"))
     assert is_hit(dataset)
     assert not any(isinstance(tensor, nn.Parameter) for tensor in read)

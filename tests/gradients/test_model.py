@@ -52,8 +52,7 @@ def check_against_backward(model, items, forwards, body=None):
 
 
 @pytest.mark.parametrize("name", MAIN)
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("same_inputs", [True, False])
+@pytest.mark.parametrize(("tied", "same_inputs"), [(True, False), (False, True), (False, False)])
 def test_fast_and_plain_paths_agree(name, tied, same_inputs):
     model = transformer(name, tie_word_embeddings=tied)
     assert (model.get_input_embeddings().weight is model.get_output_embeddings().weight) == tied

@@ -163,6 +163,15 @@ def test_opposite_labels_never_share_a_row(hub_tokenizer, kind):
     assert [own["index"] for row in rows for own in row["metadata"]] == [0, 2, 1, 3, 4, 5]
 
 
+@pytest.mark.parametrize("read", [list, lambda dataset: [dataset[0], dataset[1]]])
+def test_pairs_that_were_shuffled_in_place_are_grouped_again(hub_tokenizer, read):
+    pairs = pairs_from_swaps(["he ran", "he sat", "she ran", "she sat"], HE_SHE, hub_tokenizer(BERT), batch_size=2)
+    dataset = GradientTrainingDataset(pairs, labels_of)
+    read(dataset)
+    pairs.items[1:3] = pairs.items[2], pairs.items[1]
+    assert [row["label"] for row in read(dataset)] == [[1, 1], [-1, -1]]
+
+
 @pytest.mark.parametrize("kind", [lambda pairs: pairs, lambda pairs: StoredPairs(pairs.to_store(), 2)])
 def test_pairs_suit_a_dataset_that_pads_with_zeros_and_reads_input_text(hub_tokenizer, kind, tmp_path):
     texts = ["Then he left.", "We all know that he won."]

@@ -5,7 +5,6 @@ the values lie and of their checksum. With that, an entry is read many times fas
 """
 
 import inspect
-import io
 import math
 import os
 import re
@@ -24,18 +23,15 @@ import msgspec
 import torch
 from torch import nn
 
-from batchwright._engine.core.errors import (
-    ArgumentError,
-    brief,
-    warn,
-)
-from batchwright._engine.core.hashing import hash_chunks, hash_json, new_checksum
+from batchwright._engine.core.errors import ArgumentError, brief, warn
+from batchwright._engine.core.hashing import hash_chunks, hash_json
 from batchwright._engine.io.local import TEMPORARY_SUFFIX, atomic_file
-from batchwright.gradients._captured import Captured, Route, WeightTracker, describe, describe_callable
 from batchwright.gradients._model import ModelGradients, autocasts
+from batchwright.gradients._state import Captured, Route, WeightTracker, checksum, describe, describe_callable
 
 _FORMAT = 2
 _MISSES_BEFORE_WARNING = 3
+_MODEL = ("creator's model",)  # Its route.
 _ENTRY = re.compile(r"(factual|alternative)_[0-9a-f]{64}\.pt")
 _UNFINISHED = re.compile(rf"\.{_ENTRY.pattern}\..+{re.escape(TEMPORARY_SUFFIX)}")
 _ABANDONED_AFTER_SECONDS = 3600
@@ -47,6 +43,8 @@ _COMMENT_SIZE = struct.Struct("<H")  # The last field of an archive without a co
 
 @dataclass(frozen=True)
 class GradientCache:
+    """A folder of entries. What happens to them is counted in `stats`."""
+
     folder: str
     max_bytes: int | None
     stats: Counter[str]
@@ -54,7 +52,7 @@ class GradientCache:
     def load(self, side: str, key: str, dtype: torch.dtype) -> torch.Tensor | None:
         path = self._path(side, key)
         try:
-            gradient = read_entry(path, dtype)
+            gradient = _read_entry(path, dtype)
         except FileNotFoundError:
             pass
         except Exception as error:
@@ -67,7 +65,7 @@ class GradientCache:
         return None
 
     def store(self, side: str, key: str, gradient: torch.Tensor) -> None:
-        """A gradient that cannot be stored is still of use, so failure only warns."""
+        """Add an entry. A gradient that cannot be stored is still of use, so a failure only warns."""
         size = gradient.numel() * gradient.element_size()
         if self.max_bytes is not None and size > self.max_bytes:
             message = f"A gradient of {size:,} bytes is not cached, as cache_max_bytes is {self.max_bytes:,}. Raise it."
@@ -77,11 +75,10 @@ class GradientCache:
         try:
             Path(self.folder).mkdir(parents=True, exist_ok=True)
             with atomic_file(Path(path), durable=False) as file:
-                write_entry(file, gradient)
+                _write_entry(file, gradient)
         except (OSError, RuntimeError) as error:
-            self._report(
-                "not_stored", f"Cannot cache a gradient in {self.folder}: {error}. Check its space and rights."
-            )
+            message = f"Cannot cache a gradient in {self.folder}: {error}. Check its space and rights."
+            self._report("not_stored", message)
             return
         _mark_used(path)
         self.evict()
@@ -116,7 +113,7 @@ class GradientCache:
         return found
 
     def _path(self, side: str, key: str) -> str:
-        """As text, since making a `Path` takes as long as reading a small entry."""
+        # Making a `Path` takes as long as reading a small entry.
         return f"{self.folder}{os.sep}{side}_{key}.pt"
 
     def _report(self, event: str, message: str) -> None:
@@ -133,7 +130,7 @@ def _mark_used(path: str) -> None:
 
 
 class State(NamedTuple):
-    """`fixed` is a creator's code and weights, and `variables` the rest."""
+    """A description of a creator: `fixed` holds its code and weights, and `variables` the rest."""
 
     fixed: list[object]
     variables: dict[Route, object]
@@ -146,7 +143,6 @@ class CreatorKeys:
     """
 
     def __init__(self) -> None:
-        self._weights = WeightTracker()
         self._trackers = defaultdict[Route, WeightTracker](WeightTracker)
         self._bookkeeping: set[Route] = set()
         self._nonce = secrets.token_hex(16)
@@ -155,14 +151,14 @@ class CreatorKeys:
         self._misses_running = 0
         self._has_warned = False
 
-    def state(self, creator: Any, patterns: Sequence[str] | None, *, has_version: bool) -> State | None:
-        """None where a change might go unnoticed. With a version, the user answers for all but weights."""
+    def state(self, creator: Any, patterns: Sequence[str] | None, has_version: bool) -> State | None:
+        """Describe the creator, or give None if a change might go unnoticed. A version stands for all but weights."""
         owner, module = owner_of(creator), module_of(creator)
         fixed: list[object] = [_FORMAT, describe_callable(creator), list(map(str, autocasts().values()))]
         roots = {"creator": creator}
         variables: dict[Route, object] = {}
         if module is not None:
-            weights, variables = self._weights.describe(module, ("model",), patterns)
+            weights, variables = self._trackers[_MODEL].describe(module, _MODEL, patterns)
             fixed.append(weights)
             roots = {}
         if isinstance(owner, ModelGradients):
@@ -178,22 +174,19 @@ class CreatorKeys:
                 weights, attributes = self._trackers[route].describe(reached, route)
                 fixed.append(weights)
                 variables |= attributes
-        tensors = {}
+        if not has_version and captured.unseen is not None:
+            warn(
+                f"No gradient is cached, since the cache cannot tell when {'.'.join(map(str, captured.unseen[:3]))} "
+                "changes. Give cache_version, and change it whenever that does."
+            )
+            return None
         for route, tensor in captured.tensors.items():
             if isinstance(tensor, nn.Parameter):
                 fixed.append(self._trackers[route].describe_tensor(tensor))
-            else:
-                tensors[route] = tensor
-        if not has_version:
-            if captured.unseen is not None:
-                warn(
-                    f"No gradient is cached, since the cache cannot tell when {'.'.join(map(str, captured.unseen[:3]))}"
-                    " changes. Give cache_version, and change it whenever that does."
-                )
-                return None
-            variables |= captured.values
-            for route, tensor in tensors.items():
+            elif not has_version:
                 variables[route] = self._trackers[route].describe_tensor(tensor)
+        if not has_version:
+            variables |= captured.values
             if opaque_part(creator) is not None:
                 fixed.append(self._nonce)  # What it read from files or libraries may differ in another run.
         return State(fixed, variables)
@@ -206,7 +199,7 @@ class CreatorKeys:
         return last[1]
 
     def key_after_call(self, before: State, after: State | None) -> str | None:
-        """None if the weights moved meanwhile, so that the gradients may belong to neither state."""
+        """The key for what a call has just computed. None if the weights moved during it."""
         if after is None or after.fixed != before.fixed:
             return None
         for route in before.variables.keys() | after.variables.keys():
@@ -215,9 +208,7 @@ class CreatorKeys:
         return self.key(after)
 
     def _is_bookkeeping(self, route: Route) -> bool:
-        return bool(self._bookkeeping) and any(
-            route[:length] in self._bookkeeping for length in range(1, len(route) + 1)
-        )
+        return any(route[:length] in self._bookkeeping for length in range(1, len(route) + 1))
 
     def note_read(self, indices: Sequence[int], is_hit: bool) -> None:
         row = hash(tuple(indices))
@@ -225,17 +216,17 @@ class CreatorKeys:
         self._rows_read.add(row)
         if self._misses_running == _MISSES_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
-            cause = (
-                f"These weights keep changing: {brief(self._weights.changed, 200)}. If the gradients do not depend on "
-                "them, name the parts that they do depend on in cache_weights."
-                if self._weights.changed
-                else "The inputs or the model's modes differ from read to read, or the entries are not kept."
-            )
+            cause = "The inputs or the model's modes differ from read to read, or the entries are not kept."
+            if changed := self._trackers[_MODEL].changed:
+                cause = (
+                    f"These weights keep changing: {brief(changed, 200)}. If the gradients do not depend on them, "
+                    "name the parts that they do depend on in cache_weights."
+                )
             warn(f"The gradient cache keeps missing rows that were read before. {cause}")
 
 
 def side_keys(batch: Mapping[str, Any], fields: Sequence[str], sides: Iterable[str], shared: str) -> dict[str, str]:
-    """For each side, a hash of its inputs, the key fields and `shared`."""
+    """Hash each side's inputs together with the key fields and `shared`."""
     if missing := [field for field in fields if field not in batch]:
         raise KeyError(f"cache_key_fields names {missing}, which the batch lacks. It has {brief(list(batch), 200)}.")
     common = repr([shared, [describe_part(repr(field), batch[field]) for field in fields]])
@@ -281,6 +272,8 @@ def describe_part(place: str, value: object) -> object:
 
 
 class _Note(msgspec.Struct, array_like=True):
+    """Where an entry's values lie in its file."""
+
     offset: int
     shape: list[int]
     checksum: str
@@ -289,7 +282,7 @@ class _Note(msgspec.Struct, array_like=True):
 _NOTES = msgspec.json.Decoder(_Note)
 
 
-def write_entry(file: IO[bytes], gradient: torch.Tensor) -> None:
+def _write_entry(file: IO[bytes], gradient: torch.Tensor) -> None:
     gradient = gradient.detach().cpu()
     # An entry without a note is checked by the archive's sums. Recent torch keeps this option for each thread.
     users_choice = torch.serialization.get_crc32_options()
@@ -302,36 +295,29 @@ def write_entry(file: IO[bytes], gradient: torch.Tensor) -> None:
     if is_plain and 0 < gradient.nbytes == gradient.untyped_storage().nbytes():
         file.flush()
         shape, values = list(gradient.shape), gradient.reshape(-1).view(torch.uint8).numpy().data
-        note = _Note(_offset_of_values(file.name), shape, _checksum(values, shape, gradient.dtype))
+        note = _Note(_offset_of_values(file.name), shape, checksum(f"{gradient.dtype}{shape}".encode(), values))
         comment = _MARK + msgspec.json.encode(note)
         file.seek(-_COMMENT_SIZE.size, os.SEEK_END)
         file.write(_COMMENT_SIZE.pack(len(comment)) + comment)
 
 
-def read_entry(path: str, dtype: torch.dtype) -> torch.Tensor:
-    """Damage can surface as any error of the zip reader or the unpickler."""
+def _read_entry(path: str, dtype: torch.dtype) -> torch.Tensor:
+    """Read an entry by its note, or else by unpickling it. Damage can surface as any error of the zip reader."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        gradient = _read_by_note(file, dtype)
-    return _read_by_torch(path, dtype) if gradient is None else gradient
-
-
-def _read_by_note(file: io.FileIO, dtype: torch.dtype) -> torch.Tensor | None:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - _TAIL_BYTES, 0))
-    try:
-        note = _NOTES.decode(file.read(_TAIL_BYTES).rpartition(_MARK)[2])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
-    count = math.prod(note.shape) * dtype.itemsize
-    if not 0 < count <= size - note.offset <= size:
-        return None
-    raw = torch.empty(count, dtype=torch.uint8, device="cpu")
-    values = raw.numpy().data
-    file.seek(note.offset)
-    done = 0
-    while done < count and (read := file.readinto(values[done:])):
-        done += read
-    return raw.view(dtype).view(note.shape) if _checksum(values, note.shape, dtype) == note.checksum else None
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _TAIL_BYTES, 0))
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            note = _NOTES.decode(file.read(_TAIL_BYTES).rpartition(_MARK)[2])
+            count = math.prod(note.shape) * dtype.itemsize
+            if 0 < count <= size - note.offset <= size:
+                raw = torch.empty(count, dtype=torch.uint8, device="cpu")
+                values, done = raw.numpy().data, 0
+                file.seek(note.offset)
+                while done < count and (read := file.readinto(values[done:])):
+                    done += read
+                if checksum(f"{dtype}{note.shape}".encode(), values) == note.checksum:
+                    return raw.view(dtype).view(note.shape)
+    return _read_by_torch(path, dtype)
 
 
 def _read_by_torch(path: str, dtype: torch.dtype) -> torch.Tensor:
@@ -353,10 +339,3 @@ def _offset_of_values(path: str) -> int:
         file.seek(header)
         sizes: tuple[int, int] = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
     return header + _LOCAL_HEADER.size + sum(sizes)
-
-
-def _checksum(values: memoryview, shape: list[int], dtype: torch.dtype) -> str:
-    checksum = new_checksum()
-    checksum.update(f"{dtype}{shape}".encode())
-    checksum.update(values)
-    return checksum.hexdigest()

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -15,32 +16,24 @@ import numpy as np
 import torch
 
 from batchwright._engine.core.collate import pad_sequences, stack_tensors
-from batchwright._engine.core.errors import (
-    ArgumentError,
-    BatchIndexError,
-    brief,
-    check_integer,
-    counted,
-    warn,
-)
+from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brief, check_integer, counted, warn
 from batchwright._engine.core.features import IGNORE
 from batchwright.gradients._cache import (
     CreatorKeys,
     GradientCache,
-    State,
     describe_part,
     module_of,
     opaque_part,
     owner_of,
     side_keys,
 )
-from batchwright.gradients._captured import qualified_name
-from batchwright.gradients._model import ModelGradients, is_wide
+from batchwright.gradients._model import WIDE_TYPES, ModelGradients, Trimmer
 from batchwright.gradients._pairs import ALTERNATIVE_LABEL, SIDES, Pairs, StoredPairs, labels_of, rows_of_one_label
-from batchwright.gradients._trimming import Trimmer
+from batchwright.gradients._state import qualified_name
 
 logger = logging.getLogger("batchwright.gradients")
 _Lap = Callable[[str], None]  # Ends a phase of a row's work, by name.
+_Fills = Callable[[str], float]
 _KINDS = (*SIDES, "diff", None)
 # By source and target.
 _NEEDED_SIDES = {
@@ -57,21 +50,21 @@ class GradientTrainingDataset:
     """Rows of `source` and `target` gradients, computed when they are read, on the reader's thread.
 
     Args:
-        training_data: Sized and indexable. Its items are mappings with a `"factual"` and an `"alternative"` side.
+        training_data: A sequence of mappings, each with a `"factual"` and an `"alternative"` side.
             Its `batch_size` attribute, if any, says how many items make a row.
-        gradient_creator: From one side of a batch to a tensor. A `ModelGradients` takes the fast path.
+        gradient_creator: A function from one side of a batch to a tensor. A `ModelGradients` takes the fast path.
         source, target: `"factual"`, `"alternative"`, `"diff"` (factual minus alternative) or `None`.
         cache_dir, use_cached_gradients: Gradients are cached on disk when both are set.
         cache_key_fields: Keys of the batch that identify a row; needed for caching.
         dtype, device: What each gradient is converted to, before any subtraction.
         return_metadata: Whether rows keep the batch's `"metadata"`.
-        get_padding_value: From a key such as `"input_ids"` to its fill value; by default 0, and -100 for labels.
+        get_padding_value: Gives the fill for a key such as `"input_ids"`. The default is 0, and -100 for labels.
         timing_steps, timing_label: Log the time of the first row and of every `timing_steps`-th, under this label.
         drop_last: Whether items that do not fill a last batch are left out.
         cache_version: Part of the cache key. Change it when the creator changes in a way that no key can see.
         cache_max_bytes: Beyond this size the least recently used entries are removed.
         cache_weights: Shell patterns for the parts of the creator's module that decide the gradients. Other parts may
-            then be trained without emptying the cache. The default is the module's own `cache_weights`, or all of it.
+            then be trained without emptying the cache. The default is the module's `cache_weights`, or all of it.
         trim_padding: Cut off the columns that are padding in every row, where that leaves the gradients equal.
 
     Examples:
@@ -104,9 +97,7 @@ class GradientTrainingDataset:
             if kind not in _KINDS:
                 raise AssertionError(f"Invalid {name} {brief(kind)}; use 'factual', 'alternative', 'diff' or None.")
         if isinstance(cache_key_fields, str):
-            raise ArgumentError(
-                f"cache_key_fields is {brief(cache_key_fields)}; give a list of keys, such as ['text']."
-            )
+            raise ArgumentError(f"cache_key_fields is {brief(cache_key_fields)}; give a list, such as ['text'].")
         if cache_dir is not None and use_cached_gradients and not cache_key_fields:
             raise ArgumentError("Caching needs cache_key_fields: the keys that identify a row, such as ['text'].")
         self.training_data = training_data
@@ -120,7 +111,7 @@ class GradientTrainingDataset:
         self.dtype = dtype
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
         self.return_metadata = return_metadata
-        self._get_padding_value = get_padding_value if callable(get_padding_value) else default_padding_value
+        self._get_padding_value = get_padding_value if callable(get_padding_value) else _default_padding_value
         self.timing_steps, self.timing_label = int(timing_steps or 0), timing_label
         self.drop_last = drop_last
         self.cache_version = cache_version
@@ -130,7 +121,8 @@ class GradientTrainingDataset:
         self.trim_padding = trim_padding
         self._creator_keys, self._trimmer = CreatorKeys(), Trimmer()
         self._has_reported_drop = False
-        self._grouped: tuple[object, list[list[int]] | None] = None, None
+        self._grouped_under: object = None
+        self._groups: list[list[int]] | None = None
         if cache_dir is not None:
             Path(cache_dir).mkdir(parents=True, exist_ok=True)
         if (cache := self._cache()) is not None:
@@ -160,6 +152,7 @@ class GradientTrainingDataset:
                 f"Leaving out the last {counted(self.dropped_items, 'item')}, too few for a batch of "
                 f"{self.batch_size}. Give drop_last=False to keep a short last batch."
             )
+        self._grouped_under = None  # The pairs may have been shuffled in place.
         for index in range(len(self)):
             yield self[index]
 
@@ -169,26 +162,31 @@ class GradientTrainingDataset:
             raise BatchIndexError(f"There is no row {index}: the dataset has {counted(length, 'row')}.")
         index %= length
         if (rows := self._rows_by_label()) is not None:
+            data = self.training_data
+            if isinstance(data, Pairs) and len(set(labels_of([data[item] for item in rows[index]]))) > 1:
+                self._grouped_under = None  # The pairs were shuffled in place.
+                return self[index]
             return self._row_of(rows[index], index)
         start = index * self.batch_size
         stop = start + self.batch_size
         return self._row_of(list(range(start, stop if self.drop_last else min(stop, len(self.training_data)))), index)
 
     def _rows_by_label(self) -> list[list[int]] | None:
-        """Opposite labels would cancel in one gradient, so the builders' pairs share a row only with their like."""
+        """The items of each row, for the builders' pairs: opposite labels would cancel. None for other data."""
         data = self.training_data
         if self.batch_size == 1 or not isinstance(data, Pairs | StoredPairs):
             return None
-        if self._grouped[0] != (settings := (id(data), len(data), self._items_in_a_row(), self.drop_last)):
-            self._grouped = settings, rows_of_one_label(labels_of(data), self.batch_size, self.drop_last)
-        return self._grouped[1]
+        if self._grouped_under != (settings := (id(data), len(data), self._items_in_a_row(), self.drop_last)):
+            self._groups = rows_of_one_label(labels_of(data), self.batch_size, self.drop_last)
+            self._grouped_under = settings
+        return self._groups
 
     def _items_in_a_row(self) -> int:
         size = self.batch_size
         return size if type(size) is int and size > 0 else check_integer("training_data.batch_size", size)
 
     def _row_of(self, indices: list[int], number: int) -> dict[str, Any]:
-        """The row of these items. Its `number` decides only whether it is timed."""
+        """Compute the row of these items. Its `number` decides only whether it is timed."""
         is_timed = self.timing_steps > 0 and (number == 0 or (number + 1) % self.timing_steps == 0)
         watch = _Stopwatch(self._sync_cuda_for_timing) if is_timed else None
         lap, sides = _no_lap if watch is None else watch.lap, {}
@@ -216,10 +214,10 @@ class GradientTrainingDataset:
             if type(item) is not dict and not isinstance(item, Mapping):
                 raise ArgumentError(f"Item {index} is {brief(item)}; give a mapping with 'factual' and 'alternative'.")
         # A short last batch has the form of the others, even if it holds one item.
-        if len(items) == 1 and (self.batch_size == 1 or (self.drop_last and self._grouped[1] is None)):
+        if len(items) == 1 and (self.batch_size == 1 or (self.drop_last and self._groups is None)):
             return items[0]  # type: ignore[no-any-return]
         unused = {*SIDES, *([] if self.return_metadata else ["metadata"])} - {*_NEEDED_SIDES[self.source, self.target]}
-        return merge_items(items, indices, self._get_padding_value, unused)
+        return _merge_items(items, indices, self._get_padding_value, unused)
 
     def _exclusive_gradient_access(self) -> AbstractContextManager[Any]:
         owner = owner_of(self.gradient_creator)
@@ -260,7 +258,8 @@ class GradientTrainingDataset:
             spare = factual if "factual" not in wanted else None if alternative is given else alternative
             return {"factual": factual, "diff": _subtract(factual, alternative, spare)}
         # In a narrow dtype, rounding before the subtraction and after it give different results.
-        if fast is not None and set(wanted) - {None} == {"diff"} and is_wide(self.dtype) and fast._is_full_precision():
+        is_only_diff = set(wanted) - {None} == {"diff"}
+        if fast is not None and is_only_diff and self.dtype in WIDE_TYPES and fast._is_full_precision():
             difference = fast._difference(sides["factual"], sides["alternative"]).to(self.device, self.dtype)
             lap("factual")
             return {"diff": difference}
@@ -269,9 +268,9 @@ class GradientTrainingDataset:
     def _through_cache(
         self, cache: GradientCache, batch: Mapping[str, Any], sides: Mapping[str, Any], indices: list[int], lap: _Lap
     ) -> dict[str, torch.Tensor]:
-        def read_state() -> State | None:
-            has_version = self.cache_version is not None
-            return self._creator_keys.state(self.gradient_creator, self.cache_weights, has_version=has_version)
+        """Load the sides' gradients, and compute and store those that are missing."""
+        has_version = self.cache_version is not None
+        read_state = partial(self._creator_keys.state, self.gradient_creator, self.cache_weights, has_version)
 
         def keys_under(creator_key: str) -> dict[str, str]:
             version = describe_part("cache_version", self.cache_version)
@@ -349,17 +348,14 @@ def _weight_patterns(given: Any, module: torch.nn.Module | None) -> list[str] | 
     return patterns
 
 
-def default_padding_value(subkey: str) -> int:
+def _default_padding_value(subkey: str) -> int:
     return IGNORE if subkey == "labels" else 0
 
 
-def merge_items(
-    items: Sequence[Mapping[str, Any]],
-    indices: Sequence[int],
-    padding_value: Callable[[str], float],
-    unused: Collection[str],
+def _merge_items(
+    items: Sequence[Mapping[str, Any]], indices: Sequence[int], padding_value: _Fills, unused: Collection[str]
 ) -> dict[str, Any]:
-    """Every item must have every key, except those in `unused`, which are left out if some item lacks them."""
+    """Make one batch of the items. A key that some item lacks is an error, or is left out if it is `unused`."""
     batch = {}
     for key in dict.fromkeys(key for item in items for key in item):
         lacking = [index for index, item in zip(indices, items, strict=True) if key not in item]
@@ -370,7 +366,8 @@ def merge_items(
     return batch
 
 
-def _merge_values(key: str, values: list[Any], indices: Sequence[int], padding_value: Callable[[str], float]) -> Any:
+def _merge_values(key: str, values: list[Any], indices: Sequence[int], padding_value: _Fills) -> Any:
+    """Pad and stack mappings of tensors, key by key. Anything else stays a list."""
     first = values[0]
     if not all(isinstance(value, Mapping) for value in values) or not first:
         return values
@@ -416,7 +413,7 @@ def _pad(tensors: list[torch.Tensor], fill: float, place: str) -> torch.Tensor:
 
 
 def _subtract(factual: torch.Tensor, alternative: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:
-    """The result takes the memory of `spare`, a side that the row does not return, where it can."""
+    """Subtract, if possible into the memory of `spare`, a side that the row does not return."""
     if factual.shape != alternative.shape:
         raise ArgumentError(
             f"The factual gradient has the shape {tuple(factual.shape)} and the alternative "
@@ -458,7 +455,6 @@ class _Stopwatch:
         return time.perf_counter()
 
     def lap(self, phase: str) -> None:
-        """Add the time since the last lap to `phase`."""
         before, self._last = self._last, self._now()
         self._seconds[phase] += self._last - before
 
@@ -468,4 +464,4 @@ class _Stopwatch:
 
 
 def _no_lap(phase: str) -> None:
-    """For a row that is not timed."""
+    """Stand in for `_Stopwatch.lap` in a row that is not timed."""

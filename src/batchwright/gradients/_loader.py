@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -43,7 +42,7 @@ class GradientLoader:
     All pairs of a global batch have one label. Rank r gets the row that is made from the r-th slice of them.
 
     Args:
-        dataset: It computes the rows. Its batch size plays no part.
+        dataset: The dataset that computes the rows. Its batch size plays no part.
         global_batch_size: Pairs in a batch, over all ranks.
         seed, shuffle, steps, rank, world_size: As for a `Loader`.
         drop_last: Leave out the pairs of each label that fill no batch; `dropped_pairs` counts them. With False, other
@@ -162,16 +161,17 @@ class GradientLoader:
         return np.array(self._ranks.slots(self.global_batch_size))
 
     def _rows_from(self, place: Place) -> Generator[dict[str, Any], None, None]:
-        compute, steps = partial(self._row, place.current, self._slots()), range(place.step, len(place.current))
+        slots, steps = self._slots(), range(place.step, len(place.current))
+
+        def compute(step: int) -> dict[str, Any]:
+            return self.dataset._row_of(self._indices(place.current, slots, step), step)
+
         self._ranks.check_tasks_are_joined()
-        rows = computed_ahead(compute, steps, self.prefetch) if self.prefetch else (compute(step) for step in steps)
+        rows = _computed_ahead(compute, steps, self.prefetch) if self.prefetch else (compute(step) for step in steps)
         with closing(rows):
             yield from islice(rows, 1)
             check_ranks_agree(self._ranks, place)
             yield from rows
-
-    def _row(self, current: Pass, slots: Array, step: int) -> dict[str, Any]:
-        return self.dataset._row_of(self._indices(current, slots, step), step)
 
     def _indices(self, current: Pass, slots: Array, step: int) -> list[int]:
         position = current.start_of(step)
@@ -195,7 +195,7 @@ class GradientLoader:
 
 
 def _classes(data: Sequence[Mapping[str, Any]]) -> Array:
-    """A number for each item's labels, in the order in which they first come."""
+    """Number the items' labels, in the order in which they first come."""
     numbers = dict[object, int]()
     hashable = (
         tuple(label if isinstance(label, int | float) else repr(label) for label in both) for both in labels_of(data)
@@ -204,7 +204,7 @@ def _classes(data: Sequence[Mapping[str, Any]]) -> Array:
 
 
 def _content(data: object) -> str | None:
-    """Other data may be costly to read, or be masked anew on each read. Only its labels tell it apart."""
+    """The fingerprint of the builders' pairs. Other data may be costly to read, or be masked anew on each read."""
     if isinstance(data, Pairs):
         return data.to_store().fingerprint
     return data.store.fingerprint if isinstance(data, StoredPairs) else None
@@ -231,7 +231,7 @@ class PreComputedTrainingDataset(IterableDataset[Any]):
     An error reaches the consumer in place of its row, and the thread ends with the iterator.
 
     Args:
-        dataset: Sized and indexable, as a `GradientTrainingDataset` is.
+        dataset: A `GradientTrainingDataset`, or any other sequence.
         buffer_size: How many rows are computed ahead.
 
     Examples:
@@ -251,11 +251,11 @@ class PreComputedTrainingDataset(IterableDataset[Any]):
         numbers = range(len(self))
         if (worker := get_worker_info()) is not None:
             numbers = numbers[worker.id :: worker.num_workers]  # Or else every worker would give every row.
-        return computed_ahead(self.dataset.__getitem__, numbers, self.buffer_size)
+        return _computed_ahead(self.dataset.__getitem__, numbers, self.buffer_size)
 
 
-def computed_ahead(compute: Callable[[int], Any], numbers: Iterable[int], ahead: int) -> Generator[Any, None, None]:
-    """A row may be as large as a model, so none is begun while `ahead` are waiting."""
+def _computed_ahead(compute: Callable[[int], Any], numbers: Iterable[int], ahead: int) -> Generator[Any, None, None]:
+    """Compute rows on a thread. A row may be as large as a model, so none is begun while `ahead` are waiting."""
     room, stopped = threading.Semaphore(ahead), threading.Event()
     casts = autocasts()  # They are a setting of the consumer's thread.
 

@@ -1,9 +1,11 @@
-"""`ModelGradients`: a ready gradient creator for torch models.
+"""`ModelGradients`, a ready gradient creator for torch models, and the shortcuts to a transformers model's gradient.
 
-It takes a cheaper way to a transformers model's loss only where that is known to give the same gradient.
+A shortcut is taken only where it is known, or has been seen, to give the same gradient.
 """
 
+import copy
 import threading
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.features import IGNORE
-from batchwright.gradients._captured import HOOKS, matching
+from batchwright.gradients._state import HOOKS, Captured, matching
 
 # These classes are their base model, then the named modules on each position alone, then a mean cross entropy.
 _HEADS = {
@@ -28,9 +30,15 @@ _HEADS = {
     "Qwen2ForCausalLM": ("lm_head",),
     "Qwen3ForCausalLM": ("lm_head",),
 }
-TOKEN_KEYS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "labels"}
+_TOKEN_KEYS = {"input_ids", "attention_mask", "token_type_ids", "position_ids", "labels"}
+WIDE_TYPES = {torch.float32, torch.float64}
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _UNSHIFTED = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
+# In these, only masked attention mixes positions. In others a convolution or a pooling may reach into the padding.
+_ENCODERS = {"albert", "bert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
+_DECODERS = {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"}
+_TOKEN_HEADS = ("ForMaskedLM", "ForCausalLM", "LMHeadModel", "ForTokenClassification")
+_TOLERANCE = 1e-4
 # How many axes these inputs have in a batch.
 _BATCHED_RANKS = {"input_ids": 2, "pixel_values": 4}
 # Frozen parameters are thawed for the length of a call, and two threads must not undo that for each other.
@@ -43,11 +51,11 @@ class ModelGradients:
     It leaves `.grad`, `requires_grad`, the train or eval mode and hooks as it found them.
 
     Args:
-        model: By default its loss is `model(**side).loss`.
+        model: A torch module. By default its loss is `model(**side).loss`.
         parameters: Shell patterns for the names of parameters or of the modules that hold them, frozen or not.
             `None` takes the parameters that require grad at the time of the call.
-        loss: `loss(model, side)`, for any other model or input.
-        criterion: `criterion(model(**inputs), side["labels"])`, where `inputs` is the side without its labels.
+        loss: A function `loss(model, side)`, for any other model or input.
+        criterion: A function of the model's output for a side without its labels, and of those labels.
             Unlike `loss`, it lets two sides share a forward pass.
         fast: Whether a `GradientTrainingDataset` may take shortcuts. A direct call never does.
     """
@@ -97,13 +105,12 @@ class ModelGradients:
         }
 
     def _allows_shortcuts(self) -> bool:
-        """A subclass that changes the call must be called."""
+        # A subclass that changes the call must be called.
         return self.fast and type(self).__call__ is ModelGradients.__call__
 
     def _is_full_precision(self) -> bool:
-        return not autocasts() and all(
-            is_wide(parameter.dtype) for parameter in self.model.parameters() if parameter.is_floating_point()
-        )
+        dtypes = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
+        return not autocasts() and dtypes <= WIDE_TYPES
 
     def _each(self, sides: Mapping[str, Any], deliver: Callable[[str, torch.Tensor], None]) -> None:
         """Hand over each side's gradient as soon as it is there, so that it can be narrowed before the next."""
@@ -114,33 +121,38 @@ class ModelGradients:
                 deliver(name, _flat_gradient(loss, parameters, keep_graph=shared and name != last))
 
     def _difference(self, factual: Any, alternative: Any) -> torch.Tensor:
-        """Gradients are linear, so one backward pass through the difference of the losses is enough."""
+        """The factual gradient minus the alternative one, from one backward pass through the losses' difference."""
         with self._differentiating() as parameters:
             inputs = [self._prepare(factual), self._prepare(alternative)]
             one, other = self._losses(inputs, self._can_share_forward(inputs))
             return _flat_gradient(one - other, parameters)
 
     def _can_share_forward(self, sides: Sequence[Any]) -> bool:
+        """Whether there are two sides that differ only in their labels, and no dropout."""
         if self.loss is not None or len(sides) < 2 or any(module.training for module in self.model.modules()):
             return False
-        return differ_only_in_labels(*sides)
+        first, second = sides
+        has_same_keys = "labels" in first and first.keys() == second.keys()
+        return has_same_keys and all(_same(first[key], second[key]) for key in _without_labels(first))
 
     def _losses(self, sides: Sequence[Any], shared: bool) -> Iterator[torch.Tensor]:
-        """Lazily, so that sides that share nothing need not hold their graphs at once."""
+        """Each side's loss. They come lazily, so that sides that share nothing need not hold their graphs at once."""
         is_models_loss = self.loss is None and self.criterion is None
         if not shared:
             for side in sides:
-                yield from (is_models_loss and labelled_position_losses(self.model, [side])) or [self._plain_loss(side)]
+                yield from (is_models_loss and _labelled_position_losses(self.model, [side])) or [
+                    self._plain_loss(side)
+                ]
         elif self.criterion is not None:
-            outputs = self.model(**without_labels(sides[0]))
+            outputs = self.model(**_without_labels(sides[0]))
             yield from [_checked(self.criterion(outputs, side["labels"])) for side in sides]
-        elif losses := labelled_position_losses(self.model, sides):
+        elif losses := _labelled_position_losses(self.model, sides):
             yield from losses
         else:
             first, second = sides
             outputs = self.model(**first)
             yield _reported_loss(outputs, first)
-            rescored = rescored_loss(self.model, outputs, first["labels"], second["labels"])
+            rescored = _rescored_loss(self.model, outputs, first["labels"], second["labels"])
             yield self._plain_loss(second) if rescored is None else rescored
 
     def _plain_loss(self, side: Any) -> torch.Tensor:
@@ -150,11 +162,11 @@ class ModelGradients:
             return _reported_loss(self.model(**side), side)
         if "labels" not in side:
             raise ArgumentError(f"A side has the keys {brief(list(side))}; add 'labels', which criterion needs.")
-        return _checked(self.criterion(self.model(**without_labels(side)), side["labels"]))
+        return _checked(self.criterion(self.model(**_without_labels(side)), side["labels"]))
 
     def _prepare(self, side: Any) -> Any:
-        side = moved(side, next(self.model.parameters()).device)
-        return as_model_inputs(side) if self.loss is None else side
+        side = _moved(side, next(self.model.parameters()).device)
+        return _as_model_inputs(side) if self.loss is None else side
 
     def _selected(self) -> dict[str, nn.Parameter]:
         if self._patterns is None:
@@ -169,6 +181,7 @@ class ModelGradients:
 
     @contextmanager
     def _differentiating(self) -> Iterator[list[nn.Parameter]]:
+        """Switch autograd on, and yield the selected parameters, thawed."""
         with torch.inference_mode(False), torch.enable_grad(), ExitStack() as on_exit:
             on_exit.enter_context(_THAWING)
             parameters = list(self._selected().values())
@@ -186,23 +199,19 @@ def autocasts() -> dict[str, torch.dtype]:
     return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps") if torch.is_autocast_enabled(kind)}
 
 
-def is_wide(dtype: torch.dtype) -> bool:
-    return dtype in (torch.float32, torch.float64)
-
-
-def moved(value: Any, device: torch.device) -> Any:
+def _moved(value: Any, device: torch.device) -> Any:
     """`value` in new containers, with its tensors on `device`."""
     if isinstance(value, torch.Tensor):
         # Autograd refuses tensors that were made in inference mode, but takes their copies.
         return value.to(device, copy=value.is_inference())
     if isinstance(value, Mapping):
-        return {key: moved(part, device) for key, part in value.items()}
+        return {key: _moved(part, device) for key, part in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(moved(part, device) for part in value)
+        return type(value)(_moved(part, device) for part in value)
     return value
 
 
-def as_model_inputs(side: Any) -> dict[str, Any]:
+def _as_model_inputs(side: Any) -> dict[str, Any]:
     """Give `side` exactly one batch axis: a lone item has none, and stacked tokenizer outputs have two."""
     if not isinstance(side, dict):
         raise ArgumentError(
@@ -221,13 +230,8 @@ def as_model_inputs(side: Any) -> dict[str, Any]:
     return side
 
 
-def without_labels(side: Mapping[str, Any]) -> dict[str, Any]:
+def _without_labels(side: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in side.items() if key != "labels"}
-
-
-def differ_only_in_labels(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    keys = first.keys() - {"labels"}
-    return "labels" in first and first.keys() == second.keys() and all(_same(first[key], second[key]) for key in keys)
 
 
 def _same(one: object, other: object) -> bool:
@@ -260,7 +264,10 @@ def _flat_gradient(loss: torch.Tensor, parameters: Sequence[nn.Parameter], keep_
     return torch.cat([gradient.detach().to_dense().to(parameters[0].device).reshape(-1) for gradient in gradients])
 
 
-def labelled_position_losses(model: Any, sides: Sequence[Mapping[str, Any]]) -> list[torch.Tensor] | None:
+# Shortcuts to the loss.
+
+
+def _labelled_position_losses(model: Any, sides: Sequence[Mapping[str, Any]]) -> list[torch.Tensor] | None:
     """The losses of sides that differ only in labels, with the vocabulary head run only where one has a label."""
     head = _known_head(model)
     if head is None or not all(_is_plain_token_batch(side) for side in sides):
@@ -268,7 +275,7 @@ def labelled_position_losses(model: Any, sides: Sequence[Mapping[str, Any]]) -> 
     labels = torch.stack([side["labels"] for side in sides])
     causal = type(model).__name__.endswith(_CAUSAL)
     options = {"use_cache": False} if causal else {}
-    hidden = model.base_model(**without_labels(sides[0]), **options, return_dict=True).last_hidden_state
+    hidden = model.base_model(**_without_labels(sides[0]), **options, return_dict=True).last_hidden_state
     if causal:
         hidden, labels = hidden[:, :-1], labels[..., 1:]
     labelled = (labels != IGNORE).any(0)
@@ -280,14 +287,14 @@ def labelled_position_losses(model: Any, sides: Sequence[Mapping[str, Any]]) -> 
     return [cross_entropy(logits, targets.to(logits.device)) for targets in labels[:, labelled]]
 
 
-def rescored_loss(model: Any, outputs: Any, scored: Any, wanted: Any) -> torch.Tensor | None:
+def _rescored_loss(model: Any, outputs: Any, scored: Any, wanted: Any) -> torch.Tensor | None:
     """The loss for the labels `wanted`, from the `outputs` of a call with the labels `scored`.
 
-    Only for the library's own classes whose logits do not depend on labels, and only if a cross entropy gives the
+    Only for transformers' classes whose logits do not depend on labels, and only if a cross entropy gives the
     loss that the model has just reported.
     """
     name, logits = type(model).__name__, getattr(outputs, "logits", None)
-    if not (name.endswith(_CAUSAL + _UNSHIFTED) and is_stock_model(model)) or model.config.is_encoder_decoder:
+    if not (name.endswith(_CAUSAL + _UNSHIFTED) and _is_stock_model(model)) or model.config.is_encoder_decoder:
         return None
     if logits is None or not all(_are_class_ids(labels, logits.shape[:-1]) for labels in (scored, wanted)):
         return None
@@ -303,16 +310,16 @@ def rescored_loss(model: Any, outputs: Any, scored: Any, wanted: Any) -> torch.T
 
 def _known_head(model: Any) -> list[nn.Module] | None:
     names = _HEADS.get(type(model).__name__)
-    if names is None or not is_stock_model(model):
+    if names is None or not _is_stock_model(model):
         return None
     head = [getattr(model, name) for name in names]
     parts = [part for module in head for part in module.modules()]
-    return head if all(_is_stock_layer(part, model) and is_untouched(part) for part in parts) else None
+    return head if all(_is_stock_layer(part, model) and _is_untouched(part) for part in parts) else None
 
 
-def is_stock_model(model: Any) -> bool:
-    """Whether the model is the library's own class, with the library's own loss."""
-    if not type(model).__module__.startswith("transformers.models.") or not is_untouched(model):
+def _is_stock_model(model: Any) -> bool:
+    """Whether the model is an unchanged class of transformers, with that library's loss."""
+    if not type(model).__module__.startswith("transformers.models.") or not _is_untouched(model):
         return False
     if hasattr(model, "_loss_function") or any(getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS):
         return False
@@ -321,7 +328,7 @@ def is_stock_model(model: Any) -> bool:
     loss = getattr(model, "mlm_loss_fct", None)  # DistilBERT keeps its loss where users can replace it.
     return loss is None or (
         type(loss) is nn.CrossEntropyLoss
-        and is_untouched(loss)
+        and _is_untouched(loss)
         and loss.weight is None
         and (loss.reduction, loss.ignore_index, loss.label_smoothing) == ("mean", IGNORE, 0)
     )
@@ -333,15 +340,127 @@ def _is_stock_layer(layer: nn.Module, model: nn.Module) -> bool:
     return is_from_library or kind in (nn.Linear, nn.LayerNorm, nn.ReLU, nn.GELU, nn.SiLU)
 
 
-def is_untouched(module: nn.Module) -> bool:
+def _is_untouched(module: nn.Module) -> bool:
     return "forward" not in vars(module) and not any(getattr(module, kind) for kind in HOOKS)
 
 
 def _is_plain_token_batch(side: Mapping[str, Any]) -> bool:
     ids = side.get("input_ids")
     is_batch = isinstance(ids, torch.Tensor) and ids.ndim == 2
-    return is_batch and side.keys() <= TOKEN_KEYS and _are_class_ids(side.get("labels"), side["input_ids"].shape)
+    return is_batch and side.keys() <= _TOKEN_KEYS and _are_class_ids(side.get("labels"), side["input_ids"].shape)
 
 
 def _are_class_ids(labels: object, shape: torch.Size) -> bool:
     return isinstance(labels, torch.Tensor) and labels.dtype == torch.int64 and labels.shape == shape
+
+
+# Cutting off the columns that are padding in every row.
+
+
+class Trimmer:
+    """Cuts the padding off the sides for one creator.
+
+    With a `ModelGradients` and a stock model, that is known to be exact. Any other creator around such a model may
+    read the padding itself, so it is first tried on one side with and without the padding.
+    """
+
+    def __init__(self) -> None:
+        self._creator: Any = None
+        self._models: list[Any] = []
+        self._agrees: dict[object, bool | None] = {}
+
+    def trim(self, creator: Any, sides: Mapping[str, Any]) -> Mapping[str, Any]:
+        if creator is not self._creator:
+            is_ours = isinstance(creator, ModelGradients)
+            modules = [creator.model] if is_ours else Captured({"creator": creator}, ()).modules.values()
+            self._creator, self._models, self._agrees = creator, _transformers_in(modules), {}
+        if not self._models or (isinstance(creator, ModelGradients) and not creator.fast):
+            return sides
+        return {name: self._trim_side(creator, side) for name, side in sides.items()}
+
+    def _trim_side(self, creator: Any, side: Any) -> Any:
+        if not isinstance(side, dict | UserDict) or (short := _trimmed(side, self._models)) is None:
+            return side
+        if isinstance(creator, ModelGradients) and _is_exact(creator, short):
+            return short
+        form = tuple(short), short["labels"].ndim, bool(side["attention_mask"][..., 0].any())
+        if self._agrees.get(form) is None:
+            self._agrees[form] = _gives_the_same(creator, side, short)
+        return short if self._agrees[form] else side
+
+
+def _trimmed(side: Any, models: list[Any]) -> Any:
+    """A copy of the side without its padding. None if there is none, or if the loss may depend on it."""
+    is_plain = all(isinstance(value, torch.Tensor) and value.numel() for value in side.values())
+    if not (is_plain and {"input_ids", "attention_mask", "labels"} <= set(side) <= _TOKEN_KEYS):
+        return None
+    shape, labels = side["attention_mask"].shape, side["labels"]
+    aligned = [key for key in side if side[key].shape == shape]
+    if not shape or set(side) - {*aligned, "labels"}:
+        return None
+    real = (side["attention_mask"] != 0).reshape(-1, shape[-1])
+    if (real[:, 0].any() and real[:, -1].any()) or not all(map(_ignores_padding, models)):
+        return None
+    if "labels" in aligned:
+        # A label is predicted at its own position, or at the one before.
+        scored = (labels != IGNORE).reshape(real.shape).to(real.device)
+        reads_padding = (scored & ~real).any() or (scored[:, 1:] & ~real[:, :-1]).any()
+    else:
+        reads_padding = not real[:, 0].all()
+    if reads_padding or not real.any():
+        return None
+    first, last = real.any(0).nonzero()[[0, -1], 0].tolist()
+    start = first if all(model.config.model_type in _DECODERS for model in models) else 0
+    if last + 1 - start == shape[-1]:
+        return None
+    short = copy.copy(side)
+    short.update({key: side[key][..., start : last + 1].clone() for key in aligned})
+    if start and "position_ids" not in side:
+        ids = short["input_ids"]
+        short["position_ids"] = torch.arange(start, last + 1, device=ids.device).expand(ids.shape)
+    return short
+
+
+def _ignores_padding(model: Any) -> bool:
+    """Whether padding changes no output. Dropout is drawn by shape, and some rotary embeddings follow the width."""
+    config = getattr(model, "config", None)
+    rope = str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None))
+    is_known = getattr(config, "model_type", None) in _ENCODERS | _DECODERS
+    follows_width = "dynamic" in rope or "longrope" in rope
+    return is_known and not follows_width and not any(layer.training for layer in model.modules())
+
+
+def _is_exact(creator: ModelGradients, side: Any) -> bool:
+    """Whether only the code of transformers and torch runs, with a loss that reads no padded position."""
+    model: Any = creator.model
+    if not (creator._allows_shortcuts() and creator.loss is creator.criterion is None and _is_stock_model(model)):
+        return False
+    if side["labels"].shape == side["input_ids"].shape:
+        has_plain_head = type(model).__name__.endswith(_TOKEN_HEADS)
+    else:
+        has_plain_head = type(model).__name__.endswith("Classification") and model.config.model_type in _ENCODERS
+    return has_plain_head and all(
+        type(layer).__module__.startswith(("transformers.", "torch.nn.modules.")) and _is_untouched(layer)
+        for layer in model.modules()
+    )
+
+
+def _gives_the_same(creator: Callable[[Any], Any], side: Any, short: Any) -> bool | None:
+    """Try the creator with and without the padding. None stands for a gradient of 0, which shows nothing."""
+    try:
+        # It may change its argument, or write into the same buffer again.
+        cheap = creator(copy.deepcopy(short)).detach().to(torch.float32, copy=True)
+        whole = creator(copy.deepcopy(side)).detach().float()
+        size = float(whole.norm())
+        return whole.shape == cheap.shape and float((whole - cheap).norm()) <= _TOLERANCE * size if size else None
+    except Exception:
+        return False  # If the padding was not the cause, the error comes again in the real call.
+
+
+def _transformers_in(modules: Iterable[nn.Module]) -> list[Any]:
+    """The transformers models among these modules, or inside them."""
+    found: list[Any] = []
+    for module in modules:
+        is_pretrained = any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+        found += [module] if is_pretrained else _transformers_in(module.children())
+    return found

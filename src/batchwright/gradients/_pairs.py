@@ -3,22 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from functools import reduce
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import regex
 import torch
 from tokenizers import Tokenizer
 
-from batchwright._engine.core.errors import (
-    ArgumentError,
-    InputError,
-    brief,
-    check_choice,
-    check_integer,
-    counted,
-    warn,
-)
+from batchwright._engine.core.errors import ArgumentError, InputError, brief, check_choice, check_integer, counted, warn
 from batchwright._engine.core.features import (
     IDS,
     IGNORE,
@@ -37,16 +32,26 @@ from batchwright._engine.core.ragged import Ragged
 from batchwright._engine.store.memory import MemoryDocuments
 from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.tokenizer.spec import BYTES
-from batchwright.gradients._words import Classes, Marked, Swaps, mark_differences, sentences_of
 
 SIDES = ("factual", "alternative")
 ALTERNATIVE_LABEL = "alternative_label"
-INPUT_TEXT = "input_text"  # The name under which GRADIEND's text dataset reads `text`.
+_INPUT_TEXT = "input_text"  # The name under which GRADIEND's text dataset reads `text`.
 _TARGETS = "target_ids"  # What to predict where the loss mask is set. The input may hold a mask token there.
 _COLUMNS = {IDS: "int32", LOSS_MASK: "bool", _TARGETS: "int32"}
 _TEXTS = ("text", "alternative_text")
 _METADATA = ("index", "factual_words", "alternative_words")
 ModelKind = Literal["masked", "causal"]
+Classes = Mapping[Any, str | Iterable[str]]
+
+# Unlike in `re`, a combining mark is part of its word. In scripts without spaces, each character is a word.
+_WORD = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]+|(?=\S)\X")
+# After the marks that end a sentence, unless they end a title or an initial; or after a paragraph.
+_SENTENCE_END = regex.compile(
+    r"""(?: (?<!\b(?i:mrs?|ms|dr|prof|st|vs|[a-z]))\. | [!?…] ) [\p{Pe}\p{Pf}"']*+ (?=\s)
+    | [\u3002\uff01\uff1f] [\p{Pe}\p{Pf}]*+
+    | \n [ \t\r]*+ \n""",
+    regex.VERBOSE,
+)
 
 
 @dataclass
@@ -71,7 +76,6 @@ class Pairs(Sequence[dict[str, Any]]):
         return len(self.items)
 
     def __getitem__(self, index: Any) -> Any:
-        """A slice keeps the batch size."""
         if isinstance(index, slice):
             return Pairs(items := self.items[index], self.batch_size, Counter(pairs=len(items)))
         return self.items[index]
@@ -93,7 +97,7 @@ class Pairs(Sequence[dict[str, Any]]):
             columns = {IDS: ids.values, LOSS_MASK: labels.values != IGNORE, _TARGETS: labels.values.clip(0)}
             tracks[side] = {name: Ragged(values, ids.offsets) for name, values in columns.items()}
         values = {
-            key: [plain_label(item[key]) for item in items] for key in (LABEL, ALTERNATIVE_LABEL) if key in items[0]
+            key: [_plain_label(item[key]) for item in items] for key in (LABEL, ALTERNATIVE_LABEL) if key in items[0]
         }
         metadata = {key: [item[key] for item in items] for key in _TEXTS}
         metadata |= {key: [item["metadata"][key] for item in items] for key in _METADATA}
@@ -132,7 +136,63 @@ class StoredPairs(Sequence[dict[str, Any]]):
         item |= {name: decode_values(column)[0] for name, column in chunk.values.items()}
         metadata = {name: decode_values(column)[0] for name, column in chunk.metadata.items()}
         item |= {key: metadata.pop(key) for key in _TEXTS}
-        return item | {INPUT_TEXT: item["text"], "metadata": metadata}
+        return item | {_INPUT_TEXT: item["text"], "metadata": metadata}
+
+
+def _field(name: str, values: list[Any]) -> Field:
+    try:
+        field = reduce(widened, (field_of(name, value) for value in values))
+    except ValueError as error:
+        raise ArgumentError(f"The pairs' {name!r} {error}. Give all pairs numbers, or all texts.") from None
+    if name == LABEL and field.kind == "text" and not field.is_list:
+        return replace(field, names=tuple(sorted(set(values) - {None})))
+    return field
+
+
+def _model_inputs(columns: Mapping[str, Ragged]) -> dict[str, torch.Tensor]:
+    ids = torch.from_numpy(columns[IDS].values.astype(np.int64))
+    labels = np.where(columns[LOSS_MASK].values, columns[_TARGETS].values.astype(np.int64), IGNORE)
+    return {IDS: ids, "attention_mask": torch.ones_like(ids), "labels": torch.from_numpy(labels)}
+
+
+def labels_of(data: Sequence[Mapping[str, Any]]) -> list[tuple[Any, Any]]:
+    """Each item's label and alternative label."""
+    keys = LABEL, ALTERNATIVE_LABEL
+    if not isinstance(data, StoredPairs):
+        items = map(data.__getitem__, range(len(data)))
+        return [(_plain_label(item.get(LABEL)), _plain_label(item.get(ALTERNATIVE_LABEL))) for item in items]
+    stored, numbers = documents_of(data.store, may_be_empty=True), range(len(data))
+    names = [field.name for field in stored.features.values] if numbers else []
+    first, second = (decode_values(stored.values(numbers, key)) if key in names else [None] * len(data) for key in keys)
+    return list(zip(first, second, strict=True))
+
+
+def _plain_label(label: Any) -> Any:
+    return label.tolist() if isinstance(label, torch.Tensor | np.ndarray | np.generic) else label
+
+
+def _batch_by_label(labels: Sequence[tuple[Any, Any]], size: int) -> tuple[list[list[int]], list[list[int]]]:
+    """Group the items' numbers by label. Returns the full batches, and what is left of each label."""
+    full, waiting = [], dict[object, list[int]]()
+    for index, both in enumerate(labels):
+        waiting.setdefault(both, []).append(index)
+        if len(waiting[both]) == size:
+            full.append(waiting.pop(both))
+    return full, list(waiting.values())
+
+
+def rows_of_one_label(labels: Sequence[tuple[Any, Any]], size: int, drop_last: bool) -> list[list[int]] | None:
+    """Group the items' numbers into rows of one label each. None unless all labels are 1, 0 or -1."""
+    if not all(isinstance(label, int | float) and label in (1, 0, -1) for label, _ in labels):
+        return None
+    rows, waiting = _batch_by_label(labels, size)
+    # What is left over makes a short row for each label, and no more is dropped than from any other data.
+    left_over = [index for row in waiting for index in row]
+    kept = set(left_over[: len(left_over) // size * size] if drop_last else left_over)
+    return rows + [short for row in waiting if (short := [index for index in row if index in kept])]
+
+
+# The builders.
 
 
 def pairs_from_swaps(
@@ -165,7 +225,7 @@ def pairs_from_swaps(
     """
     if isinstance(texts, str):
         raise ArgumentError(f"texts is the one string {brief(texts)}; give a list of texts.")
-    builder, table = _Builder(tokenizer, objective, batch_size, max_length), Swaps(swaps, classes)
+    builder, table = _Builder(tokenizer, objective, batch_size, max_length), _Swaps(swaps, classes)
     if isinstance(texts, Store):
         texts = (text for (text,) in builder.read(texts, 1))
     for index, text in enumerate(texts):
@@ -179,7 +239,7 @@ def pairs_from_swaps(
             else:
                 builder.add(index, *swap)
     items = builder.pairs.items
-    full, left_over = batch_by_label(labels_of(items), batch_size)
+    full, left_over = _batch_by_label(labels_of(items), batch_size)
     builder.pairs.items = [items[index] for batch in full + left_over for index in batch]
     return builder.finish()
 
@@ -199,7 +259,7 @@ def pairs_from_sentences(
     Args:
         sentences: Pairs of texts, or a store with two texts in each document.
         tokenizer, objective, batch_size, max_length: As for `pairs_from_swaps`. The pairs keep their order.
-        labels: One for each pair. The default is a store's own, or else 1.
+        labels: One for each pair. The default is a store's labels, or else 1.
         whole_sentence: Score a causal model on every word.
 
     Examples:
@@ -217,7 +277,7 @@ def pairs_from_sentences(
             raise InputError(f"Pair {index} is {brief(pair)}; give (factual, alternative).")
         parts = builder.parts([_checked_text(text, f"A sentence of pair {index}") for text in pair])
         for factual, alternative in [part for part in parts if part[0] != part[1]] or parts[:1]:
-            builder.add(index, *mark_differences(factual, alternative), label)
+            builder.add(index, *_mark_differences(factual, alternative), label)
     return builder.finish()
 
 
@@ -232,14 +292,23 @@ def _checked_text(text: object, place: str) -> str:
 
 
 class _UnusableError(Exception):
-    """Its argument is the reason under which the pair is counted."""
+    """Texts that give no pair. The argument is the reason under which they are counted."""
 
 
-@dataclass
-class _Tokens:
+class _Tokens(NamedTuple):
     ids: list[int]
-    # The positions to predict.
-    targets: list[int]
+    targets: list[int]  # The positions to predict.
+
+
+class _Marked(NamedTuple):
+    """A text, and the character ranges in which it differs from its counterpart."""
+
+    text: str
+    spans: list[tuple[int, int]]
+
+    @property
+    def words(self) -> list[str]:
+        return [self.text[start:stop] for start, stop in self.spans]
 
 
 class _Builder:
@@ -250,9 +319,7 @@ class _Builder:
     ) -> None:
         check_choice("objective", objective, ("masked", "causal"))
         if not getattr(tokenizer, "is_fast", False):
-            raise ArgumentError(
-                f"tokenizer is {brief(tokenizer)}; give a fast one, from AutoTokenizer.from_pretrained."
-            )
+            raise ArgumentError(f"tokenizer is {brief(tokenizer)}; give a fast one, as AutoTokenizer loads it.")
         if objective == "masked" and tokenizer.mask_token_id is None:
             raise ArgumentError("The tokenizer has no mask token; use objective='causal' for a causal model.")
         if objective == "masked" and whole_sentence:
@@ -282,10 +349,10 @@ class _Builder:
             ]
 
     def parts(self, texts: list[str]) -> list[tuple[str, ...]]:
-        """Parallel texts whole or, if one is too long and they have as many sentences, sentence by sentence."""
+        """Split parallel texts into sentences, if one is too long and they have the same number of them."""
         lengths = (len(self.tokenizer(text, split_special_tokens=True, verbose=False)[IDS]) for text in texts)
         if max(lengths) > self.max_length:
-            split = list(map(sentences_of, texts))
+            split = list(map(_sentences_of, texts))
             if len(split[0]) == len(split[-1]) > 1:
                 self.pairs.stats["split_texts"] += 1
                 return list(zip(*split, strict=True))
@@ -295,7 +362,9 @@ class _Builder:
         self.pairs.stats[reason] += 1
         self.pairs.skipped.append((index, reason))
 
-    def add(self, index: int, factual: Marked, alternative: Marked, label: Any, alternative_label: Any = None) -> None:
+    def add(
+        self, index: int, factual: _Marked, alternative: _Marked, label: Any, alternative_label: Any = None
+    ) -> None:
         try:
             sides = [self._tokenise(factual), self._tokenise(alternative)]
             if sides[0].ids == sides[1].ids:
@@ -311,22 +380,13 @@ class _Builder:
         one, other = map(self._tensors, sides)
         if self.is_causal and sides[0].ids[:-1] == sides[1].ids[:-1]:
             # Nothing is predicted from the last token. With it equal too, the sides can share a forward pass.
-            other["input_ids"] = one["input_ids"].clone()
+            other[IDS] = one[IDS].clone()
         several = not self.whole_sentence and any(len(side.targets) > len(factual.spans) for side in sides)
         self.pairs.stats += Counter(pairs=1, several_tokens=int(several), bos_added=int(needs_context))
-        self.pairs.items.append(
-            {
-                "factual": one,
-                "alternative": other,
-                "label": label,
-                "text": factual.text,
-                INPUT_TEXT: factual.text,
-                "alternative_text": alternative.text,
-                "metadata": {"index": index, "factual_words": factual.words, "alternative_words": alternative.words},
-            }
-        )
-        if alternative_label is not None:
-            self.pairs.items[-1][ALTERNATIVE_LABEL] = alternative_label
+        item = {"factual": one, "alternative": other, LABEL: label}
+        item |= {"text": factual.text, _INPUT_TEXT: factual.text, "alternative_text": alternative.text}
+        item["metadata"] = {"index": index, "factual_words": factual.words, "alternative_words": alternative.words}
+        self.pairs.items.append(item if alternative_label is None else item | {ALTERNATIVE_LABEL: alternative_label})
 
     def finish(self) -> Pairs:
         if reasons := Counter(reason for _, reason in self.pairs.skipped):
@@ -336,16 +396,11 @@ class _Builder:
             warn(f"Made {made} and skipped {listed}. The result's `skipped` lists them.{advice}")
         return self.pairs
 
-    def _tokenise(self, marked: Marked) -> _Tokens:
+    def _tokenise(self, marked: _Marked) -> _Tokens:
         if not marked.spans:
             raise _UnusableError("no_difference")
-        encoding = self.tokenizer(
-            marked.text,
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-            split_special_tokens=True,
-            verbose=False,
-        )
+        options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "split_special_tokens": True}
+        encoding = self.tokenizer(marked.text, verbose=False, **options)
         ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
         text = [position for position, is_added in enumerate(encoding["special_tokens_mask"]) if not is_added]
         targets = [
@@ -362,7 +417,7 @@ class _Builder:
         return _Tokens(ids[: targets[-1] + 1] if self.is_causal else ids, targets)
 
     def _after_bos(self, side: _Tokens) -> _Tokens:
-        """A causal model cannot predict its first token."""
+        """Put BOS before a side, since a causal model cannot predict its first token."""
         if self.tokenizer.bos_token_id is None:
             raise _UnusableError("no_context")
         return _Tokens([self.tokenizer.bos_token_id, *side.ids], [position + 1 for position in side.targets])
@@ -376,54 +431,98 @@ class _Builder:
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
 
 
-def _field(name: str, values: list[Any]) -> Field:
-    try:
-        field = reduce(widened, (field_of(name, value) for value in values))
-    except ValueError as error:
-        raise ArgumentError(f"The pairs' {name!r} {error}. Give all pairs numbers, or all texts.") from None
-    if name == LABEL and field.kind == "text" and not field.is_list:
-        return replace(field, names=tuple(sorted(set(values) - {None})))
-    return field
+# Finding sentences, and the words in which two texts differ.
 
 
-def _model_inputs(columns: Mapping[str, Ragged]) -> dict[str, torch.Tensor]:
-    ids = torch.from_numpy(columns[IDS].values.astype(np.int64))
-    labels = np.where(columns[LOSS_MASK].values, columns[_TARGETS].values.astype(np.int64), IGNORE)
-    return {IDS: ids, "attention_mask": torch.ones_like(ids), "labels": torch.from_numpy(labels)}
+def _sentences_of(text: str) -> list[str]:
+    ends = [0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]
+    return [sentence for start, stop in pairwise(ends) if (sentence := text[start:stop].strip())]
 
 
-def labels_of(data: Sequence[Mapping[str, Any]]) -> list[tuple[Any, Any]]:
-    """Each item's label and alternative label."""
-    keys = LABEL, ALTERNATIVE_LABEL
-    if not isinstance(data, StoredPairs):
-        items = map(data.__getitem__, range(len(data)))
-        return [(plain_label(item.get(LABEL)), plain_label(item.get(ALTERNATIVE_LABEL))) for item in items]
-    stored, numbers = documents_of(data.store, may_be_empty=True), range(len(data))
-    names = [field.name for field in stored.features.values] if numbers else []
-    first, second = (decode_values(stored.values(numbers, key)) if key in names else [None] * len(data) for key in keys)
-    return list(zip(first, second, strict=True))
+def _mark_differences(factual: str, alternative: str) -> tuple[_Marked, _Marked]:
+    """Mark the whole words that differ."""
+    words = [list(_WORD.finditer(text)) for text in (factual, alternative)]
+    marked = _Marked(factual, []), _Marked(alternative, [])
+    if not all(words):
+        return marked
+    matcher = SequenceMatcher(None, [word[0] for word in words[0]], [word[0] for word in words[1]], autojunk=False)
+    for change, *bounds in matcher.get_opcodes():
+        if change == "equal":
+            continue
+        # Words that only one text has are marked with a neighbour, so that the other has something to predict.
+        before, after = (0, 0) if change == "replace" else (0, 1) if bounds[1] < len(words[0]) else (1, 0)
+        for side, found, (first, stop) in zip(marked, words, (bounds[:2], bounds[2:]), strict=True):
+            side.spans.append((found[first - before].start(), found[stop + after - 1].end()))
+    return marked
 
 
-def plain_label(label: Any) -> Any:
-    return label.tolist() if isinstance(label, torch.Tensor | np.ndarray | np.generic) else label
+class _Swap(NamedTuple):
+    word: str
+    counterpart: str
+    label: Any
+    alternative_label: Any = None  # Known only with classes.
+
+    def counterpart_of(self, found: str) -> str:
+        """The counterpart in the case of the word that was found, or as given if that word is spelt as given."""
+        if found == self.word:
+            return self.counterpart
+        if len(found) > 1 and found.isupper():
+            return self.counterpart.upper()
+        return self.counterpart[0].upper() + self.counterpart[1:] if found[0].isupper() else self.counterpart.lower()
 
 
-def batch_by_label(labels: Sequence[tuple[Any, Any]], size: int) -> tuple[list[list[int]], list[list[int]]]:
-    """Numbers of items that agree in their labels: the full batches, and what is left of each label."""
-    full, waiting = [], dict[object, list[int]]()
-    for index, both in enumerate(labels):
-        waiting.setdefault(both, []).append(index)
-        if len(waiting[both]) == size:
-            full.append(waiting.pop(both))
-    return full, list(waiting.values())
+class _Swaps:
+    """Pairs of words, found whole and in any case, and swapped in either direction."""
+
+    def __init__(self, swaps: Mapping[str, str] | Iterable[tuple[str, str]], classes: Classes | None) -> None:
+        # By word and then by counterpart, both in lower case.
+        table: dict[str, dict[str, _Swap]] = {}
+        for pair in swaps.items() if isinstance(swaps, Mapping) else swaps:
+            is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+            if not is_pair or not all(isinstance(word, str) and word.strip() for word in pair):
+                raise ArgumentError(f"swaps holds {brief(pair)}; give pairs of words, such as {{'he': 'she'}}.")
+            for swap in (_Swap(pair[0], pair[1], 1), _Swap(pair[1], pair[0], -1)):
+                known = table.setdefault(swap.word.lower(), {}).setdefault(swap.counterpart.lower(), swap)
+                if known.label != swap.label:
+                    raise ArgumentError(f"swaps has {brief(pair)} both ways round; give two different words, once.")
+        if not table:
+            raise ArgumentError("swaps is empty; give pairs of words, such as {'he': 'she'}.")
+        if classes is not None:
+            labels = _labels_by_word(classes, table)
+            for word, options in table.items():
+                for other, swap in options.items():
+                    options[other] = swap._replace(label=labels[word], alternative_label=labels[other])
+        self._swaps = [list(table[word].values()) for word in sorted(table, key=len, reverse=True)]
+        choices = "|".join(f"({regex.escape(options[0].word)})" for options in self._swaps)
+        self._pattern = regex.compile(rf"(?<!\w)(?:{choices})(?!\w)", regex.IGNORECASE)
+
+    def apply(self, text: str) -> Iterator[tuple[_Marked, _Marked, Any, Any] | None]:
+        """Yield both texts and both labels, for each word found and each class that it swaps into.
+
+        `None` stands for a class in which the word has several counterparts. Without classes, all are in one.
+        """
+        for match in self._pattern.finditer(text):
+            by_class: dict[Any, list[_Swap]] = {}
+            for swap in self._swaps[match.groups().index(match[0])]:
+                by_class.setdefault(swap.alternative_label, []).append(swap)
+            for swap, *others in by_class.values():
+                word, (start, stop) = swap.counterpart_of(match[0]), match.span()
+                swapped = _Marked(text[:start] + word + text[stop:], [(start, start + len(word))])
+                yield None if others else (_Marked(text, [(start, stop)]), swapped, swap.label, swap.alternative_label)
 
 
-def rows_of_one_label(labels: Sequence[tuple[Any, Any]], size: int, drop_last: bool) -> list[list[int]] | None:
-    """The items of each row. None unless all labels are 1, 0 or -1."""
-    if not all(isinstance(label, int | float) and label in (1, 0, -1) for label, _ in labels):
-        return None
-    rows, waiting = batch_by_label(labels, size)
-    # What is left over makes a short row for each label, and no more is dropped than from any other data.
-    left_over = [index for row in waiting for index in row]
-    kept = set(left_over[: len(left_over) // size * size] if drop_last else left_over)
-    return rows + [short for row in waiting if (short := [index for index in row if index in kept])]
+def _labels_by_word(classes: Classes, words: Iterable[str]) -> dict[str, Any]:
+    """Each word's label, by the word in lower case."""
+    advice = "give each label its words, such as {1: 'he', -1: 'she', 0: 'they'}"
+    if not isinstance(classes, Mapping) or None in classes:
+        raise ArgumentError(f"classes is {brief(classes)}; {advice}.")
+    labels: dict[str, Any] = {}
+    for label, members in classes.items():
+        for word in members if isinstance(members, Iterable) and not isinstance(members, str) else [members]:
+            if not isinstance(word, str):
+                raise ArgumentError(f"classes holds {brief(word)}; {advice}.")
+            if labels.setdefault(word.lower(), label) != label:
+                raise ArgumentError(f"classes has {brief(word)} under two labels; give it one.")
+    if missing := [word for word in words if word not in labels]:
+        raise ArgumentError(f"classes lacks {brief(missing)}, which swaps has; give every word a label.")
+    return labels

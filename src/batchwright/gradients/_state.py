@@ -1,4 +1,7 @@
-"""The state that a gradient creator reads beside its argument: weights, variables and attributes."""
+"""Descriptions of the state that a gradient creator reads beside its argument, for the keys of the cache.
+
+`WeightTracker` describes a torch module, `Captured` whatever a function can reach, and `describe` one value.
+"""
 
 import functools
 import inspect
@@ -18,10 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from batchwright._engine.core.errors import (
-    ArgumentError,
-    brief,
-)
+from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.hashing import hash_json, new_checksum
 
 # The names that lead from a creator to a value.
@@ -41,7 +41,7 @@ _TRACKERS: "weakref.WeakSet[WeightTracker]" = weakref.WeakSet()
 
 
 class WeightTracker:
-    """Keeps a checksum of each tensor, and takes it again only on a sign of change.
+    """Describes one module or one tensor. It keeps each tensor's checksum until there is a sign of change.
 
     `changed` names the tensors that differed when the model was last seen to change.
     """
@@ -60,11 +60,10 @@ class WeightTracker:
     def describe(
         self, model: nn.Module, route: Route, patterns: Sequence[str] | None = None
     ) -> tuple[object, dict[Route, object]]:
-        """Weights, buffers, structure, modes and configuration, as a JSON tree; and the layers' variables.
+        """Describe the parts of a model that `patterns` match, or all of it.
 
-        `patterns` say which parts count.
+        Returns a JSON tree of weights, buffers, structure, modes and configuration, and the layers' variables.
         """
-        _watch_optimisers()
         # A tied part answers to each of its names.
         modules = dict(model.named_modules(remove_duplicate=patterns is None))
         named = list(_named_tensors(modules))
@@ -87,19 +86,16 @@ class WeightTracker:
             self._layers = _Layers(modules, route)
         return [self._tensors, self._layers.describe(), *map(self._settings_of, configured)], self._layers.variables()
 
-    def describe_tensor(self, tensor: torch.Tensor) -> object:
-        """For a tracker of one tensor."""
-        _watch_optimisers()
+    def describe_tensor(self, tensor: Tensor) -> object:
         self._seen = {id(tensor): self._look_at(tensor)}
         return self._seen[id(tensor)].description
 
-    def _look_at(self, tensor: torch.Tensor) -> "_Seen":
+    def _look_at(self, tensor: Tensor) -> "_Seen":
         known = self._seen.get(id(tensor))
-        return known if known is not None and known.is_current() else _Seen.of(tensor)
-
-    def forget(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in tensors:
-            self._seen.pop(id(tensor), None)
+        if known is not None and known.is_current():
+            return known
+        _watch_optimisers()
+        return _Seen.of(tensor)
 
     def _settings_of(self, model: nn.Module) -> str | None:
         config = getattr(model, "config", None)
@@ -117,18 +113,18 @@ class WeightTracker:
 
 @dataclass(frozen=True, slots=True)
 class _Seen:
-    """`sample` is for writes through `.data`, which the version counter in `stamp` misses."""
+    """A tensor as it was last seen. `sample` shows writes through `.data`, which the version in `stamp` misses."""
 
-    tensor: torch.Tensor
+    tensor: Tensor
     stamp: tuple[object, ...]
     read_sample: Callable[[], object]
     sample: object
     description: list[object]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Seen":
+    def of(cls, tensor: Tensor) -> "_Seen":
         read_sample: Callable[[], object] = functools.partial(_sample_checksum, tensor)
-        if is_plain_array(tensor):
+        if _is_plain_array(tensor):
             read_sample = _sample(tensor).numpy().tobytes  # A view, so it reads the values of the moment.
         description = [str(tensor.dtype), list(tensor.shape), tensor.requires_grad, checksum_tensor(tensor)]
         return cls(tensor, _stamp(tensor), read_sample, read_sample(), description)
@@ -139,7 +135,7 @@ class _Seen:
 
 
 class _Layers:
-    """A model's layers. What can change only by an assignment to one of them is read once, since all rows ask."""
+    """The structure, attributes and hooks of a model's layers. What only an assignment can change is read once."""
 
     def __init__(self, layers: dict[str, nn.Module], route: Route) -> None:
         self._layers, self._route = layers, route
@@ -187,35 +183,36 @@ class _Layers:
         return found
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
-    """What is cheap to read."""
+def _stamp(tensor: Tensor) -> tuple[object, ...]:
+    """The signs of change that are cheap to read."""
     version = None if tensor.is_inference() else tensor._version
     place = (tensor.data_ptr(), tensor.stride()) if tensor.layout == torch.strided else None
     return version, place, tensor.shape, tensor.dtype, tensor.requires_grad
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
+def _sample(tensor: Tensor) -> Tensor:
     # An odd step does not keep to the same few columns.
     return tensor.detach().to_dense().reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES | 1]
 
 
-def _sample_checksum(tensor: torch.Tensor) -> str:
+def _sample_checksum(tensor: Tensor) -> str:
     return checksum_tensor(_sample(tensor))
 
 
 @functools.cache
 def _watch_optimisers() -> None:
-    """Fused optimisers leave version counters alone, and a step may change too few values for the sample to see."""
+    """Make every optimiser step count as a change. A fused one leaves version counters alone."""
 
     def after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
         for tracker in list(_TRACKERS):
             for group in optimiser.param_groups:
-                tracker.forget(group["params"])
+                for parameter in group["params"]:
+                    tracker._seen.pop(id(parameter), None)
 
     register_optimizer_step_post_hook(after_step)
 
 
-def _named_tensors(modules: dict[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+def _named_tensors(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
     """Parameters and then buffers, as `named_parameters` and `named_buffers` give them, without two more walks."""
     for kind in ("_parameters", "_buffers"):
         for prefix, module in modules.items():
@@ -273,7 +270,7 @@ class Captured:
             self._visit((name,), root, ())
 
     def _visit(self, route: Route, value: Any, names: Sequence[str]) -> None:
-        """`names` are those in the code that led here, and so the only ones that it can read from a Python module."""
+        """Note one value. `names` are those in the code that led here: all that it can read from a Python module."""
         if route in self._ignored:
             return
         if isinstance(value, nn.Module):
@@ -291,6 +288,7 @@ class Captured:
             self._open(route, value, names)
 
     def _open(self, route: Route, value: Any, names: Sequence[str]) -> None:
+        """Visit the parts of a function, module, class, container or object."""
         parts: Any = ()
         self.values[route] = self._with_values and describe_callable(value)
         if isinstance(value, FunctionType):
@@ -351,7 +349,7 @@ def _globals_named_by(kind: type) -> list[tuple[dict[str, Any], str]]:
 
 
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    """The methods and attributes of the user's own classes."""
+    """The methods and attributes of the user's classes."""
     for base in kind.__mro__:
         file = getattr(inspect.getmodule(base), "__file__", None) or ""
         is_library = file.startswith(_LIBRARIES) or base.__module__.partition(".")[0] in ("builtins", "batchwright")
@@ -362,12 +360,12 @@ def _members(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def describe(value: Any) -> object:
-    """Equal values give equal trees, in any process. Raises `TypeError` for a value with no readable state."""
+    """A JSON tree that is equal for equal values, in any process. Raises `TypeError` if a value hides its state."""
     if value is None or isinstance(value, (str, int, float)):
         return value
     if type(value) is list:  # The usual kinds come first, since every row's inputs are described.
         return ["list", list(map(describe, value))]
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return ["tensor", str(value.dtype), list(value.shape), checksum_tensor(value)]
     if isinstance(value, Mapping):
         pairs = [(repr(describe(key)), describe(part)) for key, part in value.items()]
@@ -375,10 +373,10 @@ def describe(value: Any) -> object:
     if isinstance(value, CodeType):
         return _describe_code(value)
     if isinstance(value, np.ndarray | np.generic):
-        content = describe(value.tolist()) if value.dtype.hasobject else _checksum(value.tobytes())
+        content = describe(value.tolist()) if value.dtype.hasobject else checksum(value.tobytes())
         return ["array", str(value.dtype), list(value.shape), content]
     if isinstance(value, bytes | bytearray):
-        return ["bytes", _checksum(value)]
+        return ["bytes", checksum(value)]
     if isinstance(value, Set):
         return ["set", sorted(repr(describe(part)) for part in value)]
     if isinstance(value, list | tuple):
@@ -394,7 +392,7 @@ def describe(value: Any) -> object:
 
 
 def describe_callable(function: Any) -> object:
-    """Its name, and its bytecode, since all lambdas of one scope share a name. Not what it captures."""
+    """A callable's name and bytecode, since all lambdas of one scope share a name. What it captures is left out."""
     while isinstance(function, functools.partial):
         function = function.func
     code = getattr(function, "__code__", None)
@@ -411,25 +409,26 @@ def qualified_name(thing: Any) -> str:
     return f"{getattr(named, '__module__', '')}.{named.__qualname__}"
 
 
-def checksum_tensor(tensor: torch.Tensor) -> str:
-    if is_plain_array(tensor):
-        return _checksum(tensor.detach().numpy().data if tensor.requires_grad else tensor.numpy().data)
+def checksum_tensor(tensor: Tensor) -> str:
+    if _is_plain_array(tensor):
+        return checksum(tensor.detach().numpy().data if tensor.requires_grad else tensor.numpy().data)
     flat = tensor.detach().to_dense().resolve_conj().resolve_neg().reshape(-1).cpu()
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     # NumPy is only lent the raw bytes, so every dtype works.
-    return _checksum(flat.view(torch.uint8).numpy().data)
+    return checksum(flat.view(torch.uint8).numpy().data)
 
 
-def is_plain_array(tensor: torch.Tensor) -> bool:
-    """Whether NumPy can read its memory as it lies."""
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+def _is_plain_array(tensor: Tensor) -> bool:
+    """Whether NumPy can read the tensor's memory as it lies."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (
         is_dense and tensor.is_cpu and tensor.dtype in _NUMPY_TYPES and tensor.is_contiguous() and not tensor.is_neg()
     )
 
 
-def _checksum(content: bytes | bytearray | memoryview) -> str:
-    checksum = new_checksum()
-    checksum.update(content)
-    return checksum.hexdigest()
+def checksum(*contents: bytes | bytearray | memoryview) -> str:
+    running = new_checksum()
+    for content in contents:
+        running.update(content)
+    return running.hexdigest()
