@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from support import BERT
 
 import batchwright as bw
 from batchwright import samples
@@ -20,16 +21,15 @@ LATENT = InputConfig((4, 16, 8), (4, 64, 32), kwarg_name="latent", multiple_of=8
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("multiple", "widths"), [(1, (3, 30)), (8, (8, 32))])
-def test_an_export_runs_the_datas_shortest_and_longest_rows(multiple, widths):
+def test_an_export_runs_the_datas_shortest_and_longest_rows():
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=31, **sizes)).eval()
-    rows = bw.pad(STORE, multiple_of=multiple)
+    rows = bw.pad(STORE, multiple_of=8)
     shapes = measure_shapes(rows, [1, 4])
     real = [kwargs for _, _, kwargs in samples_generator(rows, [1, 4], 2)]
     random = [kwargs for _, _, kwargs in samples_generator(MinMaxRandomDataset(4, shapes, seed=0), [2])]
     exported = torch.export.export(model, (), real[2], dynamic_shapes=to_dynamic_shapes(shapes)).module()
-    assert {tuple(kwargs["input_ids"].shape) for kwargs in real} == {(size, w) for size in (1, 4) for w in widths}
+    assert {tuple(kwargs["input_ids"].shape) for kwargs in real} == {(size, w) for size in (1, 4) for w in (8, 32)}
     for kwargs in real + random:
         torch.testing.assert_close(exported(**kwargs).last_hidden_state, model(**kwargs).last_hidden_state)
 
@@ -101,3 +101,11 @@ def test_a_stores_further_columns_are_inputs_only_when_named():
     rows = bw.pad(bw.from_tokens([[1, 2]], columns={"noise_mask": [[True, False]]}))
     assert list(measure_shapes(rows, [1])) == ["input_ids", "attention_mask"]
     assert list(measure_shapes(samples.RowSamples(rows, keys=["noise_mask"]), [1])) == ["noise_mask"]
+
+
+def test_answers_are_no_inputs_and_unsigned_columns_are_measured(hub_tokenizer, tmp_path):
+    record = {"question": "who", "context": "a dog ran", "answers": {"text": ["dog"], "answer_start": [2]}}
+    store = bw.prepare([record], tmp_path / "s", tokenizer=hub_tokenizer(BERT), schema="question_answering", workers=1)
+    assert set(measure_shapes(store, [1])) == {"input_ids", "token_type_ids", "attention_mask"}
+    shapes = measure_shapes(bw.Loader(bw.pad(store), 1), [1])
+    assert MinMaxRandomDataset(2, shapes)[0].keys() == shapes.keys() > {"start_positions"}

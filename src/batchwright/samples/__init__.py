@@ -21,9 +21,9 @@ from batchwright.samples._loading import (
     ensure_enough_samples,
     samples_generator,
 )
-from batchwright.samples._random import MinMaxRandomDataset
 from batchwright.samples._shapes import (
     InputConfig,
+    MinMaxRandomDataset,
     ShapeProfile,
     measure_shapes,
     to_aitune_shapes,

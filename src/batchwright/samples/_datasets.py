@@ -32,7 +32,7 @@ class DynamicShapeDataset(list[Any], TorchDataset[Any]):  # type: ignore[misc]
     """A list of samples that must not share a batch: each is repeated to fill a batch of its own."""
 
     def __init__(self, iterable: Iterable[Any] = ()) -> None:
-        super().__init__(iterable)
+        super().__init__(iterable)  # `list` takes no keyword.
 
 
 class SingleBatchDatasetWrapper(TorchDataset[Any]):
@@ -73,7 +73,7 @@ class RowSamples(Sequence[dict[str, Any]]):
 
     Args:
         data: A dataset gives its rows in order, as inputs for a transformers model. A `Loader` gives the rows of its
-            whole pass, over all ranks, with its own order, objective and keys. The loader does not move.
+            whole pass, over all ranks, in its order and with its objective and keys. The loader does not move.
         count: The number of samples. The default is all rows; a mixture needs it.
         keys: The only keys to keep.
         model: As for a `Loader`. Packed rows need it, and so do an encoder's left-padded ones.
@@ -90,38 +90,22 @@ class RowSamples(Sequence[dict[str, Any]]):
         if isinstance(data, Mixture) and count is None:
             raise ArgumentError("A mixture has no end; give RowSamples(mixture, count), or a Loader with steps.")
         count = None if count is None else check_integer("count", count)
-        if isinstance(data, Loader):
-            loader = data
-        else:
+        loader = data
+        if not isinstance(loader, Loader):
             steps = count if isinstance(data, Mixture) else None
-            loader = Loader(data, 1, shuffle=False, steps=steps, world_size=1, format="transformers")
-        cursor, recipe = cursor_of(loader), recipe_of(loader)
-        self._stream, current = cursor.stream, cursor.current
-        first = current.base.epoch * current.epoch_rows
-        self._positions = range(first, current.start_of(len(current)))
+            loader = Loader(loader, 1, shuffle=False, steps=steps, world_size=1, format="transformers")
+        self._stream, current = cursor_of(loader).stream, cursor_of(loader).current
+        self._positions = range(current.base.epoch * current.epoch_rows, current.start_of(len(current)))
         self._count = count or len(self._positions)
-        self._left_out = set()
-        if isinstance(model, str) and model == "unchecked":
-            recipe = replace(recipe, is_unchecked=True)
-        elif model is not None:
-            recipe = recipe.with_model(model, own_loss=True)
-        shape = recipe.objective.shape
-        if recipe.format == "transformers":
-            self._check_has_model(recipe, is_bare=loader is not data)
-            if shape.packed and recipe.max_segments is None:
-                # Otherwise cu_seq_lens and max_length change with each batch, and a compiler makes a graph for each.
-                [(_, (most, _))] = self._scan(
-                    lambda located: [np.sum([pieces.counts for pieces in located.values()], 0)]
-                )
-                recipe = replace(recipe, max_segments=most)
-            # Otherwise rows without a score would be missing from their batches.
-            self._recipe, self._left_out = replace(recipe, keeps_filler=True), {ROW_MASK, LABEL_MASK}
-            self._left_out.update(recipe.objective.extra_keys)  # A model takes no such columns, unless `keys` says so.
-        else:
-            self._recipe = replace(recipe, format="torch", device=recipe.device if recipe.format == "torch" else None)
-        if loader is not data and not recipe.objective.model_reads_labels:  # A decoder's inputs are made from them.
-            self._left_out.add("labels")
-        if loader is not data and not shape.packed and shape.side == "right":
+        self._recipe = self._fitted(recipe_of(loader), model, has_loader=loader is data)
+
+        objective = self._recipe.objective
+        self._left_out = set[str]()
+        if self._recipe.format == "transformers":
+            self._left_out |= {ROW_MASK, LABEL_MASK, *objective.extra_keys}  # A model takes no such keys.
+        if loader is not data and not objective.model_reads_labels:  # A decoder's inputs are made from them.
+            self._left_out |= {"labels", *objective.label_keys}
+        if loader is not data and not objective.shape.packed and objective.shape.side == "right":
             self._left_out.add(_POSITIONS)  # Like a tokenizer, leave them to the model: RoBERTa's begin at 2.
         if keys is not None:
             wanted, self._left_out = [keys] if isinstance(keys, str) else list(keys), set()
@@ -142,7 +126,7 @@ class RowSamples(Sequence[dict[str, Any]]):
         return {key: value if media and media.lacks_rows(key) else value[0] for key, value in tensors.items()}
 
     def batch(self, indices: Sequence[int]) -> dict[str, Any]:
-        """These samples, laid out together as a `Loader` does it."""
+        """Lay these samples out together, as a `Loader` does."""
         positions = self._positions.start + np.asarray(indices) % len(self._positions)
         batch = batch_at(self._stream, self._recipe, positions)
         return {key: value for key, value in batch.items() if key not in self._left_out}
@@ -152,7 +136,14 @@ class RowSamples(Sequence[dict[str, Any]]):
         resized._positions, resized._count = self._positions[: self._count], count
         return resized
 
-    def _check_has_model(self, recipe: Recipe, *, is_bare: bool) -> None:
+    def _fitted(self, recipe: Recipe, model: Any, *, has_loader: bool) -> Recipe:
+        """The recipe for torch batches that suit `model`, keep all their rows, and need one compiled graph."""
+        if isinstance(model, str) and model == "unchecked":
+            recipe = replace(recipe, is_unchecked=True)
+        elif model is not None:
+            recipe = recipe.with_model(model, own_loss=True)
+        if recipe.format != "transformers":
+            return replace(recipe, format="torch", device=recipe.device if recipe.format == "torch" else None)
         shape, stored = recipe.objective.shape, recipe.vocabulary
         needs_model = shape.packed
         if shape.side == "left" and not recipe.has_own_first_position:
@@ -161,12 +152,17 @@ class RowSamples(Sequence[dict[str, Any]]):
         if needs_model and not (recipe.facts or recipe.is_unchecked):
             raise ArgumentError(
                 f"The right inputs for {'packed' if shape.packed else 'left-padded'} rows differ from model to model. "
-                f"Give {'RowSamples(rows, model=model)' if is_bare else 'the Loader model=model'}, with the model or "
-                "its config."
+                f"Give {'the Loader model=model' if has_loader else 'RowSamples(rows, model=model)'}, with the model "
+                "or its config."
             )
+        if shape.packed and recipe.max_segments is None:
+            # Otherwise cu_seq_lens and max_length change with each batch, and a compiler makes a graph for each.
+            [(_, (most, _))] = self._scan(lambda located: [np.sum([pieces.counts for pieces in located.values()], 0)])
+            recipe = replace(recipe, max_segments=most)
+        return replace(recipe, keeps_filler=True)  # Otherwise rows without a score would be missing from their batches.
 
     def _extremes(self) -> tuple[list[int], list[int]]:
-        """The longest sample of each input, and the shortest. Nothing where all batches have one width."""
+        """Find each input's longest sample and its shortest. Both lists are empty if all batches have one width."""
         objective = self._recipe.objective
         if all(shape.constant_width for shape in objective.shapes.values()):
             return [], []
@@ -174,7 +170,7 @@ class RowSamples(Sequence[dict[str, Any]]):
         return [*dict.fromkeys(most[1] for _, most in lanes)], [*dict.fromkeys(least[1] for least, _ in lanes)]
 
     def _scan(self, measure: Callable[[dict[str, RowPieces]], list[Array]]) -> list[tuple[_Found, _Found]]:
-        """For each array that `measure` gives, its least and its greatest entry over all rows. No token is read."""
+        """Find the least and the greatest entry, over all rows, of each array of `measure`. No token is read."""
         stream, distinct = self._stream, self._positions[: self._count]
         if isinstance(stream.data, Dataset):
             distinct = distinct[: len(stream.data)]

@@ -62,9 +62,8 @@ def samples_generator(
         sizes = repeat(size) if total is None else (min(size, total - start) for start in count(0, size))
         batches: Iterator[tuple[int, Any]] = zip(sizes, loader, strict=False)
         if longest and (limit or max(longest) >= len(loader) * size):
-            batches = chain(
-                ((size, _collated(factory, rows)) for rows in _extreme_batches(longest, shortest, size)), batches
-            )
+            extremes = (_collated(factory, rows) for rows in _extreme_batches(longest, shortest, size))
+            batches = chain(zip(repeat(size), extremes), batches)
         for real_size, batch in islice(batches, limit):
             yield real_size, *_as_call(batch)
 
@@ -105,8 +104,6 @@ class DataLoaderFactory:
             dataset = _DynamicShapeDatasetWrapper(dataset, batch_size)
         elif size == 0:
             raise ArgumentError("The dataset is empty; give at least one sample.")
-        elif isinstance(dataset, Mapping) and 0 not in dataset:
-            raise _is_mapping(dataset)
         elif size < batch_size:
             indexable = list(dataset) if isinstance(dataset, IterableDataset) else dataset
             dataset = SingleBatchDatasetWrapper(indexable, batch_size)
@@ -131,14 +128,13 @@ def ensure_enough_samples(dataset: Any, number_of_samples: int) -> Any:
     wanted = check_integer("number_of_samples", number_of_samples)
     if isinstance(dataset, DataLoaderFactory):
         factory = copy.copy(dataset)
-        _check_holds_samples(dataset.dataset, getattr(dataset, "collate_fn", None))
-        factory.dataset = _enough(dataset.dataset, wanted)
+        factory.dataset = _enough(dataset.dataset, wanted, getattr(dataset, "collate_fn", None))
         return factory
-    _check_holds_samples(dataset, default_data_collator)
-    return _enough(dataset, wanted)
+    return _enough(dataset, wanted, default_data_collator)
 
 
-def _enough(dataset: Any, wanted: int) -> Any:
+def _enough(dataset: Any, wanted: int, collate: Any) -> Any:
+    _check_holds_samples(dataset, collate)
     if isinstance(dataset, torch.Tensor):
         return [dataset] * wanted
     if isinstance(dataset, Mixture):
@@ -147,8 +143,6 @@ def _enough(dataset: Any, wanted: int) -> Any:
         return dataset._resized(wanted)
     if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
         raise TypeError(f"dataset is {brief(dataset)}; give a tensor, an iterable, a dataset or a DataLoaderFactory.")
-    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
-        raise _is_mapping(dataset)
     is_iterable = isinstance(dataset, Iterable) and not isinstance(dataset, Mapping)
     samples = islice(cycle(dataset if is_iterable else _by_index(dataset)), wanted)
     return DynamicShapeDataset(samples) if isinstance(dataset, DynamicShapeDataset) else list(samples)
@@ -172,20 +166,16 @@ def _check_holds_samples(dataset: Any, collate: Any) -> None:
     if isinstance(dataset, Store) and collate is default_data_collator:
         raise ArgumentError("The dataset is a store, whose documents are not rows yet; give bw.pad(store).")
     if isinstance(dataset, str):
-        raise ArgumentError(
-            f"The dataset is the one string {brief(dataset)}; give a list of samples, or bw.pad(store)."
+        raise ArgumentError(f"The dataset is one string, {brief(dataset)}; give a list of samples, or bw.pad(store).")
+    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+        raise TypeError(
+            f"The dataset is a mapping with the keys {brief(list(dataset))}; "
+            "pick one split of it, or put a single sample in a list."
         )
 
 
-def _is_mapping(dataset: Mapping[Any, Any]) -> TypeError:
-    return TypeError(
-        f"The dataset is a mapping with the keys {brief(list(dataset))}; "
-        "pick one split of it, or put a single sample in a list."
-    )
-
-
 def _extreme_batches(longest: list[int], shortest: list[int], size: int) -> list[list[int]]:
-    """The first is as wide as any batch can be, in as many inputs as it has rows. The second is the narrowest."""
+    """The rows of the widest batch and of the narrowest, and then of those that other inputs need for that."""
     wide = [longest[start : start + size] for start in range(0, len(longest), size)]
     narrow = [[index] for index in shortest]
     return [list(islice(cycle(indices), size)) for indices in (wide[0], *narrow[:1], *wide[1:], *narrow[1:])]
@@ -202,12 +192,12 @@ def _as_call(batch: Any) -> tuple[Any, Mapping[str, Any]]:
         return batch, {}
     if isinstance(batch, Mapping):
         return [], batch
-    if is_args_and_kwargs(batch):
+    if _is_args_and_kwargs(batch):
         return batch[0], batch[1]
     return (batch if isinstance(batch, Sequence) and not isinstance(batch, str) else [batch]), {}
 
 
-def is_args_and_kwargs(value: object) -> bool:
+def _is_args_and_kwargs(value: object) -> bool:
     return isinstance(value, Sequence) and len(value) == 2 and isinstance(value[1], Mapping)
 
 
@@ -216,7 +206,7 @@ def default_data_collator(batch: Sequence[Any]) -> Any:
     first = batch[0]
     if isinstance(first, torch.Tensor):
         return [_stack("position 0", list(batch), torch.stack)]
-    if is_args_and_kwargs(first):
+    if _is_args_and_kwargs(first):
         arguments = [args if isinstance(args, list | tuple) else [args] for args, _ in batch]
         return _list_data_collator(arguments), _map_data_collator([kwargs for _, kwargs in batch])
     if isinstance(first, str):
@@ -232,7 +222,7 @@ def default_data_collator(batch: Sequence[Any]) -> Any:
 
 
 def _list_data_collator(features: Sequence[Sequence[Any]]) -> list[Any]:
-    """One entry for each position: a stacked tensor, or a list of strings."""
+    """Collate each position into a stacked tensor, or a list of strings."""
     width = len(features[0])
     for index, sample in enumerate(features):
         if len(sample) != width:
@@ -253,7 +243,7 @@ def _list_data_collator(features: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def _map_data_collator(features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """One entry for each key that has a value in the first sample. `label` or `label_ids` becomes `labels`."""
+    """Collate each key that has a value in the first sample. `label` or `label_ids` becomes `labels`."""
     first, batch = features[0], dict[str, Any]()
     for key, stacker in (("label", _stack_label), ("label_ids", _stack_label_ids)):
         if first.get(key) is not None:
@@ -274,7 +264,7 @@ def _map_data_collator(features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _stack(place: str, values: list[Any], stacker: _Stacker) -> torch.Tensor:
-    """Say where stacking failed, and keep the kind of error, which callers catch."""
+    """Call `stacker`. An error says where it failed, and keeps its kind, which callers catch."""
     try:
         return stacker(values)
     except (RuntimeError, ValueError, TypeError) as error:
