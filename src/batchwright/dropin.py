@@ -1,4 +1,4 @@
-"""Giving our modules under the import paths of their originals, for programs that cannot change their imports."""
+"""Our modules under the import paths of their originals, for programs that cannot change their imports."""
 
 import importlib
 import importlib.util
@@ -49,7 +49,10 @@ def install(package: str) -> None:
 
 
 class _Redirect(MetaPathFinder, Loader):
-    """An entry in `sys.modules` would not do: Python would neither import its parents nor make it their attribute."""
+    """An import hook that gives our modules for `paths`, and with `makes_parents` empty packages above them.
+
+    An entry in `sys.modules` would not do: Python would neither import its parents nor make it their attribute.
+    """
 
     def __init__(self, paths: list[str], *, makes_parents: bool) -> None:
         self.paths, self._makes_parents = paths, makes_parents

@@ -8,8 +8,6 @@ import batchwright as bw
 from batchwright.seq2seq import DataCollatorForStainedGlassSeq2Seq as Collator
 from batchwright.seq2seq import MaskingTokenizer
 
-pytestmark = pytest.mark.slow
-
 pytestmark = pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")
 
 NAMES = ["Ann", "Björn", "猫田", "Mrs Dalloway", "Eve", "Li"]

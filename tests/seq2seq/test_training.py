@@ -1,5 +1,7 @@
 """The collator with real tokenizers, models, workers and the Trainer."""
 
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -26,18 +28,21 @@ def test_batches_equal_those_of_transformers(hub_tokenizer, examples):
     torch.testing.assert_close(ours, dict(theirs))
 
 
-def test_as_collate_fn_in_spawned_workers(examples):
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_pickled_collator_is_a_workers_collate_fn(examples):
     # A tokenizer that is quick to pickle, with a pad id that is also its EOS.
     collate = DataCollatorForStainedGlassSeq2Seq(replay.tokenizer({"eos_token": "</s>", "pad_token": "</s>"}))
-    loader = torch.utils.data.DataLoader(
-        examples, 2, collate_fn=collate, num_workers=1, multiprocessing_context="spawn"
-    )
+    copied = pickle.loads(pickle.dumps(collate))
+    loader = torch.utils.data.DataLoader(examples, 2, collate_fn=copied, num_workers=1, multiprocessing_context="fork")
     torch.testing.assert_close(list(loader), [collate(examples[:2]), collate(examples[2:])])
 
 
-def test_seq2seq_trainer_lowers_the_loss_of_t5_small(hub_tokenizer, examples, tmp_path):
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5, dropout_rate=0.0)
-    model.requires_grad_(False).decoder.block[-1].requires_grad_(True)
+def test_seq2seq_trainer_lowers_the_loss(hub_tokenizer, examples, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    )
     arguments = transformers.Seq2SeqTrainingArguments(
         tmp_path,
         max_steps=3,

@@ -10,9 +10,9 @@ from support import GPT2, documents, texts
 
 import batchwright as bw
 from batchwright._engine.core.counters import Counters
-from batchwright._engine.readers import array_record as array_records
 from batchwright._engine.readers.array_record import example_class
 from batchwright._engine.readers.base import BATCH_BYTES, InputFile, ReadOptions, Span
+from batchwright._engine.readers.spans import read_span, split_source
 from batchwright.transforms import ParseTokenizedArrayRecords
 
 to_bytes = ParseTokenizedArrayRecords.sequence_to_bytestring
@@ -121,11 +121,11 @@ def test_spans_cover_the_file_in_bounded_batches_and_agree_on_its_type(tmp_path,
     records = ["x" * 30_000] * 100 + ["a\0\0\0"] * 100
     path = write(tmp_path / "a.array_record", records, options)
     source = InputFile(str(path), path.stat().st_size, "", "arrayrecord", None)
-    spans = array_records.split(source, source.size // 4, ReadOptions())
+    spans = split_source(source, source.size // 4, ReadOptions())
     assert len(spans) >= 4
     assert sum(span.size for span in spans) == source.size
     for parts in (spans, [Span(source, source.size)]):
-        batches = [batch for span in parts for batch in array_records.read(span, ReadOptions(), None, Counters())]
+        batches = [batch for span in parts for batch in read_span(span, ReadOptions(), None, Counters())]
         assert [value["text"] for batch in batches for value in batch.values] == records
         assert max(sum(len(value["text"]) for value in batch.values) for batch in batches) < BATCH_BYTES + 30_000
 

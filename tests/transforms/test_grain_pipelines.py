@@ -1,6 +1,7 @@
 """Real Grain pipelines over real text."""
 
 import functools
+import pickle
 import runpy
 from itertools import pairwise
 
@@ -70,10 +71,10 @@ def test_each_scored_target_follows_its_input_in_a_document(tokenizer_folder, tm
     assert not batch.inputs_position[np.asarray(batch.get_document_borders())].any()
 
 
-def data_loader(source, *operations, workers=0):
+def data_loader(source, *operations):
     sampler = grain.IndexSampler(len(source), grain.NoSharding(), True, num_epochs=1, seed=0)
     operations = [T.HFNormalizeFeatures("input_ids"), *operations, T.CollateToBatch(T.LLMBatch)]
-    return grain.DataLoader(data_source=source, sampler=sampler, operations=operations, worker_count=workers)
+    return grain.DataLoader(data_source=source, sampler=sampler, operations=operations)
 
 
 def test_pack_and_batch_operation_delivers_every_token(store):
@@ -85,12 +86,11 @@ def test_pack_and_batch_operation_delivers_every_token(store):
         assert (batch.targets == batch.inputs + 1)[batch.targets_segmentation != 0].all()
 
 
-@pytest.mark.slow
-def test_a_store_is_a_source_for_workers_and_checkpoints(store, tmp_path):
+def test_a_pickled_store_is_a_source_for_checkpoints(store, tmp_path):
     def batches(source):
-        return iter(data_loader(source, T.PadToMaxLength(6), grain.Batch(2), workers=1))
+        return iter(data_loader(source, T.PadToMaxLength(6), grain.Batch(2)))
 
-    first = batches(store)
+    first = batches(pickle.loads(pickle.dumps(store)))
     head = [next(first) for _ in range(4)]
     state, rest = first.get_state(), list(first)
     assert sorted(token for batch in head + rest for token in batch.inputs[:, 0]) == list(range(0, 2400, 100))

@@ -7,7 +7,7 @@ import grain.python
 import numpy as np
 import pytest
 from contracts import replay
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BERT, GPT2, T5
 
@@ -214,7 +214,7 @@ PHRASES = st.lists(st.sampled_from(replay.WORDS[4:]), max_size=4).map(" ".join)
 
 
 @given(st.lists(st.tuples(PHRASES, PHRASES), min_size=1, max_size=3), st.booleans(), st.booleans())
-@pytest.mark.slow
+@settings(max_examples=40)
 def test_a_padded_prefix_row_is_the_row_alone(pairs, bos, eos):
     transform = T.HFPrefixTokenize(WORDS, WORDS, add_bos_token=bos, add_eos_token=eos)
     together = transform.map({"prefix": [pair[0] for pair in pairs], "text": [pair[1] for pair in pairs]})

@@ -5,8 +5,7 @@ from batchwright._engine.core.errors import require
 
 require("batchwright.transforms", "grain", "grain", "jax")
 
-from batchwright.transforms._batches import Batch, LLMBatch, LLMIndexedBatch
-from batchwright.transforms._loader import LLMLoader
+from batchwright.transforms._batches import Batch, LLMBatch, LLMIndexedBatch, LLMLoader
 from batchwright.transforms._rows import (
     CollateToBatch,
     InferSegmentations,

@@ -25,12 +25,12 @@ _LAZY_NAMES = {
 
 
 class Transform(MapTransform):  # type: ignore[misc]
-    """Subclasses are dataclasses, which compare, hash and print by their arguments."""
+    """The base of all transforms. They are dataclasses, so they compare, hash and print by their arguments."""
 
 
 @dataclass(unsafe_hash=True)
 class ReformatPacking(Transform):
-    """The tokens, segmentations and positions that Grain's `PackAndBatchOperation` gives, as the six keys."""
+    """Put the tokens, segmentations and positions of Grain's `PackAndBatchOperation` under the six keys."""
 
     @staticmethod
     def map(data: Sequence[Mapping[str, Array]]) -> Data:
@@ -80,7 +80,7 @@ class PadToMaxLength(Transform):
 
 @dataclass(unsafe_hash=True)
 class ShiftData(Transform):
-    """`shift_and_refine`, filling shifted targets with `pad_token_id` and shifted inputs with `eod_token_id`."""
+    """Call `shift_and_refine`, filling shifted targets with `pad_token_id` and shifted inputs with `eod_token_id`."""
 
     shift_target: bool = True
     eod_token_id: int = 0
@@ -200,8 +200,7 @@ def _with_axis(x: Array, axis: int) -> Array:
 
 
 def _starts(data: Data, axis: int) -> Array:
-    segments = _with_axis(get(data, "inputs_segmentation"), axis)
-    starts: Array = segment_starts(segments.swapaxes(axis, -1)).swapaxes(axis, -1)
+    starts: Array = segment_starts(np.swapaxes(data["inputs_segmentation"], axis, -1)).swapaxes(axis, -1)
     return starts
 
 
@@ -213,7 +212,7 @@ def get(data: Mapping[str, Any], key: str) -> Any:
 
 
 def check_fits(name: str, value: Any, dtype: np.dtype[Any]) -> None:
-    """NumPy refuses a Python int that does not fit, but wraps one of its own around in silence."""
+    """Refuse a value that `dtype` cannot hold. NumPy does so for a Python int, but wraps a NumPy one around."""
     if dtype.kind not in "iu":
         return
     if value != int(value):
@@ -221,17 +220,3 @@ def check_fits(name: str, value: Any, dtype: np.dtype[Any]) -> None:
     limits = np.iinfo(dtype)
     if not limits.min <= int(value) <= limits.max:
         raise OverflowError(f"{name} is {value}, outside {dtype} ({limits.min} to {limits.max}); check the ids.")
-
-
-def as_int32(name: str, values: Any) -> Array:
-    """Convert token ids, refusing any that would change."""
-    array = np.asarray(values)
-    if array.size and not np.can_cast(array.dtype, np.int32):
-        # Python ints beyond 64 bits make an array of objects.
-        huge = array.dtype.kind == "O" and all(isinstance(value, int) for value in array.flat)
-        whole = array.dtype.kind == "f" and np.isfinite(array).all() and (array == np.trunc(array)).all()
-        if not (array.dtype.kind in "iu" or huge or whole):
-            raise ArgumentError(f"{name} is {brief(values)}; token ids are whole numbers.")
-        for extreme in (array.min(), array.max()):
-            check_fits(f"A value of {name}", extreme, np.dtype(np.int32))
-    return array.astype(np.int32, copy=False)

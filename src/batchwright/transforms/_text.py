@@ -22,7 +22,7 @@ from batchwright._engine.readers.array_record import (
     parse_features,
 )
 from batchwright._engine.tokenizer.truncate import fit
-from batchwright.transforms._rows import Data, Transform, as_int32, check_fits, get
+from batchwright.transforms._rows import Data, Transform, check_fits, get
 
 # Grain calls `map` from many threads. One lock for all, since a lock in a transform would not pickle.
 _CREATING = threading.RLock()
@@ -30,7 +30,7 @@ _CREATING = threading.RLock()
 
 @dataclass(unsafe_hash=True)
 class ParseArrayRecords(Transform):
-    """A record of UTF-8 bytes to `{column_name: text}`."""
+    """Decode a record of UTF-8 bytes into `{column_name: text}`."""
 
     column_name: str
 
@@ -40,7 +40,7 @@ class ParseArrayRecords(Transform):
 
 @dataclass(unsafe_hash=True)
 class ParseTokenizedArrayRecords(Transform):
-    """A record of raw little-endian int32 to `{column_name: list of ids}`."""
+    """Decode a record of raw little-endian int32 into `{column_name: list of ids}`."""
 
     column_name: str
 
@@ -49,12 +49,12 @@ class ParseTokenizedArrayRecords(Transform):
 
     @staticmethod
     def sequence_to_bytestring(sequence: Sequence[int] | Array) -> bytes:
-        """The record for a list or 1-D array of ids."""
+        """Encode a list or 1-D array of ids as a record."""
         ids = np.asarray(sequence)
         if ids.ndim != 1:
             raise AssertionError(f"sequence has the shape {ids.shape}; give one flat sequence of ids for each record.")
         try:
-            return as_int32("sequence", ids).astype(TOKEN_TYPE, copy=False).tobytes()
+            return _as_int32("sequence", ids).astype(TOKEN_TYPE, copy=False).tobytes()
         except OverflowError as error:
             if int(ids.max()) > np.iinfo(np.int32).max:
                 raise AssertionError(str(error)) from None
@@ -62,14 +62,14 @@ class ParseTokenizedArrayRecords(Transform):
 
     @staticmethod
     def bytestring_to_sequence(bytestring: bytes) -> list[int]:
-        """The ids in a record."""
+        """Decode a record into its ids."""
         ids: list[int] = decode_tokens(bytestring).tolist()
         return ids
 
 
 @dataclass(unsafe_hash=True)
 class ParseFeatures(Transform):
-    """A serialized `tf.train.Example` to `{data_column: array}`: byte strings if `tokenize`, else int64.
+    """Parse a serialized `tf.train.Example` into `{data_column: array}`: byte strings if `tokenize`, else int64.
 
     An absent column has length 0. A list of records gives a 2-D array, padded with 0 or `b""`.
     """
@@ -104,7 +104,7 @@ class ParseFeatures(Transform):
 
 @dataclass(unsafe_hash=True)
 class NormalizeFeatures(Transform):
-    """The result of `ParseFeatures` to equal `inputs` and `targets`: the first string if `tokenize`, else the array."""
+    """Give a parsed column as both `inputs` and `targets`: its first string if `tokenize`, else the array."""
 
     column_name: str
     tokenize: bool
@@ -126,7 +126,7 @@ class NormalizeFeatures(Transform):
 
 @dataclass(unsafe_hash=True)
 class HFNormalizeFeatures(Transform):
-    """A column of ids to `inputs` and `targets`, which are one int32 array."""
+    """Give a column of ids as both `inputs` and `targets`, which are one int32 array."""
 
     column_name: str
 
@@ -141,13 +141,13 @@ class HFNormalizeFeatures(Transform):
                 "The document has loss_weights, which HFNormalizeFeatures would drop. Use Loader, whose batches hold "
                 "them, or remove that key to weigh all tokens alike."
             )
-        ids = as_int32(f"column {self.column_name!r}", get(features, self.column_name))
+        ids = _as_int32(f"column {self.column_name!r}", get(features, self.column_name))
         return {"inputs": ids, "targets": ids}
 
 
 @dataclass(unsafe_hash=True)
 class HFTokenize(Transform):
-    """A column of text, or of lists of texts, to `{"input_ids": ids}`. EOD follows where `max_length` leaves room.
+    """Tokenise a text, or a list of texts, into `{"input_ids": ids}`. EOD follows where `max_length` leaves room.
 
     The tokenizer is created on first use, once in each process. `eod_token_id` defaults to its EOS.
     """
@@ -246,7 +246,7 @@ class AddEODToken(Transform):
 
 @dataclass(unsafe_hash=True)
 class HFPrefixTokenize(Transform):
-    """A prefix and a text to shifted `inputs` and `targets` with their segmentations; only the text has a loss.
+    """Tokenise a prefix and a text into shifted `inputs`, `targets` and segmentations. Only the text has a loss.
 
     Lists of strings give a row each, with prefixes padded on the left and texts on the right.
     `max_length_prefix` defaults to half of `max_length`, and the text gets the rest, less one for EOS.
@@ -302,7 +302,7 @@ class HFPrefixTokenize(Transform):
         } | {key: value for key, value in features.items() if key not in columns}
 
     def _encode(self, prefixes: list[str], texts: list[str]) -> tuple[Ragged, Ragged]:
-        """BOS and the prefix; the text and EOS."""
+        """Tokenise and cut the two halves of each row: BOS with the prefix, and the text with EOS."""
         prefix_limit = _first(self.max_length_prefix, self.prefix_tokenizer.model_max_length)
         text_limit = self.tokenizer.model_max_length
         if self.max_length is not None:
@@ -332,12 +332,10 @@ def _as_texts(column: str, value: Any) -> list[str]:
 
 
 def _encode_counting_cuts(tokenizer: Any, texts: list[str], limit: int | None, owner: Any) -> Ragged:
-    """Ids with the tokenizer's special tokens. What is cut is counted in `owner.truncated`."""
+    """Tokenise, with the tokenizer's special tokens. What is cut is counted in `owner.truncated`."""
     fitted = fit(tokenizer, [texts], limit)
     ids = fitted.columns[IDS]
-    if limit is None:
-        return ids
-    if ids.lengths.max(initial=0) > limit:
+    if limit is not None and ids.lengths.max(initial=0) > limit:
         added = tokenizer.num_special_tokens_to_add()
         raise ArgumentError(f"There is room for {limit} tokens, but the tokenizer adds {added}; raise max_length.")
     if fitted.cut_rows:
@@ -346,7 +344,7 @@ def _encode_counting_cuts(tokenizer: Any, texts: list[str], limit: int | None, o
 
 
 def _prime(tokenizer: Any) -> None:
-    """A first call clears saved truncation and padding, which must not happen while another thread encodes."""
+    """Make the first call, which clears saved truncation and padding, before other threads can be encoding."""
     tokenizer([""])
 
 
@@ -358,3 +356,17 @@ def _padded(rows: Ragged, fill: int, side: Side) -> tuple[Array, Array]:
     lengths = rows.lengths.tolist()
     width = max(lengths, default=0)
     return pad_flat(rows.values, lengths, width, fill, side), real_mask(lengths, width, side)
+
+
+def _as_int32(name: str, values: Any) -> Array:
+    """Convert token ids, refusing any that would change."""
+    array = np.asarray(values)
+    if array.size and not np.can_cast(array.dtype, np.int32):
+        # Python ints beyond 64 bits make an array of objects.
+        huge = array.dtype.kind == "O" and all(isinstance(value, int) for value in array.flat)
+        whole = array.dtype.kind == "f" and np.isfinite(array).all() and (array == np.trunc(array)).all()
+        if not (array.dtype.kind in "iu" or huge or whole):
+            raise ArgumentError(f"{name} is {brief(values)}; token ids are whole numbers.")
+        for extreme in (array.min(), array.max()):
+            check_fits(f"A value of {name}", extreme, np.dtype(np.int32))
+    return array.astype(np.int32, copy=False)
