@@ -18,7 +18,7 @@ from batchwright._engine.core.errors import ArgumentError, brief, check_choice, 
 from batchwright._engine.core.features import IDS, IGNORE
 from batchwright._engine.core.hashing import derive_keys, make_key
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.loader.loader import Loader, for_inspection, recipe_of
+from batchwright._engine.loader.loader import Loader, numpy_copy, recipe_of
 from batchwright._engine.loader.model_trial import evaluating
 from batchwright._engine.media.processors import MEDIA_KEYS, PIXEL_VALUES
 from batchwright._engine.objectives.base import LABEL_MASK
@@ -443,7 +443,7 @@ def _model_inputs(batches: Batches, labels: bool) -> Iterator[Mapping[str, Any]]
     if isinstance(batches, CalibrationSet):
         given_batches = batches.batches(labels=labels)
     elif isinstance(batches, Loader):
-        copied = for_inspection(batches)[0]  # Whatever its format, this copy marks segments and filler.
+        copied = numpy_copy(batches)  # Whatever its format, this copy marks segments and filler.
         given_batches = map(copied.__getitem__, range(len(copied)))
     for given in given_batches:
         if isinstance(given, Mapping) and SEGMENTS in given and IDS in given and "use_cache" not in given:

@@ -254,7 +254,7 @@ class LLMLoader(Loader):
 
     def __iter__(self) -> Iterator[Any]:
         self.close()
-        return _Loop(self, self._loop(None, "none"))
+        return _Loop(self, super().__iter__())
 
     def __next__(self) -> Any:
         if self._open is None:
@@ -308,7 +308,7 @@ class LLMLoader(Loader):
 class _Loop:
     """A loop over an `LLMLoader`, with that loader's methods of a Grain iterator."""
 
-    def __init__(self, loader: LLMLoader, batches: Generator[Any, None, None]) -> None:
+    def __init__(self, loader: LLMLoader, batches: Any) -> None:
         self.get_state, self.set_state, self.start_prefetch = loader.get_state, loader.set_state, loader.start_prefetch
         self.close, self._batches = batches.close, map(loader._as_batch, batches)
 
