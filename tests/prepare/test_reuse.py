@@ -12,7 +12,7 @@ from support.faults import finished_shards, litter, manifest, prepare, shards, w
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import batchwright as bw
-from batchwright._engine.prepare import build as file_states
+from batchwright._engine.prepare import inputs as file_states
 from batchwright._engine.readers import spans as series
 
 

@@ -1,7 +1,7 @@
 import pytest
 from support.streaming import random_store, served
 
-from batchwright._engine.io import retries
+from batchwright._engine.io import http
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,7 @@ def server(local):
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(http, "_FIRST_PAUSE", 0.002)
     monkeypatch.setenv("BATCHWRIGHT_RETRIES", "3")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")

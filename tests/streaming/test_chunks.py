@@ -16,9 +16,8 @@ import xxhash
 from support.streaming import names_in
 
 import batchwright as bw
-from batchwright._engine.io import chunk_cache
-from batchwright._engine.io.chunk_cache import ChunkCache, chunk_name
-from batchwright._engine.io.local import cache_folder
+from batchwright._engine.io import cache as chunk_cache
+from batchwright._engine.io.cache import ChunkCache, cache_folder, chunk_name
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::batchwright.BatchwrightWarning", "ignore:.*fork")]
 FORK = multiprocessing.get_context("fork")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchwright._engine.io.local import cache_folder
+from batchwright._engine.io.cache import cache_folder
 from batchwright.cli.commands import show, stats
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,7 @@ from support import documents
 from support.streaming import files_of, names_in, random_store, run_of, served
 
 import batchwright as bw
-from batchwright._engine.io.local import cache_folder
+from batchwright._engine.io.cache import cache_folder
 from batchwright._engine.io.remote_arrays import RemoteArrays, RemoteFile
 from batchwright._engine.rows import best_fit as plan
 

@@ -12,7 +12,7 @@ from support import documents
 from support.streaming import files_of, names_in, plain, run_of, served
 
 import batchwright as bw
-from batchwright._engine.io import retries
+from batchwright._engine.io import http
 from batchwright._engine.store.store import documents_of
 
 pytestmark = pytest.mark.slow
@@ -110,7 +110,7 @@ def test_a_run_outlasts_minutes_of_outage_and_obeys_retry_after(local, server, m
         handler.answer(429, headers={"Retry-After": 20}) if not waited else handler.answer(522)
 
     monkeypatch.delenv("BATCHWRIGHT_RETRIES")
-    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0.25)
+    monkeypatch.setattr(http, "_FIRST_PAUSE", 0.25)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: (seconds and waited.append(seconds)) or sleep(0))
     store = bw.open(server.url, stream=True)
     server.fault = harming(refuse, lambda handler: handler.path.endswith(".bin") and sum(waited) < 360)

@@ -16,6 +16,7 @@ from batchwright._engine.core.documents import PlanFolder
 from batchwright._engine.core.errors import StoreError, warn
 from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array, group_indices
+from batchwright._engine.io.cache import evict_beside, mark_used
 from batchwright._engine.io.files import atomic_path, file_lock, map_file, remove_leftovers, remove_path
 from batchwright._engine.io.layouts import FileEntry, Name
 
@@ -56,7 +57,7 @@ class Arrays(ABC):
     def take(self, numbers: Array, indices: Array) -> Array: ...
 
     def take_with_next(self, numbers: Array, indices: Array) -> tuple[Array, Array]:
-        """Of offsets: the items at `indices`, and those right after them."""
+        """Take the offsets at `indices`, and those right after them."""
         both = self.take(np.tile(numbers, 2), np.concatenate([indices, indices + 1])).astype(np.int64)
         return both[: len(indices)], both[len(indices) :]
 
@@ -207,6 +208,7 @@ class SavedArrays:
     def _find_or_make(self, thorough: bool) -> Mapping[str, Arrays]:
         for folder in self._folders:
             if arrays := _load(folder, self._names, thorough):
+                mark_used(folder)
                 return arrays
         for folder in self._folders:
             with suppress(OSError), file_lock(folder.with_name(f".{folder.name}.lock")):
@@ -215,6 +217,7 @@ class SavedArrays:
                 remove_path(folder)
                 remove_leftovers(folder)
                 _save(folder, self._names, self._make())
+                evict_beside(folder)
                 if arrays := _load(folder, self._names, thorough):
                     return arrays
         stretches = list(self._make())
@@ -229,7 +232,7 @@ class _DamagedError(ValueError):
 
 
 class _SavedArray(LocalArrays):
-    """It may be too large to verify before the first batch, so each block is verified when it is first read."""
+    """A saved array. It may be too large to verify at once, so each block is verified when it is first read."""
 
     def __init__(self, path: Path, entry: FileEntry, thorough: bool) -> None:
         self._values, self._path, self._entry = map_file(path, SAVED_TYPE, scattered=True), path, entry
@@ -264,25 +267,21 @@ class _SavedArray(LocalArrays):
         self._unverified[blocks] = False
 
     def _verify_all(self) -> None:
-        """The whole file's checksum is many times faster than those of its blocks."""
+        """Use the whole file's checksum, which is many times faster than those of its blocks."""
         if self._unverified.any() and not _matches(self._path, self._entry):
             raise _DamagedError
         self._unverified[:] = False
 
 
 def verify_arrays(folder: Path) -> None:
-    try:
-        is_sound = all(
-            _matches(folder / name, entry) for name, entry in decode_index((folder / INDEX).read_bytes()).items()
-        )
-    except (OSError, ValueError, msgspec.MsgspecError):
-        is_sound = False
-    if not is_sound:
-        raise StoreError(f"The saved plan {folder} is damaged. Delete that folder; the next pack makes it again.")
+    with suppress(OSError, ValueError, msgspec.MsgspecError):
+        if all(_matches(folder / name, entry) for name, entry in decode_index((folder / INDEX).read_bytes()).items()):
+            return
+    raise StoreError(f"The saved plan {folder} is damaged. Delete that folder; the next pack makes it again.")
 
 
 def _save(folder: Path, names: Collection[str], stretches: Iterable[Mapping[str, Array]]) -> None:
-    """Of several processes that race, as where locks do not span machines, the first wins."""
+    """Write the arrays, their sums and an index. Where locks do not span machines, the first process wins."""
     try:
         with atomic_path(folder) as temporary:
             temporary.mkdir()
@@ -294,7 +293,7 @@ def _save(folder: Path, names: Collection[str], stretches: Iterable[Mapping[str,
                         content = np.ascontiguousarray(values, SAVED_TYPE).data
                         files[name].write(content)
                         summers[name].update(content)
-            index = {path.name: FileEntry(path.stat().st_size, checksum_file(path)) for path in temporary.iterdir()}
+            index = {path.name: FileEntry.of_file(path) for path in temporary.iterdir()}
             for name, summer in summers.items():
                 (temporary / f"{name}{SUMS_SUFFIX}").write_bytes(summer.finish())
             (temporary / INDEX).write_bytes(msgspec.json.encode(index))
@@ -304,7 +303,7 @@ def _save(folder: Path, names: Collection[str], stretches: Iterable[Mapping[str,
 
 
 def _load(folder: Path, names: Collection[str], thorough: bool) -> dict[str, _SavedArray] | None:
-    """None if the folder is absent, or known to be damaged. `thorough` verifies all of it at once."""
+    """Map the arrays, unless they are absent or known to be damaged. `thorough` verifies all of them at once."""
     try:
         if folder.is_symlink() or any(path.is_symlink() or not path.is_file() for path in folder.iterdir()):
             return None

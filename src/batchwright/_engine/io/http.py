@@ -1,22 +1,48 @@
-"""Requests to web servers. fsspec's own respell signed URLs, and take any 2xx, page or version for the file."""
+"""Requests to remote services: the one policy for retrying them, and plain HTTP.
 
+fsspec's own HTTP requests respell signed URLs, and take any 2xx, page or version for the file.
+"""
+
+import errno
 import gzip
 import io
+import os
+import random
 import re
-from collections.abc import Mapping
-from contextlib import closing
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 
+from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.core.hashing import hash_json
-from batchwright._engine.io.retries import CutShortError, is_transient, status_of
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.25, 15.0, 3600.0
+# About 12 seconds, which is enough for a mistyped address; and about 10 minutes, for a run that is under way.
+_RETRIES, _PATIENT_RETRIES = 6, 60
+_LASTING_SERVER_ERRORS = {501, 505, 511, 525, 526}  # Not implemented, a login for the network, a bad certificate.
+# s3fs gives EBUSY for a 503, and EREMOTEIO (121) for a 500.
+_TRANSIENT_ERRNOS = {errno.EBUSY, errno.EIO, errno.ETIMEDOUT, errno.ECONNRESET, errno.EPIPE, 121}
+# Each client has error classes of its own, and importing them all would be slow.
+_TRANSIENT_KINDS = re.compile(
+    r"Timeout|Connect|Disconnected|Payload|IncompleteRead|ProtocolError|NetworkError|Service(Request|Response)|CutShort"
+)
+_LASTING_KINDS = re.compile(r"SSL|Certificate")
 
 CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _HTML = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:<[!?][^>]*>\s*)*?<(?:!doctype\s+html|html|head|body)[\s>]", re.I)
 _DOWNLOAD = "Download the file yourself, check it, and give its path."
+
+
+class CutShortError(Exception):
+    """A body that ended before the size that its server gave."""
 
 
 class StatusError(Exception):
@@ -30,6 +56,91 @@ class WrongAnswerError(Exception):
     """An answer that is not the file, or cannot be shown to be. The arguments are the reason and the step to take."""
 
 
+def retried(action: Callable[[], T], *, patient: bool = False) -> T:
+    """Run `action` until it succeeds, fails for good, or has failed too often."""
+    limit, retries = retry_limit(patient), 0
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            if retries >= limit or (pause := pause_after(error, retries)) is None:
+                raise
+        retries += 1
+        time.sleep(pause)
+
+
+def retry_limit(patient: bool) -> int:
+    return int(_setting("BATCHWRIGHT_RETRIES", _PATIENT_RETRIES if patient else _RETRIES))
+
+
+def pause_after(error: Exception, retries: int) -> float | None:
+    """The seconds to wait before another try, or None if there is no point in one."""
+    if not is_transient(error) or (asked := _asked_pause(error)) > _LONGEST_ASKED_PAUSE:
+        return None
+    # The jitter keeps many workers from coming back at once. It is not drawn from the user's generator.
+    return asked + min(_FIRST_PAUSE * 2.0 ** min(retries, 32), _LONGEST_PAUSE) * random.SystemRandom().uniform(0.5, 1)
+
+
+def is_transient(error: BaseException) -> bool:
+    if (status := status_of(error)) is not None:
+        return status in (408, 429) or (status >= 500 and status not in _LASTING_SERVER_ERRORS)
+    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if _LASTING_KINDS.search(kinds):
+        return False
+    if _TRANSIENT_KINDS.search(kinds) or getattr(error, "errno", None) in _TRANSIENT_ERRNOS:
+        return True
+    # A file system may report any failure as a missing file, with the real one as its cause.
+    return error.__cause__ is not None and is_transient(error.__cause__)
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status of a failure, wherever aiohttp, gcsfs, Azure's client or the hub's keep it."""
+    if isinstance(error, PermissionError) or (type(error) is OSError and str(error).startswith("Forbidden")):
+        return 403
+    places = (
+        (error, "status"),
+        (error, "status_code"),
+        (getattr(error, "response", None), "status_code"),
+        (error, "code"),
+    )
+    statuses = (str(getattr(owner, name, "")) for owner, name in places)
+    return next((int(status) for status in statuses if re.fullmatch(r"[2-5]\d\d", status)), None)
+
+
+def _asked_pause(error: BaseException | None) -> float:
+    """The wait that a server asked for: `Retry-After` holds seconds or a date, and the hub's `RateLimit` a renewal."""
+    while error is not None:
+        headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None) or {}
+        asked = str(headers.get("Retry-After") or "").strip()
+        if re.fullmatch(r"\d+(\.\d+)?", asked):
+            return float(asked)
+        with suppress(ValueError):
+            return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0)
+        if renewal := re.search(r";\s*r=0\s*;\s*t=(\d+)", str(headers.get("RateLimit"))):
+            return float(renewal[1])
+        error = error.__cause__
+    return 0
+
+
+def timeout() -> Any:
+    """aiohttp's limit on a server's silence. Its default limits a whole download, however steady that is."""
+    from aiohttp import ClientTimeout
+
+    return ClientTimeout(total=None, sock_connect=silence_seconds(), sock_read=silence_seconds())
+
+
+def silence_seconds() -> float:
+    """How long a web server may send nothing."""
+    return _setting("BATCHWRIGHT_TIMEOUT", 60)
+
+
+def _setting(name: str, default: float) -> float:
+    given = os.environ.get(name) or str(default)
+    if not re.fullmatch(r"\d+(\.\d+)?", given):
+        raise ArgumentError(f"{name} is {brief(given)} in the environment; set it to a number such as {default}.")
+    return float(given)
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Link:
     """An address at which plain HTTP requests read a file. `options` are aiohttp's, for one request."""
@@ -41,12 +152,12 @@ class Link:
 
     @classmethod
     def on_web(cls, url: str, system: Any) -> "Link":
-        """With the options of fsspec's HTTP file system."""
+        """The link to a URL, with the options of fsspec's HTTP file system."""
         options = dict(system.kwargs)
         return cls(spelled(url), options.pop("headers", None) or {}, options)
 
     def redirected(self, location: str) -> "Link":
-        """A login stays with its own server."""
+        """The link that a redirect leads to. A login stays with its own server."""
         url, options = spelled(urljoin(str(self.url), location)), dict(self.options)
         options.pop("params", None)
         if url.origin() == self.url.origin():
@@ -73,7 +184,7 @@ def spelled(url: str) -> Any:
 async def request(
     session: Any, link: Link, method: str, headers: Mapping[str, str], **options: Any
 ) -> tuple[Any, Link]:
-    """A response of 200 or 206, and the link at which it was found. A missing file raises `FileNotFoundError`."""
+    """Follow redirects to a response of 200 or 206, and return it with its link. 404 raises `FileNotFoundError`."""
     asked, headers = link, {"Accept-Encoding": "identity", **headers}
     for _ in range(_MOST_REDIRECTS):
         given = {**link.options, **options, "allow_redirects": False, "headers": {**link.headers, **headers}}
@@ -114,7 +225,7 @@ class WebResponse:
 
     @property
     def size(self) -> int | None:
-        """Of the whole file."""
+        """The size of the whole file, if the server told it."""
         if self.status == 206:
             told = CONTENT_RANGE.fullmatch(self.headers.get("Content-Range", ""))
             return int(told[3]) if told and told[3] != "*" and not self.encoding else None
@@ -127,7 +238,7 @@ class WebResponse:
             raise WrongAnswerError("its server tells no length, so a download that ends early would pass", _DOWNLOAD)
 
     def check_is_no_page(self, start: bytes) -> None:
-        """`start` begins the file. Many servers call any text HTML, so the type alone proves nothing."""
+        """Raise if a file's first bytes are a web page's. Many servers call any text HTML, so that proves nothing."""
         kind = self._response.content_type
         is_page = (
             start.lstrip().startswith(b"<") if kind == "text/html" else kind != "text/plain" and _HTML.match(start)
@@ -168,7 +279,7 @@ class _Packed(io.RawIOBase):
 
 
 def web_info(system: Any, url: str) -> dict[str, Any]:
-    """As fsspec's `info`. The `etag` also changes when the URL comes to lead to another file, as `latest` does."""
+    """Describe a file as fsspec's `info` does. The `etag` also changes when a redirect comes to lead elsewhere."""
 
     def ask(method: str, headers: Mapping[str, str] | None = None) -> WebResponse:
         with closing(WebResponse(system, url, method, headers)) as response:
@@ -182,21 +293,15 @@ def web_info(system: Any, url: str) -> dict[str, Any]:
         method, response = "GET", ask("GET")  # A URL is signed for one method.
     size, version = response.size, response.version
     if size is None and not response.encoding:
-        size = _size_by_range(partial(ask, "GET"))
+        try:
+            size = ask("GET", {"Range": "bytes=0-0"}).size
+        except StatusError as error:
+            if is_transient(error):
+                raise
     # A target that differs each time is a ticket, and names no file.
     if version and response.target and ask(method).target == response.target:
         version += f"\n{hash_json(response.target)[:16]}"
     return {"name": url, "type": "file", "size": size, "etag": version}
-
-
-def _size_by_range(ask: Any) -> int | None:
-    try:
-        size: int | None = ask({"Range": "bytes=0-0"}).size
-    except StatusError as error:
-        if is_transient(error):
-            raise
-        return None
-    return size
 
 
 def _web_page() -> WrongAnswerError:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from batchwright._engine.core.documents import Count
 from batchwright._engine.core.errors import InputError, public_name
+from batchwright._engine.core.hashing import checksum_file, new_checksum
 from batchwright._engine.io.files import HELD_SUFFIX, TEMPORARY_SUFFIX
 
 # Readers need these names too, to keep stores out of their inputs.
@@ -43,8 +44,20 @@ _MARK = re.compile("/(?:" + "|".join(f"({mark})" for mark in _LAYOUTS) + r")(?=\
 
 
 class FileEntry(Struct, frozen=True):
+    """What a manifest or an index says of a file."""
+
     size: Count
     checksum: str
+
+    @classmethod
+    def of(cls, content: bytes) -> "FileEntry":
+        checksum = new_checksum()
+        checksum.update(content)
+        return cls(len(content), checksum.hexdigest())
+
+    @classmethod
+    def of_file(cls, path: Path) -> "FileEntry":
+        return cls(path.stat().st_size, checksum_file(path))
 
 
 def is_name(text: str) -> bool:
@@ -78,7 +91,7 @@ def refuse_foreign_layout(locations: Collection[str]) -> None:
 
 
 def refuse_foreign_layout_at(path: Path) -> None:
-    """The same for a local folder, or for one file of it."""
+    """Refuse a local folder that only its writer can read, or one file of it."""
     with suppress(OSError):
         entries = path.iterdir() if path.is_dir() else [path, *path.parent.glob("index.json")]
         refuse_foreign_layout({str(entry.absolute()) for entry in entries})

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,30 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import IO, Any, TypeVar
 from urllib.parse import unquote, urlsplit
+from weakref import WeakValueDictionary
 
-from batchwright._engine.core.errors import BatchwrightError, InputError, is_web, printable, public_name, scrubbed
+from batchwright._engine.core.errors import (
+    BatchwrightError,
+    InputError,
+    is_url,
+    is_web,
+    printable,
+    public_name,
+    scrubbed,
+    without_secrets,
+)
 from batchwright._engine.core.hashing import new_checksum
-from batchwright._engine.io.http import WebResponse, WrongAnswerError, spelled, web_info
-from batchwright._engine.io.retries import CutShortError, is_transient, retried, silence_seconds, status_of
+from batchwright._engine.io.http import (
+    CutShortError,
+    WebResponse,
+    WrongAnswerError,
+    is_transient,
+    retried,
+    spelled,
+    status_of,
+    timeout,
+    web_info,
+)
 
 T = TypeVar("T")
 Listing = dict[str, dict[str, Any]]  # What a file system says about each path.
@@ -30,10 +50,16 @@ _REPOSITORY = re.compile(
     r"hf://(?!buckets/)(?P<kind>datasets/|spaces/|models/)?(?P<name>[^/@]+/[^/@*?\[]+)"
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?=/|\Z)"
 )
+# Options that say where a store lies or how to reach it. Any other one may be a credential.
+_HARMLESS = {
+    *("anon", "profile", "region_name", "requester_pays", "use_ssl", "verify", "signature_version", "addressing_style"),
+    *("account_name", "endpoint", "endpoint_url", "host", "port", "project", "trust_env"),
+}
+_NESTED = ("client_kwargs", "config_kwargs", "s3")
 
 
 def _forget_fsspecs_loop() -> None:
-    """Its thread does not survive a fork, and older releases of fsspec would wait on it for ever."""
+    """The loop's thread does not survive a fork, and older releases of fsspec would wait on it for ever."""
     if asynchronous := sys.modules.get("fsspec.asyn"):
         asynchronous.reset_lock()
 
@@ -50,7 +76,7 @@ class Remote:
         from fsspec.core import url_to_fs
 
         self.url, self._options, self._failure = url, storage_options, failure
-        options = _for_the_archives_place(url, storage_options)
+        options = _options_in_chain(url, storage_options)
         self.system, self.path = self.attempt(lambda: url_to_fs(_spelled_in_chain(url), **_web_options(url, options)))
 
     @contextmanager
@@ -78,7 +104,7 @@ class Remote:
             return retried(action, patient=patient)
 
     def each(self, action: Callable[[str], T], names: Iterable[str]) -> list[T]:
-        """Many at once for an object store, whose client is asynchronous. Others may not be shared by threads."""
+        """Map `action` over the names: many at once for an asynchronous client, since others may not be shared."""
         pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE if self.system.async_impl else 1)
         try:
             return list(pool.map(action, names))
@@ -91,12 +117,12 @@ class Remote:
         return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
     def info(self, path: str) -> dict[str, Any]:
-        """What the service says of a file now. One try, whose errors are the client's."""
+        """Ask the service about a file, past any cache. This is one try, whose errors are the client's."""
         self.system.invalidate_cache()
         return web_info(self.system, path) if is_web(self.url) else dict(self.system.info(path))
 
     def details(self, path: str) -> dict[str, Any] | None:
-        """None if nothing is there."""
+        """Ask about a file or a folder, with retries. Returns None if nothing is there."""
         with self.explained():
             try:
                 return retried(partial(self.info if is_web(self.url) else self.system.info, path))
@@ -146,7 +172,7 @@ class Remote:
         return found
 
     def open(self, path: str, size: int, *, in_order: bool, version: str = "", is_checked: bool = False) -> IO[bytes]:
-        """`size` is what the file must hold, or 0 if that is not known. `in_order` promises to read from the start.
+        """Open a file that must hold `size` bytes, unless that is 0. `in_order` promises to read from the start.
 
         `version` is the `etag` of a web server's `info`. `is_checked` says that the reader would notice a cut file.
         """
@@ -179,7 +205,7 @@ class Remote:
         return True
 
     def copy(self, source: str, path: str) -> None:
-        """Within the service. Azure only begins a copy, whose target is empty until it is done."""
+        """Copy a file within the service. Azure only begins a copy, whose target is empty until it is done."""
 
         def check_done() -> None:
             if (copied := self.info(path)["size"]) != size:
@@ -190,7 +216,7 @@ class Remote:
         self.attempt(check_done, "written to", patient=True)
 
     def remove(self, path: str) -> None:
-        """A file or a folder, if it is there. File by file, since s3fs's bulk delete passes over a refusal."""
+        """Remove a file or a folder, file by file, since s3fs's bulk delete passes over a refusal."""
 
         def delete(file: str) -> None:
             with suppress(FileNotFoundError):
@@ -212,7 +238,7 @@ class Remote:
 
 
 class _RemoteFile(io.RawIOBase):
-    """After a failure it goes on where it was, and it ends only at the size that it was given."""
+    """A file that goes on where it was after a failure, and ends only at the size that it was given."""
 
     def __init__(self, remote: Remote, path: str, size: int) -> None:
         self._remote, self._path, self._size = remote, path, size
@@ -279,7 +305,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 class _WebFile(_RemoteFile):
-    """All its bytes are of one version: the server vouches for that, or else the start is read again and compared."""
+    """A file on the web, all of one version: the server vouches for that, or the start is read again and compared."""
 
     def __init__(self, remote: Remote, path: str, size: int, in_order: bool, version: str, is_checked: bool) -> None:
         super().__init__(remote, path, size)
@@ -324,7 +350,7 @@ class _WebFile(_RemoteFile):
             raise _changed()
 
     def _pass_over(self, count: int) -> None:
-        """The server sends the whole file again."""
+        """Skip what was read before, where the server sends the whole file again."""
         passed, left = new_checksum(), count
         while left:
             if not (content := self._body.read(min(left, _BLOCK_BYTES))):
@@ -346,8 +372,8 @@ def is_folder(entry: Mapping[str, Any]) -> bool:
     return bool(entry["type"] == "directory")
 
 
-def _for_the_archives_place(url: str, storage_options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """fsspec would give plain options, such as a bucket's keys, to the first link of `zip://a::s3://b.zip`."""
+def _options_in_chain(url: str, storage_options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give plain options, such as a bucket's keys, to the last link of `zip://a::s3://b.zip`, and not the first."""
     protocols = [link.partition("://")[0] for link in url.split("::") if "://" in link]
     is_plain = storage_options and storage_options.keys().isdisjoint([*protocols, "target_options"])
     is_chain = url.startswith(("zip://", "tar://")) and len(protocols) > 1
@@ -364,12 +390,8 @@ def _web_options(url: str, storage_options: Mapping[str, Any]) -> dict[str, Any]
     options = dict(storage_options)
     if (web := _ON_WEB.search(url)) is None:
         return options
-    from aiohttp import ClientTimeout
-
     http = dict(options.get(web[1], {}) if web.start() else options)
-    # aiohttp's own limit of five minutes is on a whole download, however steady it is.
-    silence = ClientTimeout(total=None, sock_connect=silence_seconds(), sock_read=silence_seconds())
-    session = {"timeout": silence, "requote_redirect_url": False, **http.get("client_kwargs", {})}
+    session = {"timeout": timeout(), "requote_redirect_url": False, **http.get("client_kwargs", {})}
     # A login goes with each request, and not with the session, so that it can stay behind at a redirect.
     http["headers"] = {**(session.pop("headers", None) or {}), **(http.get("headers") or {})}
     http = {**{name: session.pop(name) for name in session.keys() & {"auth"}}, **http}
@@ -412,7 +434,7 @@ class Commits:
         self._known: dict[str, str | None] = {}
 
     def pinned(self, url: str, storage_options: Mapping[str, Any]) -> str:
-        """Any other URL stays as it is."""
+        """Put the commit into a URL of the hub. Any other URL stays as it is."""
         found = _REPOSITORY.match(url)
         if found is None:
             return url
@@ -425,3 +447,41 @@ class Commits:
             ask = partial(hub.repo_info, found["name"], revision=revision, repo_type=kind[:-2] or None)
             self._known[found[0]] = Remote(url, storage_options).attempt(ask).sha
         return f"hf://{kind}{found['name']}@{self._known[found[0]]}{url[found.end() :]}"
+
+
+class Address:
+    """A URL and its `storage_options`, which pickle without their credentials.
+
+    In this process and its forks, a pickle finds them again for as long as the original lives. Elsewhere
+    it has only those of the environment, and `lost_credentials` says whether there were others.
+    """
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any], lost_credentials: bool = False) -> None:
+        self.url, self.storage_options, self.lost_credentials = url, dict(storage_options), lost_credentials
+        self._name = secrets.token_hex(8)
+        _alive[self._name] = self
+
+    def __repr__(self) -> str:
+        return without_secrets(self.url)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        url, options = without_secrets(self.url), _harmless(self.storage_options)
+        is_lost = self.lost_credentials or (url, options) != (self.url, self.storage_options)
+        return _restore, (self._name, url, options, is_lost)
+
+
+_alive: WeakValueDictionary[str, Address] = WeakValueDictionary()
+
+
+def _restore(name: str, url: str, storage_options: Mapping[str, Any], lost_credentials: bool) -> Address:
+    return _alive.get(name) or Address(url, storage_options, lost_credentials)
+
+
+def _harmless(options: Mapping[str, Any]) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for name, value in options.items():
+        if name in _NESTED and isinstance(value, Mapping):
+            kept[name] = _harmless(value)
+        elif name in _HARMLESS or (name, value) == ("token", "anon"):
+            kept[name] = without_secrets(value) if isinstance(value, str) and is_url(value) else value
+    return kept

@@ -13,7 +13,7 @@ from batchwright._engine.core.documents import RemoteStore
 from batchwright._engine.core.errors import StoreError, warn
 from batchwright._engine.core.kernels import Buffers
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
-from batchwright._engine.io import chunk_cache
+from batchwright._engine.io import cache as disk
 from batchwright._engine.io.arrays import (
     BLOCK_BYTES,
     INDEX,
@@ -27,7 +27,7 @@ from batchwright._engine.io.arrays import (
     decode_index,
     sum_blocks,
 )
-from batchwright._engine.io.chunk_cache import ChunkCache, Content, access, chunk_name
+from batchwright._engine.io.cache import ChunkCache, Content, access, chunk_name
 from batchwright._engine.io.ranges import RangeClient, Request
 
 # A place in any of a list of files is one number: the file's, and below that the block's or the chunk's.
@@ -43,7 +43,7 @@ _MOST_WASTE = 4
 
 @dataclass(frozen=True, slots=True)
 class RemoteFile:
-    """The checksums of its blocks lie in `sums`, from number `first_sum` on."""
+    """A file of a streamed store. The checksums of its blocks lie in `sums`, from number `first_sum` on."""
 
     name: str
     size: int
@@ -65,6 +65,7 @@ class Spans(NamedTuple):
 
 # Some of the spans that were asked for: their indices, some buffers, and each span's buffer and start in it.
 Found = tuple[Array, Collection[bytes | Content], Array, Array]
+Chunks = dict[str, tuple[int, int, int]]  # By its name in the cache, each chunk's file, start and size.
 
 
 class RemoteArrays(Arrays):
@@ -74,7 +75,7 @@ class RemoteArrays(Arrays):
         self, reader: "RemoteReader", files: Sequence[RemoteFile], dtype: np.dtype[Any], *, is_lookup: bool
     ) -> None:
         self._reader, self._files, self._is_lookup, self.dtype = reader, files, is_lookup, dtype
-        self._chunk_bytes = chunk_cache.LOOKUP_CHUNK_BYTES if is_lookup else chunk_cache.CHUNK_BYTES
+        self._chunk_bytes = disk.LOOKUP_CHUNK_BYTES if is_lookup else disk.CHUNK_BYTES
         self.counts = np.array([file.size for file in files], np.int64) // dtype.itemsize
         self._firsts = offsets_of(self.counts)
         self._kept: Array | None = None
@@ -87,7 +88,7 @@ class RemoteArrays(Arrays):
         return taken
 
     def read_sums(self, numbers: Array, starts: Array, lengths: Array, *, refresh: bool) -> Array:
-        """They are used once, so none are kept. `refresh` first drops what the cache holds of them."""
+        """Read checksums, which are used once and so never kept. `refresh` first drops them from the cache."""
         return self._joined(self._in_bytes(numbers, starts, lengths), self._is_lookup, refresh)
 
     def stretches(self, wanted: Sequence[Stretch]) -> list[Array]:
@@ -102,7 +103,7 @@ class RemoteArrays(Arrays):
         return [joined], np.zeros_like(numbers), offsets_of(lengths)[:-1]
 
     def last_at_most(self, numbers: Array, bounds: Array) -> Array:
-        """Offsets grow almost evenly, so the place is guessed from the values around it, and found in a few rounds."""
+        """Search by interpolation. Offsets grow almost evenly, so that takes few rounds of requests."""
         if (kept := self._keep_if_small()) is not None:
             return LocalArrays(np.split(kept, self._firsts[1:-1])).last_at_most(numbers, bounds)
         low, high = np.zeros_like(bounds), self.counts[numbers] - 1
@@ -145,7 +146,7 @@ class RemoteArrays(Arrays):
         return Spans(numbers, starts * self.dtype.itemsize, lengths * self.dtype.itemsize)
 
     def _joined(self, spans: Spans, is_lookup: bool, refresh: bool = False) -> Array:
-        """The spans back to back. Each is read in parts that lie within one chunk."""
+        """Read spans of any length, back to back, in parts that each lie within one chunk."""
         numbers, starts, sizes = spans
         chunks = _chunks_crossed(starts, sizes, self._chunk_bytes)
         borders = ranges(starts // self._chunk_bytes, chunks) * self._chunk_bytes
@@ -154,7 +155,7 @@ class RemoteArrays(Arrays):
         return self._read(Spans(numbers.repeat(chunks), part_starts, part_sizes), is_lookup, refresh)
 
     def _read(self, spans: Spans, is_lookup: bool, refresh: bool = False) -> Array:
-        """Spans that each lie within one chunk, back to back. They are copied as they are found, to free the chunks."""
+        """Read spans that each lie within one chunk. They are copied as they are found, to free the chunks."""
         parts: list[Array] = []
         numbers, starts = np.empty((2, len(spans.sizes)), np.int64)
         for chosen, buffers, *places in self._reader.find(self._files, spans, self._chunk_bytes, is_lookup, refresh):
@@ -207,8 +208,7 @@ class RemoteReader:
             chosen = np.sort(missing[first : first + _RANGES_AT_ONCE])
             yield chosen, *self._download(files, spans.at(chosen))
 
-    def _chunks(self, files: Sequence[RemoteFile], ids: Array, chunk_bytes: int) -> dict[str, tuple[int, int, int]]:
-        """By its name in the cache, each chunk's file, start and size."""
+    def _chunks(self, files: Sequence[RemoteFile], ids: Array, chunk_bytes: int) -> Chunks:
         chunks = {}
         for number, index in zip((ids >> _FILE_SHIFT).tolist(), (ids & _NUMBER_MASK).tolist(), strict=True):
             file, start = files[number], index * chunk_bytes
@@ -218,16 +218,14 @@ class RemoteReader:
             chunks[name] = number, start, min(chunk_bytes, file.size - start)
         return chunks
 
-    def _cached(self, chunks: dict[str, tuple[int, int, int]]) -> Iterator[dict[str, Content]]:
+    def _cached(self, chunks: Chunks) -> Iterator[dict[str, Content]]:
         contents = ((name, self._cache.get(name, size)) for name, (_, _, size) in chunks.items())
         found = ((name, content) for name, content in contents if content is not None)
-        while some := dict(islice(found, chunk_cache.CHUNKS_AT_ONCE)):
+        while some := dict(islice(found, disk.CHUNKS_AT_ONCE)):
             yield some
 
-    def _through_cache(
-        self, files: Sequence[RemoteFile], chunks: dict[str, tuple[int, int, int]], used: int
-    ) -> Iterator[dict[str, Content]]:
-        """Missing chunks are downloaded, unless too few of the bytes in recent ones were `used`.
+    def _through_cache(self, files: Sequence[RemoteFile], chunks: Chunks, used: int) -> Iterator[dict[str, Content]]:
+        """Read chunks, and download the missing ones unless too few of the bytes in recent ones were `used`.
 
         That happens where other jobs take the cache away, or where a view leaves out most documents.
         """
@@ -242,9 +240,7 @@ class RemoteReader:
         needs, maps = (loop.needs, loop.maps) if loop else (dict, None)
         return self._cache.get_all(sizes, download, needs, maps)
 
-    def _download_chunks(
-        self, files: Sequence[RemoteFile], chunks: dict[str, tuple[int, int, int]], names: list[str]
-    ) -> list[memoryview]:
+    def _download_chunks(self, files: Sequence[RemoteFile], chunks: Chunks, names: list[str]) -> list[memoryview]:
         spans = Spans(*np.array([chunks[name] for name in names]).T)
         self._allowance -= int(spans.sizes.sum())
         contents, runs, places = self._download(files, spans)
@@ -252,7 +248,7 @@ class RemoteReader:
         return [memoryview(contents[run])[place : place + size] for run, place, size in found]
 
     def _download(self, files: Sequence[RemoteFile], spans: Spans) -> tuple[list[bytes], Array, Array]:
-        """Runs of whole blocks, one for each request, and each span's run and its place in there."""
+        """Request runs of whole blocks that cover the spans. Returns them, and each span's run and place in it."""
         numbers, starts, sizes = spans
         firsts = (numbers << _FILE_SHIFT) + starts // BLOCK_BYTES
         order = firsts.argsort()
@@ -266,7 +262,7 @@ class RemoteReader:
         return contents, runs, (firsts - run_firsts[runs]) * BLOCK_BYTES + starts % BLOCK_BYTES
 
     def _verified(self, files: Sequence[RemoteFile], firsts: Array, lengths: Array) -> list[bytes]:
-        """Runs of blocks. One that fails is asked for again, with its checksums: the fault may have been on the way."""
+        """Download runs of blocks. One that fails its checksums is fetched again with them, in case the way is bad."""
         runs = [
             (files[first >> _FILE_SHIFT], range(first & _NUMBER_MASK, (first & _NUMBER_MASK) + length))
             for first, length in zip(firsts.tolist(), lengths.tolist(), strict=True)
@@ -293,7 +289,7 @@ class RemoteReader:
         )
 
     def _sums(self, runs: Sequence[tuple[RemoteFile, range]], refresh: bool) -> Iterator[Array]:
-        """Those of each run's blocks. They are empty where its file has none."""
+        """Read the checksums of each run's blocks. They are empty where its file has none."""
         sums_files: dict[RemoteFile, int] = {}
         wanted = [
             (sums_files.setdefault(file.sums, len(sums_files)), file.first_sum + blocks.start, len(blocks))
@@ -310,7 +306,7 @@ class RemoteReader:
 
 @dataclass(frozen=True)
 class RemotePlans:
-    """What `SavedArrays` wrote, at a URL. `path` is its place in the store."""
+    """A folder of saved plans at a URL, as `SavedArrays` wrote it. `path` is its place in the store."""
 
     reader: RemoteReader
     path: str
@@ -319,7 +315,7 @@ class RemotePlans:
         return RemotePlans(self.reader, f"{self.path}/{name}")
 
     def arrays(self, names: Collection[str]) -> dict[str, RemoteArrays] | None:
-        """The index is copied last, so a plan that has one is whole."""
+        """Open a plan's arrays, if it is there. Its index is copied last, so a plan that has one is whole."""
         content = self.reader.client.whole(f"{self.path}/{INDEX}", may_be_hidden=True)
         if content is None:
             return None

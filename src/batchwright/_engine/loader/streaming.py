@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -11,8 +11,8 @@ import numpy as np
 
 from batchwright._engine.core.documents import RemoteStore, Rows
 from batchwright._engine.core.errors import BatchwrightError, warn
-from batchwright._engine.io import chunk_cache
-from batchwright._engine.io.chunk_cache import Access, Maps, access
+from batchwright._engine.io import cache
+from batchwright._engine.io.cache import Access, Maps, access
 from batchwright._engine.loader.steps import Steps
 from batchwright._engine.order.shuffle import BlockShuffle, Shuffle
 from batchwright._engine.order.stream import RowStream
@@ -52,9 +52,8 @@ class Streaming:
         self.row_bytes = math.ceil(max([1, 2 * (stream.shape.length or 0), *(source.row_bytes for source in sources)]))
         needs: defaultdict[RemoteStore, float] = defaultdict(float)
         for source in sources:
-            stores = source.rows.documents.remote_stores()
-            size = sum(store.size for store in stores)
-            for store in stores:
+            size = sum(store.size for store in source.stores)
+            for store in source.stores:
                 needs[store] += source.cache_bytes * store.size / size
         cache_bytes = {store: min(need, store.size) for store, need in needs.items()}
         self._chunked = _fitting(cache_bytes)
@@ -66,8 +65,8 @@ class Streaming:
         self._windowed = [
             source
             for source in sources
-            if math.isfinite(source.window_rows) and set(source.rows.documents.remote_stores()) <= self._chunked
-            if not set(source.rows.documents.remote_stores()) <= whole
+            if math.isfinite(source.window_rows) and set(source.stores) <= self._chunked
+            if not set(source.stores) <= whole
         ]
         self._scouts = [
             _Scout(source, lead, with_tokens)
@@ -92,14 +91,14 @@ class Streaming:
             self._shares = [max(then - now, 1) / _SHARE_ROWS for now, then in zip(self._taken, later, strict=True)]
 
     def most_steps(self) -> float:
-        """In a block of steps. Blocks that are read at the same time must not lie many windows apart."""
+        """The most steps in a block. Blocks that are read at the same time must not lie many windows apart."""
         rows = min((source.window_rows / self._shares[source.number] for source in self._windowed), default=math.inf)
         return rows / _STRETCHES_A_WINDOW / (self._steps.stride * self._steps.size)
 
     def due_scouts(self) -> list[Callable[[], None]]:
-        """Calls that each need a thread. They read a sample of the rows to come, of all ranks.
+        """The calls that should start now, each on a thread.
 
-        That brings their chunks, and shows when each is needed.
+        They read a sample of all ranks' coming rows, which brings their chunks and shows when each is needed.
         """
         room = _SCOUTS_AT_ONCE - sum(scout.is_out for scout in self._scouts)
         due = [scout for scout in self._scouts if not scout.is_out and self._next_stretch(scout)]
@@ -115,7 +114,7 @@ class Streaming:
         return self._stream.counts(int(last.max()) + 1)
 
     def _next_stretch(self, scout: "_Scout") -> range:
-        """The sample to read next. It is empty if the scout is far enough ahead."""
+        """The places in the order that a scout is to sample next. There are none if it is far enough ahead."""
         source, taken = scout.source, self._taken[scout.source.number]
         if (start := max(scout.done, taken)) >= taken + scout.lead * source.window_rows:
             return range(0)
@@ -155,10 +154,10 @@ class Streaming:
         return needs
 
     def _warn_of_ranges(self, sources: list["_Source"], needed: float) -> None:
-        stores = [store for source in sources for store in source.rows.documents.remote_stores()]
+        stores = [store for source in sources for store in source.stores]
         limit = min(store.cache_bytes for store in stores)
         for source in sources:
-            slow = [store for store in source.rows.documents.remote_stores() if store not in self._chunked]
+            slow = [store for store in source.stores if store not in self._chunked]
             # Ranges suit a small part of a store, such as its held-out documents, and whoever asked for no cache.
             if not slow or slow[0].has_warned or not limit or (source.is_scattered and source.used_bytes <= limit):
                 continue
@@ -196,7 +195,7 @@ class _Source:
             return source
         documents_a_row = len(documents) / len(rows)
         if shuffle is False:
-            in_order = _CHUNKS_IN_ORDER * chunk_cache.CHUNK_BYTES / source.row_bytes
+            in_order = _CHUNKS_IN_ORDER * cache.CHUNK_BYTES / source.row_bytes
             blocks, block_rows = 1, max(rows.neighbourhood / documents_a_row, in_order)
         elif isinstance(shuffle, BlockShuffle) and rows.blocks is not None:
             blocks, block_rows = shuffle.window_blocks, len(rows) / (len(rows.blocks) - 1)
@@ -204,9 +203,13 @@ class _Source:
             blocks, block_rows = shuffle.window_blocks, shuffle.block_rows
         block_bytes = documents.remote_bytes(max(block_rows * documents_a_row, rows.neighbourhood))
         windows = _WINDOWS_CACHED * blocks * _in_chunks(block_bytes)
-        if 2 * block_bytes >= chunk_cache.CHUNK_BYTES and windows < source.cache_bytes:
+        if 2 * block_bytes >= cache.CHUNK_BYTES and windows < source.cache_bytes:
             source.window_rows, source.cache_bytes = blocks * block_rows, windows
         return source
+
+    @property
+    def stores(self) -> Sequence[RemoteStore]:
+        return self.rows.documents.remote_stores()
 
     @property
     def row_bytes(self) -> float:
@@ -214,7 +217,7 @@ class _Source:
 
     @property
     def sample_step(self) -> int:
-        return max(int(chunk_cache.CHUNK_BYTES / self.row_bytes / _SAMPLES_A_CHUNK), 1)
+        return max(int(cache.CHUNK_BYTES / self.row_bytes / _SAMPLES_A_CHUNK), 1)
 
 
 @dataclass
@@ -234,11 +237,11 @@ class _Scout:
 
 def _in_chunks(size: float) -> float:
     """The room that a stretch of a store takes, since it begins and ends inside chunks."""
-    return size + chunk_cache.CHUNK_BYTES + _LOOKUPS_A_BLOCK * chunk_cache.LOOKUP_CHUNK_BYTES
+    return size + cache.CHUNK_BYTES + _LOOKUPS_A_BLOCK * cache.LOOKUP_CHUNK_BYTES
 
 
 def _fitting(cache_bytes: dict[RemoteStore, float]) -> set[RemoteStore]:
-    """All stores if they fit together. Else the smallest, with half of the cache left to the others' lookups."""
+    """The stores to read in chunks: all if they fit, else the smallest, with half of the cache left for lookups."""
     limit = min((store.cache_bytes for store in cache_bytes), default=0)
     if sum(cache_bytes.values()) <= limit:
         return set(cache_bytes)

@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -16,78 +16,123 @@ from pathlib import Path
 
 from batchwright._engine.core.errors import BatchwrightError, InputError
 from batchwright._engine.core.processes import Worker, portable
-from batchwright._engine.prepare.build import ShardResult
-from batchwright._engine.prepare.inputs import MEMORY, Part
+from batchwright._engine.prepare.inputs import Part
+from batchwright._engine.prepare.output import ShardResult
 from batchwright._engine.prepare.shard_task import Task
+from batchwright._engine.tokenizer.backends import is_compiled
 
-Advance = Callable[[Part, int], None]
+Advance = Callable[[Part, int], None]  # It is told how many bytes of a part are done.
 Results = Generator[tuple[Part, ShardResult], None, None]
+# An executor yields each part with its result, in any order. It draws parts only as it can take them.
+Executor = Callable[[Task, Iterator[Part], Advance], Results]
 
 _ATTEMPTS = 2
 # Less text than this is done before new workers have built their tokenizers.
 _WORTH_WORKERS = 6 << 20
-_USUAL_RATIO = 4
+_USUAL_COMPRESSION = 4
 # Even where C does most of the work, up to half of it holds the GIL.
 _MOST_THREADS = 2
 
 
 class Pool:
-    """Without a number of `workers`, little work runs in this process, and any other on all cores."""
+    """Without a number of `workers`, little work runs in this process, and any other on all cores.
 
-    def __init__(self, workers: int | None) -> None:
+    Two workers on long plain texts are threads, which import nothing and share the loaded tokenizer.
+    """
+
+    def __init__(self, workers: int | None, has_long_texts: bool) -> None:
         self._cores = workers or available_cores()
         self._least_work = 0 if workers else _WORTH_WORKERS
-        self._early: list[_Worker] = []
-        self._uses_threads = False
-
-    @property
-    def suits_threads(self) -> bool:
-        return self._cores <= _MOST_THREADS
-
-    def use_threads(self) -> None:
-        """For work that mostly releases the GIL. Threads import nothing, and share the loaded tokenizer."""
-        self._uses_threads = True
+        self._prefers_threads = has_long_texts and self._cores <= _MOST_THREADS
+        self._idle: list[_Worker | _Thread] = []
+        self._busy: dict[object, tuple[_Worker | _Thread, Part]] = {}  # By connection.
 
     def start_early(self, total_bytes: int, part_bytes: int) -> None:
         """Start workers, which then import their libraries while this process loads the tokenizer."""
         count = min(self._cores, total_bytes // part_bytes)
         # The ranks of a training run all call at once, and only one of them will do the work.
         is_a_rank = any(name in os.environ for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-        if count > 1 and total_bytes >= _WORTH_WORKERS and not is_a_rank:
-            self._early.extend(_Worker(self._cores // count) for _ in range(count))
-
-    def close(self) -> None:
-        while self._early:
-            self._early.pop().stop()
+        if count > 1 and total_bytes >= _WORTH_WORKERS and not is_a_rank and not self._prefers_threads:
+            self._idle.extend(_Worker(self._cores // count) for _ in range(count))
 
     def run(self, task: Task, parts: Iterator[Part], advance: Advance) -> Results:
-        """Yield each part with its result, in any order. Parts are drawn only as workers become free."""
         first: deque[Part] = deque()
         work = 0
         while (len(first) < self._cores or work < self._least_work) and (part := next(parts, None)):
             first.append(part)
-            work += _text_bytes(part)
+            work += part.size * (_USUAL_COMPRESSION if any(span.source.compression for span in part.spans) else 1)
         count = min(len(first), self._cores)
-        if count > 1 and work >= self._least_work:
-            yield from _run_in_pool(task, first, parts, advance, count, partial(self._worker, self._cores // count))
-        else:
+        if count <= 1 or work < self._least_work:
             self.close()
             for part in chain(first, parts):
                 yield part, task(part, partial(advance, part))
+            return
+        uses_threads = (
+            self._prefers_threads and task.recipe.schema.name == "text" and is_compiled(task.recipe.tokenizer)
+        )
+        start = _Thread if uses_threads else partial(_Worker, self._cores // count)
+        try:
+            self._idle.extend(start() for _ in range(count - len(self._idle)))
+            yield from self._deal_out(task, first, parts, advance, start)
+        finally:
+            self.close()
 
-    def _worker(self, threads: int) -> "_Worker | _Thread":
-        if self._uses_threads:
-            return _Thread()
-        return self._early.pop() if self._early else _Worker(threads)
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().stop()
+        while self._busy:
+            self._busy.popitem()[1][0].stop()
 
-
-def _text_bytes(part: Part) -> int:
-    is_packed = any(span.source.compression for span in part.spans)
-    return part.size * (_USUAL_RATIO if is_packed else 1)
+    def _deal_out(
+        self,
+        task: Task,
+        waiting: deque[Part],
+        later: Iterator[Part],
+        advance: Advance,
+        start: Callable[[], "_Worker | _Thread"],
+    ) -> Results:
+        idle, busy, deaths = self._idle, self._busy, Counter[int]()
+        failures: dict[int, Exception] = {}  # By the part's number.
+        while True:
+            while idle and not failures and (part := waiting.popleft() if waiting else next(later, None)):
+                worker = idle.pop()
+                busy[worker.connection] = worker, part
+                worker.submit(task, part)
+            # An earlier part may hold an earlier fault, and that is the one to report.
+            if failures and all(part.number > min(failures) for _, part in busy.values()):
+                raise failures[min(failures)]
+            if not busy:
+                return
+            for connection in wait([worker.connection for worker, _ in busy.values()]):
+                worker, part = busy[connection]
+                try:
+                    message = worker.connection.recv()
+                except (EOFError, OSError):
+                    message = None
+                if isinstance(message, int):
+                    advance(part, message)
+                    continue
+                del busy[connection]
+                if isinstance(message, ShardResult):
+                    idle.append(worker)
+                    yield part, message
+                    continue
+                status = worker.stop()
+                if message is not None:
+                    failures[part.number] = message
+                    continue
+                deaths[part.number] += 1
+                if deaths[part.number] == _ATTEMPTS:
+                    raise BatchwrightError(
+                        f"{_ATTEMPTS} workers died on {part.first_file} (exit status {status}), perhaps for lack of "
+                        "memory. Run the same command with fewer workers; finished parts are kept."
+                    )
+                waiting.appendleft(part)
+                idle.append(start())
 
 
 def serve(connection: Connection) -> None:
-    """A worker receives the task, and then runs it on each part that arrives."""
+    """A worker's program: receive the task, and then run it on each part that arrives."""
     task: Task = connection.recv()
     gc.freeze()  # Or every full collection would pass over all that was imported.
     while True:
@@ -141,67 +186,6 @@ class _Thread:
                     connection.send(task(connection.recv(), connection.send))
             except Exception as error:
                 connection.send(portable(error))
-
-
-def _run_in_pool(
-    task: Task,
-    waiting: deque[Part],
-    later: Iterator[Part],
-    advance: Advance,
-    count: int,
-    start: Callable[[], _Worker | _Thread],
-) -> Results:
-    idle: list[_Worker | _Thread] = []
-    busy: dict[object, tuple[_Worker | _Thread, Part]] = {}
-    deaths: dict[str, int] = {}
-    positions: dict[str, int] = {}
-    failure: tuple[int, Exception] | None = None
-    try:
-        idle.extend(start() for _ in range(count))
-        while True:
-            while idle and not failure and (part := waiting.popleft() if waiting else next(later, None)):
-                positions.setdefault(part.key, len(positions))
-                worker = idle.pop()
-                busy[worker.connection] = worker, part
-                worker.submit(task, part)
-            # An earlier part may hold an earlier fault, and that is the one to report.
-            if failure and all(positions[part.key] > failure[0] for _, part in busy.values()):
-                raise failure[1]
-            if not busy:
-                return
-            for connection in wait([worker.connection for worker, _ in busy.values()]):
-                worker, part = busy[connection]
-                try:
-                    message = worker.connection.recv()
-                except (EOFError, OSError):
-                    del busy[connection]
-                    status = worker.stop()
-                    deaths[part.key] = deaths.get(part.key, 0) + 1
-                    if deaths[part.key] == _ATTEMPTS:
-                        raise _died(part, status) from None
-                    waiting.appendleft(part)
-                    idle.append(start())
-                    continue
-                if isinstance(message, int):
-                    advance(part, message)
-                elif isinstance(message, ShardResult):
-                    idle.append(busy.pop(connection)[0])
-                    yield part, message
-                else:
-                    busy.pop(connection)[0].stop()
-                    if failure is None or positions[part.key] < failure[0]:
-                        failure = positions[part.key], message
-    finally:
-        for worker in (*idle, *(worker for worker, _ in busy.values())):
-            worker.stop()
-
-
-def _died(part: Part, status: int) -> BatchwrightError:
-    place = part.spans[0].source.path if part.spans else MEMORY
-    return BatchwrightError(
-        f"{_ATTEMPTS} workers died on {place} (exit status {status}), perhaps for lack of memory. "
-        "Run the same command with fewer workers; finished parts are kept."
-    )
 
 
 def available_cores(root: Path = Path("/")) -> int:

@@ -5,61 +5,35 @@ field of the same name in `ReadOptions` or `SchemaOptions` receives it.
 """
 
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, Protocol
 
-from batchwright._engine.core.columns import Column, parse_extra_columns
-from batchwright._engine.core.errors import (
-    ArgumentError,
-    StoreError,
-    as_url,
-    brief,
-    check_integer,
-    require,
-)
-from batchwright._engine.core.features import Field
-from batchwright._engine.io.layouts import MANIFEST
-from batchwright._engine.media.processors import load_processor
-from batchwright._engine.prepare.arguments import check_arguments, fields_of
-from batchwright._engine.prepare.config import Config
-from batchwright._engine.prepare.fields import Metadata, UnknownFieldError
-from batchwright._engine.prepare.inputs import FileInputs, Inputs, Sample, open_inputs
-from batchwright._engine.prepare.output import FolderOutput, Output, open_output
-from batchwright._engine.prepare.pool import Pool
-from batchwright._engine.prepare.reporting import Reporter
-from batchwright._engine.prepare.reuse import Comparison, check_existing, check_replacement, reusable_shards
-from batchwright._engine.prepare.shard_task import OnError, Recipe
-from batchwright._engine.prepare.shards import Executor, make_manifest, write_shards
-from batchwright._engine.prepare.transform import RecordFunction, Transform
-from batchwright._engine.readers.base import (
-    MAX_RECORD_BYTES,
-    InputFormat,
-    Quoting,
-    ReadOptions,
-    RecordType,
-    TextSplit,
-    column_key,
-)
-from batchwright._engine.readers.paths import NestedFields, root_of
-from batchwright._engine.schemas.base import SchemaOptions, Supervise
-from batchwright._engine.schemas.detect import choose_schema
-from batchwright._engine.schemas.mask_rules import Masks, parse_masks
+from batchwright._engine.core.columns import Column
+from batchwright._engine.core.counters import AS_ASKED, Count
+from batchwright._engine.core.documents import Documents
+from batchwright._engine.core.errors import StoreError, brief, counted, warn
+from batchwright._engine.core.features import LABEL
+from batchwright._engine.prepare.fields import UnknownFieldError
+from batchwright._engine.prepare.inputs import FileInputs, Inputs, open_inputs
+from batchwright._engine.prepare.job import Arguments, Job, check_arguments, plan_job, read_options_of
+from batchwright._engine.prepare.output import Output, open_output
+from batchwright._engine.prepare.pool import Executor, Pool
+from batchwright._engine.prepare.reuse import Existing, check_existing, reusable_shards, store_to_keep
+from batchwright._engine.prepare.shard_task import OnError
+from batchwright._engine.prepare.shards import make_manifest, write_shards
+from batchwright._engine.prepare.transform import RecordFunction
+from batchwright._engine.readers.base import MAX_RECORD_BYTES, InputFormat, Quoting, RecordType, TextSplit
+from batchwright._engine.schemas.base import Supervise
+from batchwright._engine.schemas.mask_rules import Masks
 from batchwright._engine.schemas.table import SchemaName
 from batchwright._engine.store.manifest import Manifest
 from batchwright._engine.store.store import Store
-from batchwright._engine.tokenizer.backends import is_compiled
 from batchwright._engine.tokenizer.encoder import SpecialTokens
-from batchwright._engine.tokenizer.load import load_tokenizer
 
 _REUSED = "reused as it was"
-_BULK_FORMATS = ("jsonl", "parquet", "arrow")
-_LONG_TEXT = 1000  # Characters.
 
 
 class LoadedTokenizer(Protocol):
@@ -166,190 +140,91 @@ def prepare(
     Examples:
         >>> store = bw.prepare("web/*.jsonl.gz", "data/web", tokenizer="gpt2", metadata=["lang"], update=True)
     """
-    args = _checked(dict(locals()))
-    reporter = Reporter(quiet)
-    output = open_output(out, args.storage_options)
-    output.root.check_is_ours("output folder")
-    folder = output.root.path if isinstance(output, FolderOutput) else None
-    opened = open_inputs(
-        inputs, args.read_options, folder, args.part_bytes, undecoded=bool(args.processor) and not args.transform
-    )
-    if any("memory://" in place for place in (str(output), *(source.path for source in opened.sources))):
-        args.executor, args.workers = "local", 1  # No other process sees these files.
-    with closing(Pool(args.workers)) as pool:
-        sample = opened.sample(args.transform)
-        may_use_threads = pool.suits_threads and _holds_long_texts(args, opened, sample)
-        needs_processes = args.executor == "local" and not may_use_threads
-        if needs_processes and isinstance(opened, FileInputs) and (update or not output.root.read(MANIFEST)):
-            pool.start_early(opened.total_bytes, opened.part_bytes)
-        config = _configure(args, opened, sample)
-        if may_use_threads and config.recipe.schema.name == "text" and is_compiled(config.tokenizer):
-            pool.use_threads()
-        run = pool.run if args.executor == "local" else _on_ray(args.workers, address, opened)
-        with _advising_a_rerun(output, config, reporter):
-            manifest, outcome = _reuse_or_make(output, config, run, reporter)
+    given = check_arguments(prepare, dict(locals()))
+    output = open_output(out, given["storage_options"])
+    opened = open_inputs(inputs, read_options_of(given), given["transform"], given["part_bytes"], output.folder)
+    with _start_executor(given, opened, output) as run:
+        job = plan_job(given, opened)
+        with _advising_a_rerun(job, output):
+            manifest, outcome = _make_store(job, output, run)
             store = output.open()
     if store.fingerprint != manifest.fingerprint:
         raise StoreError(f"Another job has just replaced the store at {output}. Give each job a place of its own.")
-    reporter.summarise(str(output), store, outcome)
+    _summarise(job, output, store, outcome)
     return Store(store)
 
 
-def _checked(given: dict[str, Any]) -> SimpleNamespace:
-    """Check `prepare`'s arguments, and add the `read_options` and `schema_options` that they make up."""
-    if isinstance(roots := given["media_roots"], list | tuple):
-        given["media_roots"] = [as_url(root) or str(root) for root in roots]
-    parsed = {
-        "masks": parse_masks(given.pop("masks")),
-        "extra_columns": parse_extra_columns(given.pop("extra_columns")),
-    }
-    args = SimpleNamespace(**check_arguments(prepare, given | {"quiet": bool(given["quiet"])}), **parsed)
-    if args.address is not None and (args.executor != "ray" or not isinstance(args.address, str)):
-        raise ArgumentError(f"address is {brief(args.address)}; give 'host:port' with executor='ray', or leave it out.")
-    if args.processor is not None:
-        _take_processor(args)
-    if args.eos_token is not None and args.tokenizer is None:
-        raise ArgumentError(
-            f"eos_token is {brief(args.eos_token)}, but tokenizer is None. Give the tokenizer that the ids came from."
-        )
-    if args.executor == "ray":
-        require("executor='ray'", "ray", "ray")
-    args.workers = None if args.workers is None else check_integer("workers", args.workers)
-    args.part_bytes = None if args.part_bytes is None else check_integer("part_bytes", args.part_bytes)
-    args.chat_template = None if args.chat_template is None else os.fspath(args.chat_template)
-    args.metadata = args.metadata or ()
-    args.absent = frozenset(role for role, column in args.columns.items() if not column)
-    args.columns = {role: column for role, column in args.columns.items() if column}
-    args.schema_options = SchemaOptions(**fields_of(SchemaOptions, vars(args)), kept=frozenset(args.metadata))
-    named_columns = frozenset(column_key(root_of(column)) for column in args.columns.values())
-    args.read_options = ReadOptions(
-        **fields_of(ReadOptions, vars(args)), named_columns=named_columns, takes_media=bool(args.processor)
-    )
-    args.transform = Transform.of(args.transform, args.transform_version)
-    return args
+@contextmanager
+def _start_executor(given: Arguments, inputs: Inputs, output: Output) -> Iterator[Executor]:
+    """Choose where the tasks run. If there is surely work, workers start now, while the tokenizer is loaded."""
+    # No other process sees files in fsspec's memory.
+    is_private = any("memory://" in place for place in (str(output), *(source.path for source in inputs.sources)))
+    if given["executor"] == "ray" and not is_private:
+        from batchwright._engine.prepare.ray import run_on_ray
+
+        yield partial(run_on_ray, workers=given["workers"], address=given["address"], sources=inputs.sources)
+        return
+    is_plain = given["engine"] == "auto" and not (given["masks"] or given["metadata"] or given["extra_columns"])
+    with closing(Pool(1 if is_private else given["workers"], is_plain and inputs.holds_long_texts())) as pool:
+        if isinstance(inputs, FileInputs):
+            stored = output.root.published()
+            if stored is None or (given["update"] and stored.job.get("inputs") != inputs.identity):
+                pool.start_early(inputs.total_bytes, inputs.part_bytes)
+        yield pool.run
 
 
-def _take_processor(args: SimpleNamespace) -> None:
-    """Load it. It brings the tokenizer, and may decide the schema."""
-    for name in ("tokenizer", "masks"):
-        if getattr(args, name):
-            raise ArgumentError(f"{name} cannot be given with a processor, which makes the tokens. Leave it out.")
-    args.processor = processor = load_processor(args.processor, args.revision)
-    args.tokenizer, args.revision = processor.tokenizer, None
-    if processor.task != "transcription":
-        require("processor", "vision", "PIL")
-    if processor.task != "chat":
-        if args.schema not in ("auto", processor.task):
-            raise ArgumentError(f"schema is {args.schema!r}, but the processor is for {processor.task!r}. Use that.")
-        args.schema = processor.task
-
-
-def _holds_long_texts(args: SimpleNamespace, inputs: Inputs, sample: Sample) -> bool:
-    """Whether texts can go from the files to the tokenizer in bulk, with little Python for each byte."""
-    if args.transform or args.masks or args.metadata or args.extra_columns or args.engine != "auto":
-        return False
-    cells = (cell for record in sample.records if isinstance(record, dict) for cell in record.values())
-    is_long = sum(len(cell) for cell in cells if isinstance(cell, str)) >= _LONG_TEXT * len(sample.records)
-    return is_long and bool(inputs.sources) and all(source.format in _BULK_FORMATS for source in inputs.sources)
-
-
-def _configure(args: SimpleNamespace, inputs: Inputs, sample: Sample) -> Config:
-    """Load the tokenizer, and tell the schema from the first records."""
-    nested = NestedFields(args.columns.values(), args.metadata)
-    first_records = nested.apply_to_sample(sample.records)
-    spec = None if args.tokenizer is None else load_tokenizer(args.tokenizer, args.eos_token, args.revision)
-    if spec is not None and args.processor:
-        spec = replace(spec, chat_template=args.processor.chat_template)
-    if spec is not None and args.special_tokens == "parse":
-        spec.check_parses_control_tokens("special_tokens='parse'")
-    schema = choose_schema(args.schema_options, spec, first_records, sample.place, sample.is_table)
-    # A schema may keep some metadata itself.
-    metadata = [name for name in args.metadata if Field(name) not in schema.features.metadata]
-    recipe = Recipe(
-        read_options=args.read_options,
-        transform=args.transform,
-        nested=nested,
-        schema=schema,
-        metadata=Metadata.of(metadata, first_records, sample.is_table),
-        tokenizer=spec,
-        special_tokens=args.special_tokens,
-        on_error=args.on_error,
-        media_roots=args.media_roots or (),
-    )
-    return Config(
-        inputs=inputs,
-        recipe=recipe,
-        options=args.schema_options,
-        reference_only=args.engine == "tokenizers",
-        overwrite=args.overwrite,
-        update=args.update,
-        sums_inputs=args.executor == "local",
-    )
-
-
-def _reuse_or_make(output: Output, config: Config, run: Executor, reporter: Reporter) -> tuple[Manifest, str]:
-    """Returns the store's manifest, and words for what was done."""
-    existing = check_existing(output, config)
-    if existing and existing.is_current and not output.needs_tidying(existing.manifest):
-        return existing.manifest, _REUSED
-    with output.root.lock(lambda: reporter.say(f"Waiting for another job on {output}")):
-        # The job that held the lock may have made this very store.
-        found, existing = output.root.read(MANIFEST), check_existing(output, config)
-        if existing and existing.is_current:
-            if output.needs_tidying(existing.manifest):
-                output.tidy(existing.manifest)
-            return existing.manifest, _REUSED
-        began, reusable = time.monotonic(), reusable_shards(output, config, existing)
-        build, job = output.begin(config, reusable.started if reusable else None)
+def _make_store(job: Job, output: Output, run: Executor) -> tuple[Manifest, str]:
+    """Reuse, update or make the store. Returns its manifest, and words for what was done."""
+    existing = check_existing(job, output)
+    if existing.current and not output.needs_tidying(existing.current):
+        return existing.current, _REUSED
+    with output.root.lock(lambda: job.say(f"Waiting for another job on {output}")):
+        existing = check_existing(job, output, existing)  # The job that held the lock may have made this very store.
+        output.finish_tidying()
+        if existing.current:
+            return existing.current, _REUSED
+        reusable = reusable_shards(job, output, existing)
+        build, started = output.begin(job, reusable.started)
         try:
-            shards = write_shards(config, build, job, reusable, run, reporter)
-            manifest = make_manifest(config, build, shards, existing)
-            if kept := _publish(output, config, manifest, found, existing):
-                output.discard(build)
-                return kept, "kept, as this job gave the same"
+            shards = write_shards(job, build, started, reusable, run)
+            manifest = make_manifest(job, output, shards, existing)
+            kept = _publish(job, output, manifest, existing)
         except BaseException as error:
-            if isinstance(error, StoreError) and (same := _made_by_another_job(output, config, found)):
+            # At a URL, an equal job may have published this store, and taken our files away.
+            if isinstance(error, StoreError):
+                with suppress(OSError, StoreError):
+                    existing = check_existing(job, output, existing)
+            if existing.current:
                 output.discard(build)
-                return same, "reused, as another job has just made it"
+                return existing.current, "reused, as another job has just made it"
             # No later run could trust these parts, or would have these settings.
-            if not config.is_repeatable or isinstance(error, UnknownFieldError):
+            if not job.is_repeatable or isinstance(error, UnknownFieldError):
                 with suppress(OSError, StoreError):
                     output.discard(build)
             raise
-    return manifest, shards.describe(time.monotonic() - began)
+        if kept:
+            output.discard(build)
+            return kept, "kept, as this job gave the same"
+        return manifest, shards.describe()
 
 
-def _publish(
-    output: Output, config: Config, manifest: Manifest, found: bytes | None, existing: Comparison | None
-) -> Manifest | None:
-    """Publish `manifest`, or return that of the existing store if it is to stay.
-
-    `existing` was told from the manifest `found`. At a URL, another job may replace that at any time.
-    """
+def _publish(job: Job, output: Output, manifest: Manifest, existing: Existing) -> Manifest | None:
+    """Publish `manifest`, or return that of the existing store if it is to stay."""
     while True:
-        if (now := output.root.read(MANIFEST)) != found:
-            found, existing = now, check_existing(output, config)
-        if existing and not check_replacement(output, config, existing, manifest):
-            return existing.manifest
-        if output.publish(manifest, found):
+        existing = check_existing(job, output, existing)  # At a URL, another job may replace it at any time.
+        if kept := store_to_keep(job, output, existing, manifest):
+            return kept
+        if output.publish(manifest, existing.content):
             return None
 
 
-def _made_by_another_job(output: Output, config: Config, found: bytes | None) -> Manifest | None:
-    """The store that this job wants, if one that ran beside it has published that, and taken its files away."""
-    with suppress(OSError, StoreError):
-        existing = check_existing(output, config) if output.root.read(MANIFEST) != found else None
-        return existing.manifest if existing and existing.is_current else None
-    return None
-
-
 @contextmanager
-def _advising_a_rerun(output: Output, config: Config, reporter: Reporter) -> Iterator[None]:
-    kept = "; finished parts are kept" if config.is_repeatable else ""
+def _advising_a_rerun(job: Job, output: Output) -> Iterator[None]:
+    kept = "; finished parts are kept" if job.is_repeatable else ""
     try:
         yield
     except KeyboardInterrupt:
-        reporter.say(f"Interrupted. Run the same command again{kept}.")
+        job.say(f"Interrupted. Run the same command again{kept}.")
         raise
     except OSError as error:
         elsewhere = isinstance(error.filename, str) and not Path(error.filename).is_relative_to(str(output))
@@ -359,7 +234,34 @@ def _advising_a_rerun(output: Output, config: Config, reporter: Reporter) -> Ite
         ) from error
 
 
-def _on_ray(workers: int | None, address: str | None, inputs: Inputs) -> Executor:
-    from batchwright._engine.prepare.ray import run_on_ray
-
-    return partial(run_on_ray, workers=workers, address=address, sources=inputs.sources)
+def _summarise(job: Job, output: Output, store: Documents, outcome: str) -> None:
+    """Say what the store holds, and warn of what was skipped or repaired."""
+    summary = store.summary
+    columns = ", ".join(f"{role}={column}" for role, column in summary.columns.items())
+    tokenizer = f"; tokenizer {store.tokenizer.name}" if store.tokenizer and summary.engine else ""
+    if tokenizer and summary.engine != "bytes":
+        tokenizer += f" on {summary.engine}"
+    if batches := summary.counts.get(Count.FALLBACK_BATCHES):
+        tokenizer += f", and on tokenizers for {batches:,} of the batches"
+    targets = "" if summary.supervised_tokens is None else f", {summary.supervised_tokens:,} supervised"
+    job.say(f"{output}: {counted(len(store), 'document')}, {counted(summary.tokens, 'token')}{targets}")
+    job.say(f"  {outcome}; schema {summary.schema} ({columns}){tokenizer}")
+    for field in (field for field in store.features.values if field.name == LABEL):
+        kind = {"int": "class numbers", "float": "scores", "missing": "none"}.get(str(field.kind), "classes")
+        listed = f"{len(field.names):,} classes, {brief(list(field.names), 400)}" if field.names else kind
+        unlabelled = summary.counts.get(Count.UNLABELLED_RECORDS)
+        job.say(f"  labels: {listed}" + (f"; {counted(unlabelled, 'record')} without one" if unlabelled else ""))
+    if filtered := summary.counts.get(Count.FILTERED_RECORDS):
+        job.say(f"  the transform left out {counted(filtered, 'record')}")
+    if ignored := summary.ignored_in_words():
+        job.say(f"  not used: {ignored}")
+    for first in summary.skipped[:1]:
+        warn(
+            f"Skipped {counted(summary.counts[Count.SKIPPED_RECORDS], 'bad record')}, the first at {first.file}:"
+            f"{first.record}: {first.reason}. `batchwright stats --skipped` and store.skipped() list all."
+        )
+    for counter, meaning in summary.warnings().items():
+        if counter in AS_ASKED:
+            job.say(f"  {summary.counts[counter]:,} {meaning}")
+        elif counter is not Count.SKIPPED_RECORDS:
+            warn(f"{summary.counts[counter]:,} {meaning}")

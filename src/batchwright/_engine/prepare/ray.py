@@ -20,8 +20,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchwright._engine.core.errors import BatchwrightError, brief
 from batchwright._engine.core.processes import portable
-from batchwright._engine.prepare.build import ShardResult
-from batchwright._engine.prepare.inputs import MEMORY, Part
+from batchwright._engine.prepare.inputs import Part
+from batchwright._engine.prepare.output import ShardResult
 from batchwright._engine.prepare.pool import Advance, Results, thread_limits
 from batchwright._engine.prepare.shard_task import Task
 from batchwright._engine.readers.base import InputFile
@@ -69,7 +69,7 @@ def run_on_ray(
 
 @contextmanager
 def _connected(address: str | None) -> Iterator[None]:
-    """A connection that the user made is used as it is, and left open."""
+    """Join the cluster. A connection that the user made is used as it is, and left open."""
     if ray.is_initialized():
         yield
         return
@@ -124,10 +124,9 @@ def _result(reference: Any, part: Part) -> ShardResult:
     try:
         result: ShardResult | Exception = ray.get(reference)
     except RayError as error:
-        place = part.spans[0].source.path if part.spans else MEMORY
         raise BatchwrightError(
-            f"Ray gave up on the task for {place} ({_last_line(error)}). If memory ran out, use fewer workers. "
-            "Run the same command again; finished parts are kept."
+            f"Ray gave up on the task for {part.first_file} ({_last_line(error)}). If memory ran out, use fewer "
+            "workers. Run the same command again; finished parts are kept."
         ) from error
     if isinstance(result, Exception):
         raise result
@@ -140,7 +139,7 @@ def _last_line(error: Exception) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _load(pickled_task: bytes) -> Task:
-    """Ray reuses its processes, and so each builds the tokenizer once."""
+    """Unpickle the task once in each of Ray's processes, so that each builds the tokenizer once."""
     for name, limit in thread_limits(1).items():
         os.environ.setdefault(name, limit)
     task: Task = pickle.loads(pickled_task)
@@ -159,7 +158,7 @@ def _find_problem(pickled_task: bytes, sources: Sequence[InputFile]) -> str | No
     # The build's name is random, so only the driver's own output has it.
     try:
         task.build.directory.write("reached", b"")
-        if task.build.job() is None:
+        if task.build.job_file() is None:
             return f"sees another {task.build.directory}"
     except (BatchwrightError, OSError) as error:
         return f"cannot write to {task.build.directory} ({getattr(error, 'strerror', error)})"

@@ -16,10 +16,10 @@ from batchwright._engine.core.counters import Count, Counters, RecordError
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.features import IDS, Features
 from batchwright._engine.media.sources import Sources
-from batchwright._engine.prepare.build import Build, ShardResult
 from batchwright._engine.prepare.fields import FieldTracker, Metadata
 from batchwright._engine.prepare.inputs import MEMORY, Part
 from batchwright._engine.prepare.media import MediaLoader, have_changed
+from batchwright._engine.prepare.output import Build, ShardResult
 from batchwright._engine.prepare.transform import Transform
 from batchwright._engine.readers.base import InputFormat, ReadOptions, Records, column_key
 from batchwright._engine.readers.formats import FORMATS
@@ -48,11 +48,11 @@ class Recipe:
     tokenizer: TokenizerSpec | None
     special_tokens: SpecialTokens
     on_error: OnError
-    media_roots: tuple[str, ...] = ()
+    media_roots: tuple[str, ...]
 
     @property
     def features(self) -> Features:
-        """Without the types of the fields, which only the whole input settles."""
+        """The features without the types of their fields, which only the whole input settles."""
         return self.metadata.added_to(self.schema.features)
 
     def wanted(self) -> Collection[str] | None:
@@ -71,7 +71,7 @@ class Task:
     reference_only: bool
 
     def __call__(self, part: Part, advance: Callable[[int], None] = lambda size: None) -> ShardResult:
-        """`advance` is told the bytes of the part that are done."""
+        """Write the shard. `advance` is told how many bytes of the part are done."""
         # A new name each time: an attempt that was given up on may still be writing.
         name = f"{part.key[:16]}-{secrets.token_hex(3)}"
         recipe, options = self.recipe, self.recipe.read_options
@@ -85,7 +85,7 @@ class Task:
             media = MediaLoader(recipe.schema, part.spans, sources, packs)
             result = self._write_shard(part, writer, media, advance)
             result = msgspec.structs.replace(result, packs=packs.finish(), media_files=media.files)
-        self.build.save_result(part.key, result)
+        self.build.save_result(part.name, result)
         return result
 
     def _write_shard(

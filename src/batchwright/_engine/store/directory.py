@@ -5,6 +5,7 @@ which names that build. So a store is whole or absent, and an old one stays usab
 """
 
 import os
+import secrets
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -17,7 +18,8 @@ from typing import Any, Self, TypeVar
 
 from batchwright._engine.core.errors import ArgumentError, StoreError, as_url, brief, is_web, without_secrets
 from batchwright._engine.core.hashing import checksum_file, new_checksum
-from batchwright._engine.io import local
+from batchwright._engine.io import files
+from batchwright._engine.io.cache import entry_path, evict_beside
 from batchwright._engine.io.layouts import BUILD_NAME, LOCK, MANIFEST, FileEntry, is_by_product
 from batchwright._engine.io.remote import Remote, is_folder
 from batchwright._engine.store.manifest import Manifest, damaged, decode_manifest, looks_like_manifest
@@ -28,25 +30,22 @@ _THREADS = 8
 _BLOCK_BYTES = 1 << 23
 
 
-def directory_at(argument: str, given: object, storage_options: Mapping[str, Any] | None) -> "Directory":
+def directory_at(
+    argument: str, given: object, storage_options: Mapping[str, Any] | None
+) -> "LocalDirectory | RemoteDirectory":
     """The directory that the user gave as `argument`."""
-    text = location_of(argument, given, storage_options)
-    if "://" in text:
-        return RemoteDirectory(text, storage_options or {})
-    return LocalDirectory(Path(text).expanduser().absolute())
-
-
-def location_of(argument: str, given: object, storage_options: Mapping[str, Any] | None) -> str:
-    """Check the user's arguments, and return a URL or a local path."""
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise ArgumentError(f"{argument} is {brief(given)}; give the folder or URL of a store.")
     if not isinstance(storage_options, Mapping | None):
         raise ArgumentError("storage_options is no dict; give a dict from names to values.")
-    return str(as_url(given) or os.fspath(given)).removeprefix("file://")
+    location = str(as_url(given) or os.fspath(given)).removeprefix("file://")
+    if "://" in location:
+        return RemoteDirectory(location, storage_options or {})
+    return LocalDirectory(Path(location).expanduser().absolute())
 
 
 class Directory(ABC):
-    """Each file appears whole, or not at all. A directory pickles, and prints without secrets."""
+    """A folder in which each file appears whole or not at all. It pickles, and prints without secrets."""
 
     def check_is_ours(self, role: str) -> None:
         """Refuse to write among the user's files. Beside a store, or beside a job that was begun, they do no harm."""
@@ -91,9 +90,9 @@ class Directory(ABC):
     @abstractmethod
     def __truediv__(self, name: str) -> Self: ...
 
-    @abstractmethod
     def lock(self, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
         """Make writers take turns, where the file system can."""
+        return nullcontext()
 
     @abstractmethod
     def create(self) -> None:
@@ -114,9 +113,10 @@ class Directory(ABC):
     @abstractmethod
     def write(self, name: str, content: bytes) -> None: ...
 
-    @abstractmethod
     def write_first(self, name: str, content: bytes) -> bool:
-        """Write a new file. Returns False if another job was first."""
+        """Write a new file. Returns False if another job was first, which a lock rules out."""
+        self.write(name, content)
+        return True
 
     @abstractmethod
     def staging(self) -> AbstractContextManager[Path]:
@@ -130,9 +130,9 @@ class Directory(ABC):
     def receive(self, source: "Directory", name: str, entry: FileEntry) -> None:
         """Copy a file from anywhere. It appears only if it matches its checksum."""
 
-    @abstractmethod
     def holds(self, name: str, entry: FileEntry) -> bool:
-        """Whether a file is known to match its checksum."""
+        """Whether a file is known to match its checksum. At a URL, reading it back would cost as much as sending it."""
+        return False
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -162,20 +162,20 @@ class LocalDirectory(Directory):
 
     @contextmanager
     def lock(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-        with local.file_lock(self.path / LOCK, on_wait):
+        with files.file_lock(self.path / LOCK, on_wait):
             # NFS may remember that there was no manifest before the wait, until this machine changes the folder.
             with suppress(OSError):
                 os.utime(self.path)
-            local.remove_leftovers(self.path / MANIFEST)
+            files.remove_leftovers(self.path / MANIFEST)
             yield
 
     def create(self) -> None:
         if self.path.is_symlink():
             self.path.unlink()
         self.path.mkdir(exist_ok=True)
-        local.sync_path(self.path.parent)
-        for temporary in self.path.glob(f".*{local.TEMPORARY_SUFFIX}"):
-            local.remove_path(temporary)
+        files.sync_path(self.path.parent)
+        for temporary in self.path.glob(f".*{files.TEMPORARY_SUFFIX}"):
+            files.remove_path(temporary)
 
     def sizes(self) -> dict[str, int | None]:
         sizes: dict[str, int | None] = {}
@@ -195,11 +195,7 @@ class LocalDirectory(Directory):
             yield from iter(partial(file.read, _BLOCK_BYTES), b"")
 
     def write(self, name: str, content: bytes) -> None:
-        local.write_atomically(self.path / name, content)
-
-    def write_first(self, name: str, content: bytes) -> bool:
-        self.write(name, content)  # The lock keeps other jobs out.
-        return True
+        files.write_atomically(self.path / name, content)
 
     def staging(self) -> AbstractContextManager[Path]:
         return nullcontext(self.path)
@@ -209,20 +205,20 @@ class LocalDirectory(Directory):
         try:
             os.link(source.path / name, self.path / name)
         except OSError as error:
-            if error.errno not in local.NO_LINKS:
+            if error.errno not in files.NO_LINKS:
                 raise
-            with local.atomic_path(self.path / name) as temporary:
+            with files.atomic_path(self.path / name) as temporary:
                 shutil.copyfile(source.path / name, temporary)
 
     def receive(self, source: Directory, name: str, entry: FileEntry) -> None:
-        with local.atomic_file(self.path / name) as file:
+        with files.atomic_file(self.path / name) as file:
             file.writelines(checked_blocks(source, name, entry))
 
     def holds(self, name: str, entry: FileEntry) -> bool:
         return checksum_file(self.path / name) == entry.checksum
 
     def remove(self, name: str) -> None:
-        local.remove_path(self.path / name)
+        files.remove_path(self.path / name)
 
 
 class RemoteDirectory(Directory):
@@ -245,13 +241,16 @@ class RemoteDirectory(Directory):
         # The clients of object stores are asynchronous. Others, such as FTP's, may not be shared among threads.
         return _THREADS if self._remote.system.async_impl else 1
 
-    def lock(self, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def create(self) -> None:
         # An object store has no folders, and would make a bucket of a misspelt name.
         if not self._remote.system.async_impl:
             self._change(self._remote.system.makedirs, self._path(), exist_ok=True)
+
+    def no_store(self) -> StoreError:
+        """The error for a URL without a manifest."""
+        if self.builds():
+            return StoreError(f"The store at {self} is unfinished. Run the same copy or prepare again to resume.")
+        return StoreError(f"No store at {self}: it has no {MANIFEST}. Give the URL that copy or prepare wrote to.")
 
     def sizes(self) -> dict[str, int | None]:
         self._remote.system.invalidate_cache()
@@ -306,9 +305,6 @@ class RemoteDirectory(Directory):
         else:
             raise damaged(source, f"{name} does not match its checksum")
 
-    def holds(self, name: str, entry: FileEntry) -> bool:
-        return False  # Reading a file back would cost as much as sending it again.
-
     def remove(self, name: str) -> None:
         self._remote.remove(self._path(name))
 
@@ -339,9 +335,13 @@ class RemoteDirectory(Directory):
 @contextmanager
 def scratch_directory() -> Iterator[LocalDirectory]:
     """A temporary directory in the cache, which has more room than the system's may have."""
-    local.cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=local.cache_folder()) as folder:
-        yield LocalDirectory(Path(folder))
+    path = entry_path("scratch", secrets.token_hex())
+    path.mkdir(mode=0o700, parents=True)
+    try:
+        evict_beside(path)  # What killed jobs left.
+        yield LocalDirectory(path)
+    finally:
+        files.remove_path(path)
 
 
 def checked_blocks(source: Directory, name: str, entry: FileEntry) -> Iterator[bytes]:
@@ -357,10 +357,10 @@ def checked_blocks(source: Directory, name: str, entry: FileEntry) -> Iterator[b
         raise damaged(source, f"{name} does not match its checksum")
 
 
-def for_each(transfer: Callable[[str, FileEntry], object], files: Mapping[str, FileEntry], threads: int) -> None:
+def for_each(transfer: Callable[[str, FileEntry], object], entries: Mapping[str, FileEntry], threads: int) -> None:
     """Transfer several files at once, since an object store is slow on one connection. The first error ends it."""
     pool = ThreadPoolExecutor(threads)
     try:
-        list(pool.map(transfer, files, files.values()))
+        list(pool.map(transfer, entries, entries.values()))
     finally:
         pool.shutdown(cancel_futures=True)

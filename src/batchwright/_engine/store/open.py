@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from batchwright._engine.core.columns import ID_LIMIT
-from batchwright._engine.core.errors import ArgumentError, StoreError, check_choice, check_integer, without_secrets
+from batchwright._engine.core.documents import Documents
+from batchwright._engine.core.errors import ArgumentError, StoreError, check_choice, check_integer
 from batchwright._engine.core.hashing import hash_chunks
+from batchwright._engine.io.cache import cache_folder
 from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, refuse_foreign_layout_at
-from batchwright._engine.io.local import cache_folder
 from batchwright._engine.store.copy import copy_build
-from batchwright._engine.store.directory import LocalDirectory, RemoteDirectory, directory_at, location_of
+from batchwright._engine.store.directory import LocalDirectory, RemoteDirectory, directory_at
 from batchwright._engine.store.folder import FolderDocuments
 from batchwright._engine.store.manifest import Manifest, decode_manifest
 from batchwright._engine.store.megatron import MegatronDocuments, pair_paths
@@ -55,17 +56,11 @@ def open_store(
     if cache_bytes is not None and not stream:
         raise ArgumentError("cache_bytes limits the cache of a streamed store; add stream=True, or leave it out.")
     cache_bytes = None if cache_bytes is None else check_integer("cache_bytes", cache_bytes, 0, 2**50)
-    location = location_of("path", path, storage_options)
-    place = without_secrets(location) if "://" in location else directory_at("path", location, None)
+    place = directory_at("path", path, storage_options)
     reading = Reading.of(dtype, separator, separator_begins)
     if isinstance(place, LocalDirectory):
-        refuse_foreign_layout_at(place.path)
-        padding = check_integer("pad_id", 0 if pad_id is None else pad_id, 0, ID_LIMIT - 1)
-        is_indexed = os.path.lexists(pair_paths(place.path)[1])
-        if reading != Reading() or (not is_indexed and describes_itself(place.path)):
-            return Store(TokenFileDocuments(place.path, reading, padding))
-        if _is_pair(place.path):
-            return Store(MegatronDocuments(place.path, padding))
+        if (foreign := _open_foreign(place.path, reading, pad_id)) is not None:
+            return Store(foreign)
     elif reading != Reading():
         raise ArgumentError(f"path is {place}; a token file is mapped in place, so download or mount it first.")
     if pad_id is not None:
@@ -77,24 +72,30 @@ def open_store(
     if str(place).endswith((".bin", ".idx")):
         raise ArgumentError(f"path is {place}; a Megatron pair is mapped in place, so download or mount it first.")
     if stream:
-        from batchwright._engine.store.streamed import stream_url  # Local jobs and workers start without asyncio.
+        from batchwright._engine.store.streamed import stream_store  # Local jobs and workers start without asyncio.
 
-        return Store(stream_url(location, storage_options or {}, cache_bytes))
-    return Store(_download(RemoteDirectory(location, storage_options or {})))
+        return Store(stream_store(place, cache_bytes))
+    return Store(_download(place))
 
 
-def _is_pair(path: Path) -> bool:
-    # Unlike Path.exists, this does not raise for a folder that may not be read.
-    if os.path.lexists(path / MANIFEST) or not any(map(os.path.lexists, pair_paths(path))):
-        return False
-    return not any(path.glob(f"{BUILD_PREFIX}*"))
+def _open_foreign(path: Path, reading: Reading, pad_id: int | None) -> Documents | None:
+    """Open another tool's token file or Megatron pair. Returns None if `path` is neither."""
+    refuse_foreign_layout_at(path)
+    pad_id = check_integer("pad_id", 0 if pad_id is None else pad_id, 0, ID_LIMIT - 1)
+    # Unlike Path.exists, lexists does not raise for a folder that may not be read.
+    has_tokens, has_index = map(os.path.lexists, pair_paths(path))
+    if reading != Reading() or (not has_index and describes_itself(path)):
+        return TokenFileDocuments(path, reading, pad_id)
+    if (has_tokens or has_index) and not os.path.lexists(path / MANIFEST) and not any(path.glob(f"{BUILD_PREFIX}*")):
+        return MegatronDocuments(path, pad_id)
+    return None
 
 
 def _download(url: RemoteDirectory) -> FolderDocuments:
-    """One process downloads, and the others wait for it. The copy is named by the manifest, so it is never stale."""
+    """Download a store into the cache, in one process for all. It is named by its manifest, so it is never stale."""
     content = url.read(MANIFEST)
     if content is None:
-        raise no_store_at(url)
+        raise url.no_store()
     manifest = decode_manifest(content, url)
     cache = LocalDirectory(cache_folder() / "stores" / hash_chunks([content])[:32])
     try:
@@ -112,14 +113,8 @@ def _download(url: RemoteDirectory) -> FolderDocuments:
     return FolderDocuments(cache.path)
 
 
-def no_store_at(url: RemoteDirectory) -> StoreError:
-    if url.builds():
-        return StoreError(f"The store at {url} is unfinished. Run the same copy or prepare again to resume.")
-    return StoreError(f"No store at {url}: it has no {MANIFEST}. Give the URL that copy or prepare wrote to.")
-
-
 def _is_untouched(cache: LocalDirectory, manifest: Manifest, content: bytes) -> bool:
-    """The manifest was written after every file was checked, so a newer file has been changed since."""
+    """Whether a download is whole. Its manifest was written after every file was checked, so none may be newer."""
     with suppress(OSError):
         checked = (cache.path / MANIFEST).stat().st_mtime_ns
         statuses = ((cache.path.joinpath(name).lstat(), entry) for name, entry in manifest.all_files().items())

@@ -9,14 +9,14 @@ import numpy as np
 
 from batchwright._engine.core.documents import PlanFolder, RemoteStore
 from batchwright._engine.core.errors import StoreError
-from batchwright._engine.core.hashing import checksum_file, hash_json, new_checksum
+from batchwright._engine.core.hashing import checksum_file, hash_json
 from batchwright._engine.io.arrays import Arrays, count_blocks
-from batchwright._engine.io.chunk_cache import PAGE_BYTES, ChunkCache
+from batchwright._engine.io.cache import PAGE_BYTES, ChunkCache, cache_folder, entry_path, evict_beside, mark_used
+from batchwright._engine.io.files import write_atomically
 from batchwright._engine.io.layouts import FileEntry
-from batchwright._engine.io.local import cache_folder, write_atomically
 from batchwright._engine.io.ranges import RangeClient
+from batchwright._engine.io.remote import Address
 from batchwright._engine.io.remote_arrays import RemoteArrays, RemoteFile, RemotePlans, RemoteReader
-from batchwright._engine.io.transports import Address
 from batchwright._engine.store.directory import RemoteDirectory, checked_blocks, for_each
 from batchwright._engine.store.legacy import pin_files_without_sums
 from batchwright._engine.store.manifest import (
@@ -30,19 +30,19 @@ from batchwright._engine.store.manifest import (
     damaged,
     decode_manifest,
 )
-from batchwright._engine.store.open import no_store_at
 from batchwright._engine.store.shards import PreparedDocuments
 
 _CACHE_BYTES = 2**34  # Room for the default windows of `BlockShuffle`, with blocks of 2^21 ids of two bytes.
 _PLAN_BYTES_A_DOCUMENT = 12
 
 
-def stream_url(url: str, storage_options: Mapping[str, Any], cache_bytes: int | None = None) -> "StreamedDocuments":
-    return StreamedDocuments(Address(url, storage_options), _CACHE_BYTES if cache_bytes is None else cache_bytes)
+def stream_store(url: RemoteDirectory, cache_bytes: int | None = None) -> "StreamedDocuments":
+    address = Address(url.url, url.storage_options)
+    return StreamedDocuments(address, _CACHE_BYTES if cache_bytes is None else cache_bytes)
 
 
 class StreamedDocuments(PreparedDocuments):
-    """`expected` and `versions` are the fingerprint and the pinned versions of the store that was pickled."""
+    """A store at a URL. `expected` and `versions` are the fingerprint and pinned versions of one that was pickled."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class StreamedDocuments(PreparedDocuments):
     ) -> None:
         self._client = client = RangeClient(address)
         if client.manifest is None:
-            raise no_store_at(self.url)
+            raise self.url.no_store()
         super().__init__(decode_manifest(client.manifest, client))
         if expected not in (None, self.fingerprint):
             raise client.replaced("it holds other documents")
@@ -79,7 +79,7 @@ class StreamedDocuments(PreparedDocuments):
 
     @property
     def url(self) -> RemoteDirectory:
-        """For reading whole files."""
+        """The store's directory, for reading whole files."""
         return RemoteDirectory(self._client.address.url, self._client.address.storage_options)
 
     @property
@@ -92,15 +92,17 @@ class StreamedDocuments(PreparedDocuments):
         entry = self.manifest.files.get(TOKENIZER_FILE)
         if entry is None:
             return None
-        path = cache_folder() / "tokenizers" / f"{hash_json(entry.checksum)[:32]}.json"
+        path = entry_path("tokenizer-files", entry.checksum)
         try:
             if not path.is_file() or checksum_file(path) != entry.checksum:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, self._read_whole(TOKENIZER_FILE, entry))
+                evict_beside(path)
         except OSError as error:
             raise StoreError(
                 f"Cannot write {path}: {error.strerror}. Set BATCHWRIGHT_CACHE to another folder."
             ) from None
+        mark_used(path)
         return path
 
     def plan_folders(self) -> list[PlanFolder]:
@@ -136,12 +138,10 @@ class StreamedDocuments(PreparedDocuments):
         return self._read_whole(name, entry).splitlines()
 
     def _read_whole(self, name: str, entry: FileEntry) -> bytes:
-        """A small file of the build, which needs no block checksums."""
+        """Read a small file of the build, which needs no block checksums."""
         content = self._client.whole(path := f"{self.manifest.folder}/{name}")
         if content is None:
             raise self._client.replaced(f"{path} is gone")
-        checksum = new_checksum()
-        checksum.update(content)
-        if checksum.hexdigest() != entry.checksum:
+        if FileEntry.of(content) != entry:
             raise damaged(self.place, f"{path} does not match its checksum")
         return content
