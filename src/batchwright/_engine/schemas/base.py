@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
-from batchwright._engine.core.columns import DESIRABLE, Column, token_type
+from batchwright._engine.core.columns import Column, token_type
 from batchwright._engine.core.counters import Count, Counters, RecordError
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
-from batchwright._engine.core.features import IDS, LABEL, Chunk, Features, Field, Track
+from batchwright._engine.core.features import IDS, Chunk, Features, Track
 from batchwright._engine.core.unused import Beside, is_filled
 from batchwright._engine.readers.base import Records, column_key
 from batchwright._engine.readers.text_records import without_texts
-from batchwright._engine.schemas.cells import Record, Sample
+from batchwright._engine.schemas.cells import Record, Sample, keys_of
 from batchwright._engine.schemas.extras import Extra, add_extras
-from batchwright._engine.schemas.mask_rules import Masks
-from batchwright._engine.schemas.unused import Finding, Marks, Usage
+from batchwright._engine.schemas.masks import Mask, Masks
+from batchwright._engine.schemas.unused import Finding, Usage
 from batchwright._engine.tokenizer.encoder import Encoder
 from batchwright._engine.tokenizer.spec import TokenizerSpec
 
@@ -54,36 +54,21 @@ _NOT_IN_MOST = {
 
 @dataclass(frozen=True, kw_only=True)
 class SchemaOptions:
-    """What the user asked for. `columns` maps our roles to their columns, and `absent` roles are to have none.
-
-    `kept` holds the columns that are stored as metadata.
-    """
+    """The arguments of `prepare` that choose and shape the schema."""
 
     schema: str = "auto"
     columns: dict[str, str] = field(default_factory=dict)
-    absent: frozenset[str] = frozenset()
+    absent: frozenset[str] = frozenset()  # The roles and columns that the user's `columns` gives as None.
     supervise: Supervise = "assistant"
     chat_template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     label_names: tuple[str, ...] | None = None
     masks: Masks = field(default_factory=dict)
-    kept: frozenset[str] = frozenset()
+    kept: frozenset[str] = frozenset()  # The columns that are stored as metadata.
     extra_columns: Mapping[str, Column | None] = field(default_factory=dict)
     processor: "Processor | None" = None
 
-    def refuse_chat_options(self, schema: str, supervise: tuple[Supervise, ...] = ("assistant",)) -> None:
-        """For a schema that renders no template, and knows only these values of `supervise`."""
-        given = {
-            "supervise": self.supervise not in supervise,
-            "chat_template": self.chat_template is not None,
-            "template_args": bool(self.template_args),
-        }
-        way = "chat_template='default'" if schema == "preference" else "schema='chat'"
-        for option in filter(given.get, given):
-            raise ArgumentError(
-                f"{option} is {brief(getattr(self, option))}, which is for conversations, but the {schema} schema "
-                f"takes these records as they are. Leave it out, or use {way}."
-            )
+    def refuse_chat_options(self, schema: str) -> None: ...  # TRANSITION
 
 
 @dataclass(frozen=True)
@@ -109,8 +94,8 @@ class Layout:
         """Whether columns that have the right names also have the right cells."""
         return True
 
-    def is_namesake(self, roles: Roles, sample: Sample) -> bool:
-        """Whether the cells speak against this layout. It then serves only if no other does."""
+    def is_doubtful(self, roles: Roles, sample: Sample) -> bool:
+        """Whether the cells speak against this layout, so that it serves only if no other does."""
         return False
 
     def has_place_for(self, role: str, roles: Roles, sample: Sample) -> bool:
@@ -120,21 +105,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class SchemaType:
-    """One line of the table of schemas. `looks` is what advice says that its records look like.
-
-    One without fixed `layouts` has `find_layout`. Under `"auto"`, naming one of the roles `requested_by` in `columns`
-    has the layouts on request tried too. With `takes_any_role`, `columns` may name roles that no layout has,
-    which are stored as extra columns. `unnest` makes flat records of one that holds several.
-    """
+    """One line of the table of schemas."""
 
     name: str
-    looks: str
+    looks: str  # What advice says that its records look like.
     build: Callable[["Detected"], "Schema"]
     layouts: Sequence[Layout] = ()
-    find_layout: Callable[[SchemaOptions, Sample], Layout] = lambda options, sample: Layout({})
-    requested_by: tuple[str, ...] = ()
-    takes_any_role: bool = False
-    unnest: Unnest | None = None
+    find_layout: Callable[[SchemaOptions, Sample], Layout] = lambda options, sample: Layout({})  # Without `layouts`.
+    requested_by: tuple[str, ...] = ()  # If `columns` names one of these roles, "auto" tries the layouts on request.
+    takes_any_role: bool = False  # Whether `columns` may name other roles, which are stored as extra columns.
+    unnest: Unnest | None = None  # Makes flat records of one that holds several.
 
 
 @dataclass(frozen=True)
@@ -142,24 +122,23 @@ class Columns:
     """What becomes of each column of the input. A key is a `column_key`."""
 
     roles: Roles
-    # The role of each optional column that the first records lack and later ones may have, by its key.
-    late: dict[str, str] = field(default_factory=dict)
-    given: dict[str, str | None] = field(default_factory=dict)  # The user's `columns`.
-    absent: frozenset[str] = frozenset()  # What that gives as None.
-    dismissed: frozenset[str] = frozenset()  # The keys whose loss the user has thereby accepted.
-    settled: frozenset[str] = frozenset()  # The keys that have no role but are used, as for masks and metadata.
-    chosen: bool = False  # Whether the user named the columns of the targets.
+    late: dict[str, str]  # By key, the role of each optional column that only later records may have.
+    given: dict[str, str | None]  # The user's `columns`.
+    absent: frozenset[str]  # What that gives as None.
+    dismissed: frozenset[str]  # The keys whose loss the user has thereby accepted.
+    settled: frozenset[str]  # The keys that have no role but are used, as for masks and metadata.
+    chosen: bool  # Whether the user named the columns of the targets.
     findings: dict[str, Finding] = field(default_factory=dict)  # What the first records hold in unused columns.
     advice: str = ""  # How to keep those that would be lost.
     watched: frozenset[str] | None = None  # The unused keys that are read; None for all.
 
     def wanted(self) -> set[str] | None:
         """The keys that are read; None for all."""
-        used = {*map(column_key, self.roles.values()), *self.late, *self.settled}
+        used = {*keys_of(self.roles.values()), *self.late, *self.settled}
         return None if self.watched is None else used | (self.watched - self.dismissed)
 
     def of(self, record: Record) -> Roles:
-        """`roles`, and the late ones that this record fills."""
+        """The roles of one record: `roles`, and the late ones that it fills."""
         if not self.late or record.keys() <= self._known:
             return self.roles
         late = {role: name for name in record if (role := self.late.get(column_key(name))) and is_filled(record[name])}
@@ -172,19 +151,15 @@ class Columns:
 
 @dataclass(frozen=True)
 class Detected:
-    """What a schema is built from. `records` are the first of the input.
-
-    `renamed` holds the extra columns to which `columns` gives a source. Records `from_table` hold only text.
-    """
+    """What a schema is built from: its name, its columns, the user's options and the first records."""
 
     name: str
     columns: Columns
     options: SchemaOptions
     tokenizer: TokenizerSpec | None
-    records: list[Record]
-    renamed: Roles
-    from_table: bool
-    find_advice: Callable[["Schema", list[Any]], str] = lambda schema, lost: ""
+    sample: Sample
+
+    records = property(lambda self: self.sample.records)  # TRANSITION
 
     def required_tokenizer(self) -> TokenizerSpec:
         if self.tokenizer is None:
@@ -192,26 +167,22 @@ class Detected:
         return self.tokenizer
 
     def id_type(self) -> str:
-        """As wide as the tokenizer needs."""
         return token_type(self.required_tokenizer().vocabulary_size - 1)
 
     def tracks(self, names: Iterable[str], **others: str) -> tuple[Track, ...]:
-        """Each with ids, the `others` and the user's masks."""
+        """Tracks of these names, each with ids, the `others` and the user's masks."""
         masks = dict.fromkeys(self.options.masks, "bool")
         return tuple(Track(name, {IDS: self.id_type(), **others, **masks}) for name in names)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a worker brings to a schema. `started` is when the job first began, and stays the same on resume.
-
-    `cache` is for what a schema builds or learns, and lasts as long as the worker.
-    """
+    """What a worker brings to a schema."""
 
     encoder: Encoder
     counters: Counters
-    started: datetime
-    cache: dict[str, Any]
+    started: datetime  # When the job first began. It stays the same on resume.
+    cache: dict[str, Any]  # What a schema builds or learns, for as long as the worker lasts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,45 +192,75 @@ class Encoded:
     chunk: Chunk
     numbers: list[int]
 
+    def keep(self, indices: Sequence[int]) -> "Encoded":
+        """Only the documents at these ascending indices."""
+        if len(indices) == len(self.numbers):
+            return self
+        return Encoded(self.chunk.take(np.array(indices, np.int64)), [self.numbers[index] for index in indices])
+
+
+NO_DOCUMENTS = Encoded(Chunk({}), [])
+
 
 @dataclass(frozen=True)
 class Schema(ABC):
     """How records become documents that have `features`. It is built once for a job, and pickled to its workers."""
 
-    beside: ClassVar[Beside]  # What the rule for unused columns takes its documents for.
     tokenises: ClassVar[bool] = True
-    obeys_marks: ClassVar[bool] = False
 
     columns: Columns
     features: Features
     name: str = field(default="", kw_only=True)
-    masks: Masks = field(default_factory=dict, kw_only=True)
+    beside: Beside = field(default="texts", kw_only=True)  # What the rule for unused columns takes its documents for.
+    masks: Mapping[str, Mask] = field(default_factory=dict, kw_only=True)
     extras: tuple[Extra, ...] = field(default=(), kw_only=True)
     unnest: Unnest | None = field(default=None, kw_only=True)
     labels: "Labels | None" = field(default=None, kw_only=True)
+
+    def encode(self, records: Records, context: Context) -> Encoded:
+        """Leave out the records that are marked, convert the others, and account for their unused columns."""
+        counters = context.counters
+        if self.unnest:
+            flat = list(map(self.unnest, records.values))
+            counters.count(Count.EMPTY_RECORDS, flat.count([]))
+            numbers = [number for number, inner in zip(records.numbers, flat, strict=True) for _ in inner]
+            records = replace(records, values=list(chain.from_iterable(flat)), numbers=numbers)
+        names = set().union(*(record for record in without_texts(records.values) if isinstance(record, dict)))
+        records = self.usage.marks.admit(records, names, counters)
+        try:
+            encoded = self._convert_with_extras(records, context)
+        except RecordError as error:
+            error.skippable = error.skippable and self._gives_any(records, context)
+            raise
+        self.usage.check(records, encoded.numbers, names, counters)
+        return encoded
 
     @abstractmethod
     def convert(self, records: Records, context: Context) -> Encoded:
         """Make the documents. A record that gives none is counted or rejected."""
 
     def describe(self) -> dict[str, Any]:
-        """All that decides the documents, apart from the records and the tokenizer."""
-        stored, absent = self.features.column_types, sorted(self.columns.absent)
-        described = {"name": self.name, "columns": self.columns.roles, "stored": stored, "absent": absent}
+        """All that decides the documents, apart from the records and the tokenizer. Stores keep it, to be reused."""
+        roles, absent = self.columns.roles, sorted(self.columns.absent)
+        described = {"name": self.name, "columns": roles, "stored": self.features.column_types, "absent": absent}
         # A plain column that `columns` names is in the roles and the stored types already.
         extras = [
             repr(extra)
             for extra in self.extras
-            if self.columns.roles.get(extra.name) != extra.source
-            or extra.column.aligns_with != "input"
-            or extra.column.pad_value
+            if roles.get(extra.name) != extra.source or extra.column.aligns_with != "input" or extra.column.pad_value
         ]
-        more = {
-            "labels": self.labels and self.labels.describe(),
-            "extras": extras,
-            "processor": self.features.processor,
-        }
-        return described | {name: value for name, value in more.items() if value}
+        labels = self.labels and self.labels.describe()
+        optional = {"labels": labels, "extras": extras, "processor": self.features.processor}
+        return described | {name: value for name, value in optional.items() if value}
+
+    def check_counts(self, counts: Mapping[Count, int], documents: int) -> None:
+        """Refuse a job in most of whose documents something went wrong that is harmless in a few."""
+        for kind, problem in _NOT_IN_MOST.items():
+            count = counts.get(kind, 0)
+            # One case is no pattern, but one long text may hold many.
+            cases = counts.get(Count.UNKNOWN_TOKENS, 0) if kind is Count.MOSTLY_UNKNOWN_TEXTS else count
+            if cases > 1 and 2 * count > documents:
+                raise InputError(f"Of the input's {documents:,} documents, {min(count, documents):,} {problem}.")
 
     def with_media(self, record: Record, load: "Load") -> Record:
         """A copy of the record, with what `load` gives for each picture or clip. Raises a ValueError to reject it."""
@@ -281,81 +282,26 @@ class Schema(ABC):
         """The roles that this schema has no place for. Their columns count as unused."""
         return frozenset()
 
-    def encode(self, records: Records, context: Context) -> Encoded:
-        """Leave out the records that are marked, convert the others, and account for their unused columns."""
-        usage, counters = self._usage, context.counters
-        if self.unnest:
-            flat = list(map(self.unnest, records.values))
-            counters.count(Count.EMPTY_RECORDS, flat.count([]))
-            numbers = [number for number, inner in zip(records.numbers, flat, strict=True) for _ in inner]
-            records = replace(records, values=list(chain.from_iterable(flat)), numbers=numbers)
-        names = set().union(*(record for record in without_texts(records.values) if isinstance(record, dict)))
-        if usage.marks:
-            records = usage.marks.admit(records, sorted(names, key=str), counters)
-        try:
-            encoded = self._documents(records, context)
-        except RecordError as error:
-            error.skippable = error.skippable and self._gives_any(records, context)
-            raise
-        if usage.unused(names):
-            usage.check(records, set(encoded.numbers), names, counters, self.columns.advice)
-        return encoded
+    @cached_property
+    def usage(self) -> Usage:
+        return Usage(self)
 
-    def watching(self, first: list[Record], find_advice: Callable[["Schema", list[Any]], str]) -> "Schema":
-        """A copy that knows what the first records hold in the unused columns, and how to keep what would be lost."""
-        usage, columns = self._usage, self.columns
-        findings = usage.find(first)
-        lost = [loss.name for loss in usage.losses(first)]
-        found = replace(self, columns=replace(columns, findings=findings))
-        # A corpus is large, and what the user has dismissed may be, or may be impossible to send to a worker.
-        reads_all = self.unnest or (self.beside != "text" and not columns.absent and all(map(_is_plain, first)))
-        watched = None if reads_all else usage.worth_reading(first, findings)
-        advice = find_advice(found, lost) if lost else ""
-        return replace(self, columns=replace(columns, findings=findings, advice=advice, watched=watched))
-
-    def check_counts(self, counts: Mapping[Count, int], documents: int) -> None:
-        """Refuse a job in most of whose documents something went wrong that is harmless in a few."""
-        for kind, problem in _NOT_IN_MOST.items():
-            # One case is no pattern, but one long text may hold many.
-            cases = counts.get(Count.UNKNOWN_TOKENS if kind is Count.MOSTLY_UNKNOWN_TEXTS else kind, 0)
-            if cases > 1 and 2 * (count := counts.get(kind, 0)) > documents:
-                raise InputError(f"Of the input's {documents:,} documents, {min(count, documents):,} {problem}.")
-
-    def _documents(self, records: Records, context: Context) -> Encoded:
+    def _convert_with_extras(self, records: Records, context: Context) -> Encoded:
         if not (extras := self.late_extras()):
             return self.convert(records, context)
 
         def convert(indexed: Records, counters: Counters) -> Encoded:
             encoded = self.convert(indexed, replace(context, counters=counters))
-            sources = [records.values[index] for index in encoded.numbers]
-            return (
-                Encoded(*add_extras(extras, encoded.chunk, sources, encoded.numbers, counters)) if sources else encoded
-            )
+            return add_extras(extras, encoded, records.values, counters)
 
         encoded = by_index(convert, records, context.counters)
         return Encoded(encoded.chunk, [records.numbers[index] for index in encoded.numbers])
 
     def _gives_any(self, records: Records, context: Context) -> bool:
-        """Whether skipping the bad ones would leave a document."""
+        """Whether skipping the bad records would leave a document, judged by the first and the last ones."""
         ends = [*records.values[:_TRIED_RECORDS], *records.values[_TRIED_RECORDS:][-_TRIED_RECORDS:]]
-        tried = Records(ends, list(range(len(ends))), 0)
-        return bool(self._documents(tried, replace(context, counters=Counters(lambda number, reason: None))).numbers)
-
-    @cached_property
-    def _usage(self) -> Usage:
-        columns, idle = self.columns, self.idle_roles()
-        roles = [*((column_key(column), role) for role, column in columns.roles.items()), *columns.late.items()]
-        findings = columns.findings | {key: Finding("input") for key, role in roles if role in idle}
-        used = [key for key, role in sorted(roles, key=lambda pair: pair[1] != IDS) if role not in idle]
-        marks = None
-        if self.obeys_marks and Field(DESIRABLE) in self.features.values:
-            marks = Marks(None, columns.dismissed, reads_verdicts=False)
-        elif self.obeys_marks:
-            verdict = column_key(columns.roles[LABEL]) if LABEL in columns.roles else None
-            marks = Marks(verdict, columns.dismissed, reads_verdicts=len(self.features.tracks) == 1)
-        return Usage(
-            self.beside, used, columns.settled, columns.dismissed, columns.chosen, columns.given, marks, findings
-        )
+        skipping = replace(context, counters=Counters(lambda number, reason: None))
+        return bool(self._convert_with_extras(Records(ends, list(range(len(ends))), 0), skipping).numbers)
 
 
 def read_each(
@@ -390,11 +336,3 @@ def by_index(encode: Callable[[Records, Counters], Encoded], records: Records, c
         return encode(replace(records, numbers=list(range(len(numbers)))), renumbering)
     except RecordError as error:
         raise RecordError(numbers[error.number], error.reason, error.skippable) from None
-
-
-def _is_plain(value: Any, depth: int = 8) -> bool:
-    """Whether it is in JSON's types. A list is judged by its start."""
-    if isinstance(value, dict | list):
-        inner = value.values() if isinstance(value, dict) else value[:4]
-        return depth > 0 and all(_is_plain(item, depth - 1) for item in inner)
-    return value is None or isinstance(value, str | int | float | np.ndarray)

@@ -6,6 +6,7 @@ The functions that read a record raise a ValueError, whose text is the reason to
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,10 @@ Record = dict[Any, Any]
 _IDENTIFIER = re.compile(r"[\w.:/#-]*\d[\w.:/#-]*", re.ASCII)
 
 
+def keys_of(names: Iterable[Any]) -> frozenset[str]:
+    return frozenset(map(column_key, names))
+
+
 def find_column(record: Mapping[Any, Any], name: str) -> Any | None:
     """The record's spelling of a column's name."""
     if name in record:
@@ -29,26 +34,24 @@ def find_column(record: Mapping[Any, Any], name: str) -> Any | None:
     return next((spelling for spelling in record if column_key(spelling) == key), None)
 
 
-def get_field(record: Any, name: str) -> Any:
-    if not isinstance(record, dict):
-        raise ValueError(f"the record is {brief(record)}, not an object with a column {name!r}")
+def get_field(record: Record, name: str) -> Any:
     if (spelling := find_column(record, name)) is None:
         raise ValueError(f"there is no column {name!r}; the columns are {brief(list(record), 300)}")
     return record[spelling]
 
 
 def optional_field(record: Record, name: str | None) -> Any:
-    """None where the schema or the record has no such column."""
+    """A record's cell, or None where the schema or the record has no such column."""
     spelling = None if name is None else find_column(record, name)
     return None if spelling is None else record[spelling]
 
 
 def as_text(value: Any, name: str, *, numbers: bool = False) -> str:
-    """Null is empty. With `numbers`, a whole number is its digits."""
-    if numbers and isinstance(value, int) and not isinstance(value, bool):
-        return str(int(value))
+    """The text in a cell of the column `name`. Null is empty. With `numbers`, a whole number is its digits."""
     if value is None or isinstance(value, str):
         return value or ""
+    if numbers and isinstance(value, int) and not isinstance(value, bool):
+        return str(int(value))
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -63,30 +66,28 @@ def as_text(value: Any, name: str, *, numbers: bool = False) -> str:
 
 
 def as_list(cell: Any, *, split: bool = False, arrays: bool = False) -> Any:
-    """The list or object that a cell holds or spells, None for no cell, and any other cell as it is.
+    """The list or object that a cell holds or spells, None for an empty cell, and any other cell as it is.
 
     With `split`, plain text lists its words. With `arrays`, an array stays one.
     """
     if type(cell) is list:
         return cell
+    if isinstance(cell, str | float) and not is_filled(cell):
+        return None
     if isinstance(cell, str):
         parsed = parse_cell(cell) if cell.lstrip().startswith(("[", "{")) else cell
-        return parsed if parsed is not cell else (cell.split() if split else cell) if cell else None
-    if isinstance(cell, float) and not is_filled(cell):
-        return None
-    return list(cell) if isinstance(cell, tuple) else cell.tolist() if hasattr(cell, "tolist") and not arrays else cell
+        return cell.split() if split and parsed is cell else parsed
+    if hasattr(cell, "tolist") and not arrays:
+        return cell.tolist()
+    return list(cell) if isinstance(cell, tuple) else cell
 
 
-def parse_cell(text: str) -> Any:
-    """The list or object that a table's cell spells, in JSON or as Python prints it; or else the text itself."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        return parse_python(text)
-    except ValueError:
-        return text
+def parse_cell(cell: Any) -> Any:
+    """The list or object that a table's cell spells, in JSON or as Python prints it. Any other cell stays as it is."""
+    for parse in (json.loads, parse_python) if isinstance(cell, str) else ():
+        with suppress(ValueError, RecursionError):
+            return parse(cell)
+    return cell
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,14 @@ class Sample:
         """The records' spelling of a column's name."""
         return self._spellings.get(name, self._spellings.get(column_key(name)))
 
-    def first_of(self, names: Iterable[str]) -> Any | None:
-        return next((spelling for name in names if (spelling := self.find(name)) is not None), None)
-
-    def without(self, keys: Iterable[str]) -> "Sample":
+    def without(self, names: Iterable[Any]) -> "Sample":
+        keys = keys_of(names)
         hidden = {name for name in self.names if column_key(name) in keys}
         return Sample([{name: record[name] for name in record if name not in hidden} for record in self.records])
+
+    def column(self, name: str | None) -> list[Any]:
+        """Each record's cell, or None."""
+        return [optional_field(record, name) for record in self.records]
 
     def cells(self, name: Any) -> list[Any]:
         """A column's filled cells."""
@@ -120,14 +123,14 @@ class Sample:
         return [record[spelling] for record in self.records if is_filled(record.get(spelling))]
 
     def holds_scalars(self, name: Any) -> bool:
-        """Whether it holds only numbers and plain texts, and no list."""
+        """Whether a column holds only numbers and plain texts, and no list."""
         cells = self.cells(name)
         return bool(cells) and all(
             isinstance(cell, int | float | str) and not str(cell).lstrip().startswith("[") for cell in cells
         )
 
     def holds_words(self, name: Any) -> bool:
-        """Whether it holds text, and not mostly numbers or ids."""
+        """Whether a column holds text, and not mostly numbers or ids."""
         cells = self.cells(name)
         return 2 * sum(isinstance(cell, str) and not _IDENTIFIER.fullmatch(cell) for cell in cells) > len(cells)
 
@@ -136,11 +139,10 @@ class Sample:
         return 2 * sum(isinstance(cell, list) and isinstance(cell[0], str) for cell in cells) > len(cells)
 
     def holds_prose(self, name: Any) -> bool:
-        """Whether its texts are sentences, and not the names of a few classes."""
+        """Whether a column's texts are sentences, and not the names of a few classes."""
         cells = [cell for cell in self.cells(name) if isinstance(cell, str)]
-        cells = [cell if not cell.startswith(("{", "[")) or parse_cell(cell) is cell else "" for cell in cells]
-        sentences = {cell for cell in cells if is_prose(cell) or len(cell.split(maxsplit=3)) > 2}
-        return 4 * len(sentences) > len(cells)
+        plain = {cell for cell in cells if not cell.startswith(("{", "[")) or parse_cell(cell) is cell}
+        return 4 * sum(is_prose(cell) or len(cell.split(maxsplit=3)) > 2 for cell in plain) > len(cells)
 
     def holds_messages(self, name: Any) -> bool:
         cells = [cell for cell in self.cells(name) if not isinstance(cell, str) or cell.lstrip().startswith("[")]
@@ -153,12 +155,8 @@ class Sample:
         return any(isinstance(message, dict) and bool(message.keys() & {"role", "from"}) for message in messages or ())
 
     def adds_text(self, name: Any, used: Iterable[str]) -> bool:
-        """Whether it holds words or messages that the columns `used` do not."""
+        """Whether a column holds words or messages that the columns `used` do not."""
         if not self.holds_words(name) and not any(isinstance(cell, list) for cell in self.cells(name)):
             return False
-        columns = list(used)
-        return any(
-            is_filled(cell := optional_field(record, name))
-            and not repeats(cell, [optional_field(record, column) for column in columns])
-            for record in self.records
-        )
+        rows = zip(self.column(name), *map(self.column, used), strict=True)
+        return any(is_filled(cell) and not repeats(cell, others) for cell, *others in rows)

@@ -16,19 +16,18 @@ from batchwright._engine.core.features import (
     MAIN,
     SOURCE,
     TARGET,
-    TOKEN_TYPES,
     Chunk,
     Features,
     Field,
-    Track,
     encode_values,
 )
 from batchwright._engine.core.ragged import Ragged, offsets_of
 from batchwright._engine.core.unused import kind_of, kind_of_name
-from batchwright._engine.objectives.table import task_of
-from batchwright._engine.readers.base import Records, column_key
+from batchwright._engine.objectives.table import objective_of
+from batchwright._engine.readers.base import Records
 from batchwright._engine.schemas import tokens
 from batchwright._engine.schemas.base import (
+    NO_DOCUMENTS,
     Context,
     Detected,
     Encoded,
@@ -39,12 +38,13 @@ from batchwright._engine.schemas.base import (
     SchemaType,
     read_each,
 )
-from batchwright._engine.schemas.cells import Record, Sample, as_list, as_text, get_field, optional_field
+from batchwright._engine.schemas.cells import Record, Sample, as_list, as_text, get_field
 from batchwright._engine.schemas.labels import Labels
-from batchwright._engine.schemas.masks import Spans, framed, masked_bodies, spans_of_each
-from batchwright._engine.schemas.supervised import QUESTIONS, REPLIES, build_labelled_chats, labelled_chats
+from batchwright._engine.schemas.masks import Spans, find_spans
+from batchwright._engine.schemas.supervised import QUESTIONS, REPLIES, labelled_chats
+from batchwright._engine.schemas.text import TokenColumns, find_framing, framed, framed_track, tokenise_bare
 from batchwright._engine.tokenizer.encoder import Encoder, repair_surrogates
-from batchwright._engine.tokenizer.load import for_targets, framing_for
+from batchwright._engine.tokenizer.load import for_targets
 from batchwright._engine.tokenizer.spec import Framing, Use
 
 FIRST_TEXTS = ("sentence1", "premise", "question1", "text1", "text_a", "sentence_a", "#1 String")
@@ -63,134 +63,6 @@ _CLASSIFIED: tuple[Names, ...] = (
     {"text": ("text", "sentence", "content", "review", "tweet", "comment_text", "comment", "utterance")},
 )
 _PADDED: Names = {"attention_mask": ("attention_mask",)}
-_EXAMPLES, _EXAMPLE_CHARACTERS = 8, 1 << 10
-
-
-@dataclass(frozen=True)
-class Side:
-    """What one track is made of: the texts of one or two `roles`, within a `framing`."""
-
-    track: str
-    roles: tuple[str, ...]
-    framing: Framing
-    is_target: bool = False
-    is_list: bool = False  # Its role holds any number of texts, each within its own framing.
-    added_eos: str | None = None  # Its spelling, if the framing ends in an EOS that the tokenizer does not add.
-
-    @classmethod
-    def of(cls, detected: Detected, track: str, roles: Sequence[str], use: Use = "text") -> "Side":
-        """With the tokenizer's framing, checked on the first records. Only a document's only track has token types."""
-        columns = [detected.columns.roles[role] for role in roles]
-        rows = ([optional_field(record, column) for column in columns] for record in detected.records[:_EXAMPLES])
-        examples = [
-            [repair_surrogates(text[:_EXAMPLE_CHARACTERS], Counters()) for text in row]
-            for row in rows
-            if all(isinstance(text, str) and text for text in row)
-        ]
-        framing = framing_for(detected.required_tokenizer(), use, examples)
-        return cls(track, tuple(roles), framing if track == MAIN else framing.without_types(), use == "target")
-
-
-@dataclass(frozen=True)
-class FramedSchema(Schema):
-    """`masks` cover the first side."""
-
-    beside = "texts"
-
-    sides: tuple[Side, ...]
-
-    @classmethod
-    def of(cls, detected: Detected, sides: list[Side], labels: Labels | None) -> "FramedSchema":
-        detected.options.refuse_chat_options(detected.name)
-        tracks, values = [], [labels.field] if labels else []
-        for side in sides:
-            types = {} if side.framing.text_types is None else {TOKEN_TYPES: "uint16"}
-            masks = dict.fromkeys(detected.options.masks if side is sides[0] else (), "bool")
-            tracks.append(Track(side.track, {IDS: detected.id_type()} | types | masks, side.framing.frame))
-            values += [Field(FIRST_LENGTH)] * (len(side.roles) > 1) + [Field(f"{side.track}_lengths")] * side.is_list
-        return cls(detected.columns, Features(tuple(tracks), tuple(values)), tuple(sides), labels=labels)
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"framings": [side.framing for side in self.sides]}
-
-    def convert(self, records: Records, context: Context) -> Encoded:
-        counters, roles = context.counters, [role for side in self.sides if not side.is_list for role in side.roles]
-        listed = [side.track for side in self.sides if side.is_list]
-
-        def read(record: Record) -> tuple[list[Any], list[Spans], Any] | None:
-            if (texts := self._texts(record, roles, counters)) is None:
-                return None
-            spans = spans_of_each(record, self.masks, texts[: len(self.sides[0].roles)]) if self.masks else []
-            lists = [_listed_texts(record, self.columns.roles[role], counters) for role in listed]
-            return [*texts, *lists], spans, self.labels and self.labels.of_record(record, self.columns, counters)
-
-        rows, numbers = read_each(records, counters, read)
-        if not rows:
-            return Encoded(Chunk({}), [])
-        texts, spans, labels = zip(*rows, strict=True)
-        by_role = dict(zip(roles + listed, zip(*texts, strict=True), strict=True))
-        tracks, values = {}, {LABEL: encode_values(labels)} if self.labels else {}
-        for side in self.sides:
-            if side.is_list:
-                lists = by_role[side.track]
-                ids = _tokenise(side, [list(chain.from_iterable(lists))], (), context)[0][IDS]
-                firsts, lengths = offsets_of(list(map(len, lists))), ids.lengths.tolist()
-                tracks[side.track] = {IDS: Ragged(ids.values, ids.offsets[firsts])}
-                values[f"{side.track}_lengths"] = encode_values(
-                    [lengths[start:stop] for start, stop in pairwise(firsts)]
-                )
-                continue
-            masked = spans if self.masks and side is self.sides[0] else ()
-            tracks[side.track], bodies = _tokenise(side, [by_role[role] for role in side.roles], masked, context)
-            if len(bodies) > 1:
-                values[FIRST_LENGTH] = encode_values(bodies[0].lengths.tolist())
-        return Encoded(Chunk(tracks, values), numbers)
-
-    def _texts(self, record: Record, roles: list[str], counters: Counters) -> list[str] | None:
-        """None if all are empty."""
-        columns = [self.columns.roles[role] for role in roles]
-        cells = [get_field(record, column) for column in columns]
-        texts = [as_text(cell, column, numbers=True) for cell, column in zip(cells, columns, strict=True)]
-        if not all(texts):
-            if not any(texts):
-                return None
-            # One track of two texts still has tokens if one is empty, and GLUE has such pairs.
-            if len(self.sides) > 1 or None in cells:
-                missing = cells.index(None) if None in cells else texts.index("")
-                role = roles[missing]
-                raise ValueError(f"column {columns[missing]!r} holds {brief(cells[missing])}, so the {role} is missing")
-            counters.count(Count.HALF_EMPTY_PAIRS)
-        return [repair_surrogates(text, counters) for text in texts]
-
-
-def _listed_texts(record: Record, column: str, counters: Counters) -> list[str]:
-    cell = as_list(get_field(record, column))
-    texts = [as_text(item, column, numbers=True) for item in (cell if isinstance(cell, list) else [cell] * bool(cell))]
-    if not all(texts):
-        raise ValueError(f"column {column!r} holds {brief(cell)}, in which a text is empty")
-    return [repair_surrogates(text, counters) for text in texts]
-
-
-def _tokenise(
-    side: Side, texts: list[Sequence[str]], spans: Sequence[list[Spans]], context: Context
-) -> tuple[dict[str, Ragged], Sequence[Ragged]]:
-    """A track's columns, and the ids of each of its texts alone. `texts` go by role, and `spans` by record."""
-    encoder, framing, frame = context.encoder, side.framing, side.framing.frame
-    if side.is_target and (spec := for_targets(encoder.spec)) is not encoder.spec:
-        encoder = context.cache.get("targets") or context.cache.setdefault(
-            "targets", Encoder(spec, encoder.special_tokens)
-        )
-    if side.added_eos and encoder.special_tokens == "parse":
-        texts = [[text.removesuffix(side.added_eos) for text in texts[0]]]
-    masked = (
-        masked_bodies(encoder, column, [row[n] for row in spans], context.counters) for n, column in enumerate(texts)
-    )
-    bodies, masks = zip(*masked, strict=True)
-    columns = {IDS: framing.ids(bodies)}
-    if framing.text_types is not None:
-        columns[TOKEN_TYPES] = framing.token_types(bodies)
-    starts = frame.opening, frame.opening + bodies[0].lengths + frame.middle
-    return columns | framed(columns[IDS], *zip(starts, masks, strict=False)), bodies
 
 
 def _build_classification(detected: Detected) -> Schema:
@@ -201,17 +73,19 @@ def _build_classification(detected: Detected) -> Schema:
             "say that there is none with columns={'label': None}."
         )
     if IDS in roles:
-        return tokens.build(detected)
+        return tokens.build_labelled(detected)
+    labels = Labels.of(detected)
     if "text" not in roles:
-        return build_labelled_chats(detected, Labels.of(detected))
-    texts = [role for role in ("text", "text_pair") if role in roles]
-    return FramedSchema.of(
-        detected, [Side.of(detected, MAIN, texts, "pair" if len(texts) > 1 else "text")], Labels.of(detected)
-    )
+        from batchwright._engine.schemas.chat import build_chats  # Only chats need Jinja.
+
+        return build_chats(detected, Features(detected.tracks([MAIN]), (labels.field,)), None, labels=labels)
+    texts = ("text", "text_pair") if "text_pair" in roles else ("text",)
+    side = Side(MAIN, texts, find_framing(detected, texts, "pair" if len(texts) > 1 else "text"))
+    return FramedSchema.of(detected, [side], labels)
 
 
 def _build_seq2seq(detected: Detected) -> Schema:
-    source, target = Side.of(detected, SOURCE, [SOURCE]), Side.of(detected, TARGET, [TARGET], "target")
+    source, target = Side.of(detected, SOURCE), Side.of(detected, TARGET, "target")
     if not target.framing.frame.closing:
         spec = detected.required_tokenizer()
         if spec.eos_id is None:
@@ -226,9 +100,8 @@ def _build_seq2seq(detected: Detected) -> Schema:
 
 def _build_texts(detected: Detected) -> Schema:
     roles = detected.columns.roles
-    sample = Sample(detected.records)
     sides = [
-        replace(Side.of(detected, role, [role]), is_list=sample.holds_lists_of_texts(column))
+        replace(Side.of(detected, role), is_list=detected.sample.holds_lists_of_texts(column))
         for role, column in roles.items()
         if role != LABEL
     ]
@@ -239,7 +112,7 @@ def _build_texts(detected: Detected) -> Schema:
             f"For a document of each text, name its column as {roles[sides[0].track] + '[]'!r} in columns."
         )
     schema = FramedSchema.of(detected, sides, Labels.of(detected) if LABEL in roles else None)
-    if (task := task_of(schema.features)) != "texts":
+    if (task := objective_of(schema.features).name) != "texts":
         renamed = {f"{role}_text": column for role, column in roles.items()}
         raise ArgumentError(
             f"Texts named {brief(list(roles))} would be batched as a {task} store. Use schema={task!r}, or give "
@@ -249,31 +122,25 @@ def _build_texts(detected: Detected) -> Schema:
 
 
 def _any_texts(options: SchemaOptions, sample: Sample) -> Layout:
-    """The roles that the user named; or else each column of words, under its own name."""
-
-    def is_listed(name: Any) -> bool:
-        """Lists of tags or keywords are no texts to embed."""
-        return sample.holds_lists_of_texts(name) and kind_of(str(name), sample.cells(name), "texts") in (
-            "input",
-            "answer",
-            "prose",
-        )
-
+    """The layout of the roles that the user named; or else of each column of words, under its own name."""
     roles = {role: column for role, column in options.columns.items() if role != LABEL}
     if unfit := [role for role in roles if not COLUMN_NAME.fullmatch(role)]:
         raise ArgumentError(f"columns names the role {brief(unfit[0])}; use letters, digits and underscores.")
     if not roles:
-        taken = set(
-            map(
-                column_key, [*options.columns.values(), *options.kept, *options.extra_columns, *options.absent, *LABELS]
-            )
+        free = sample.without(
+            [*options.columns.values(), *options.kept, *options.extra_columns, *options.absent, *LABELS]
         )
-        found = [
-            name for name in sample.names if column_key(name) not in taken and kind_of_name(str(name)) != "bookkeeping"
-        ]
-        roles = {_as_role(name): name for name in found if sample.holds_words(name) or is_listed(name)}
+        roles = {_as_role(name): name for name in free.names if _holds_texts(sample, name)}
     required: Names = {role: (column,) for role, column in roles.items()} or {"text": ()}
     return Layout(required, vague={LABEL: (*LABELS, "score", "scores")})
+
+
+def _holds_texts(sample: Sample, name: Any) -> bool:
+    """Whether a column holds texts to embed, and not ids or lists of keywords."""
+    if kind_of_name(str(name)) == "bookkeeping":
+        return False
+    is_content = kind_of(str(name), sample.cells(name), "texts") in ("input", "answer", "prose")
+    return sample.holds_words(name) or (is_content and sample.holds_lists_of_texts(name))
 
 
 def _as_role(column: str) -> str:
@@ -309,3 +176,113 @@ SEQ2SEQ = SchemaType(
     requested_by=(SOURCE, TARGET),
 )
 TEXTS = SchemaType("texts", "texts that belong together", _build_texts, find_layout=_any_texts)
+
+
+@dataclass(frozen=True)
+class Side:
+    """What one track is made of: the texts of one or two `roles`, within a `framing`."""
+
+    track: str
+    roles: tuple[str, ...]
+    framing: Framing
+    is_target: bool = False
+    is_list: bool = False  # Its role holds any number of texts, each within its own framing.
+    added_eos: str | None = None  # Its spelling, if the framing ends in an EOS that the tokenizer does not add.
+
+    @classmethod
+    def of(cls, detected: Detected, role: str, use: Use = "text") -> "Side":
+        """One of several tracks, which is named for its role and has no token types."""
+        return cls(role, (role,), find_framing(detected, [role], use).without_types(), use == "target")
+
+    def tokenise(self, texts: Sequence[str], spans: Sequence[Spans], context: Context) -> TokenColumns:
+        """The texts of one of its roles, without the framing."""
+        encoder = context.encoder
+        if self.is_target and (spec := for_targets(encoder.spec)) is not encoder.spec:
+            if "targets" not in context.cache:
+                context.cache["targets"] = Encoder(spec, encoder.special_tokens)
+            encoder = context.cache["targets"]
+        if self.added_eos and encoder.special_tokens == "parse":
+            texts = [text.removesuffix(self.added_eos) for text in texts]
+        return tokenise_bare(texts, spans, encoder, context.counters)
+
+
+@dataclass(frozen=True)
+class FramedSchema(Schema):
+    """A track for each side, and perhaps a label. Sides that hold lists come last, and `masks` cover the first."""
+
+    sides: tuple[Side, ...]
+
+    @classmethod
+    def of(cls, detected: Detected, sides: list[Side], labels: Labels | None) -> "FramedSchema":
+        masks = () if detected.name == "texts" else detected.options.masks
+        tracks = [framed_track(detected, side.track, side.framing, masks if side is sides[0] else ()) for side in sides]
+        values = [labels.field] if labels else []
+        values += [Field(FIRST_LENGTH) for side in sides if len(side.roles) > 1]
+        values += [Field(f"{side.track}_lengths") for side in sides if side.is_list]
+        return cls(detected.columns, Features(tuple(tracks), tuple(values)), tuple(sides), labels=labels)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"framings": [side.framing for side in self.sides]}
+
+    def convert(self, records: Records, context: Context) -> Encoded:
+        counters, first = context.counters, self.sides[0]
+        single = [role for side in self.sides if not side.is_list for role in side.roles]
+        listed = [side.track for side in self.sides if side.is_list]
+
+        def read(record: Record) -> tuple[list[Any], list[Spans], Any] | None:
+            if (texts := self._read_texts(record, single, counters)) is None:
+                return None
+            spans = find_spans(record, self.masks, texts[: len(first.roles)]) if self.masks else []
+            lists = [_read_list(record, self.columns.roles[role], counters) for role in listed]
+            return [*texts, *lists], spans, self.labels and self.labels.of_record(record, self.columns, counters)
+
+        rows, numbers = read_each(records, counters, read)
+        if not rows:
+            return NO_DOCUMENTS
+        texts, spans, labels = zip(*rows, strict=True)
+        texts_of = dict(zip(single + listed, zip(*texts, strict=True), strict=True))
+        spans_of = dict(zip(first.roles, zip(*spans, strict=True), strict=False))
+        tracks, values = {}, {LABEL: encode_values(labels)} if self.labels else {}
+        for side in self.sides:
+            if side.is_list:
+                tracks[side.track], values[f"{side.track}_lengths"] = _tokenise_lists(
+                    side, texts_of[side.track], context
+                )
+                continue
+            bodies = [side.tokenise(texts_of[role], spans_of.get(role, ()), context) for role in side.roles]
+            tracks[side.track] = framed(side.framing, bodies)
+            if len(bodies) > 1:
+                values[FIRST_LENGTH] = encode_values(bodies[0][IDS].lengths.tolist())
+        return Encoded(Chunk(tracks, values), numbers)
+
+    def _read_texts(self, record: Record, roles: list[str], counters: Counters) -> list[str] | None:
+        """The text of each role, or None if all are empty."""
+        columns = [self.columns.roles[role] for role in roles]
+        cells = [get_field(record, column) for column in columns]
+        texts = [as_text(cell, column, numbers=True) for cell, column in zip(cells, columns, strict=True)]
+        if not all(texts):
+            if not any(texts):
+                return None
+            # One track of two texts still has tokens if one is empty, and GLUE has such pairs.
+            if len(self.sides) > 1 or None in cells:
+                missing = cells.index(None) if None in cells else texts.index("")
+                role = roles[missing]
+                raise ValueError(f"column {columns[missing]!r} holds {brief(cells[missing])}, so the {role} is missing")
+            counters.count(Count.HALF_EMPTY_PAIRS)
+        return [repair_surrogates(text, counters) for text in texts]
+
+
+def _read_list(record: Record, column: str, counters: Counters) -> list[str]:
+    cell = as_list(get_field(record, column))
+    texts = [as_text(item, column, numbers=True) for item in (cell if isinstance(cell, list) else [cell] * bool(cell))]
+    if not all(texts):
+        raise ValueError(f"column {column!r} holds {brief(cell)}, in which a text is empty")
+    return [repair_surrogates(text, counters) for text in texts]
+
+
+def _tokenise_lists(side: Side, lists: Sequence[list[str]], context: Context) -> tuple[TokenColumns, Ragged]:
+    """Each document's framed texts one after another, and the lengths that part them."""
+    ids = side.framing.ids([side.tokenise(list(chain.from_iterable(lists)), (), context)[IDS]])
+    firsts, lengths = offsets_of(list(map(len, lists))), ids.lengths.tolist()
+    parts = [lengths[start:stop] for start, stop in pairwise(firsts)]
+    return {IDS: Ragged(ids.values, ids.offsets[firsts])}, encode_values(parts)

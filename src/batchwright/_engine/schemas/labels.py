@@ -12,10 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from batchwright._engine.core.counters import Count, Counters
-from batchwright._engine.core.errors import InputError, brief, counted
-from batchwright._engine.core.features import IGNORE, LABEL, Field, shallow
-from batchwright._engine.core.scalars import (
+from batchwright._engine.core.columns import (
     NO_VALUE,
     ClassNumber,
     DeclaredClass,
@@ -24,6 +21,9 @@ from batchwright._engine.core.scalars import (
     is_no_number,
     is_number,
 )
+from batchwright._engine.core.counters import Count, Counters
+from batchwright._engine.core.errors import InputError, brief, counted
+from batchwright._engine.core.features import IGNORE, LABEL, Field, shallow
 from batchwright._engine.schemas.base import Columns, Detected
 from batchwright._engine.schemas.cells import Record, as_text, optional_field, parse_cell
 
@@ -34,26 +34,22 @@ _TAG = re.compile(r"O|[BIESLU]-\w\S*")
 
 @dataclass(frozen=True)
 class Labels:
-    """How the labels of `column` are read. `names` are the user's, and are empty if the user said that there are none.
-
-    `declared` are the classes that the input itself names. `blanks` are the words for no label; None stands for all
-    that may be among numbers. `signed` labels are scores of which -1 is one. A `separator` parts the classes of a cell.
-    """
+    """How the cells of a column of labels are read."""
 
     column: str
-    names: tuple[str, ...] | None
-    declared: tuple[str, ...] = ()
+    names: tuple[str, ...] | None  # The user's. They are empty if the user said that the labels are scores.
+    declared: tuple[str, ...] = ()  # The classes that the input itself names.
     notation: Notation = Notation()  # noqa: RUF009
-    blanks: frozenset[str] | None = None
-    separator: str | None = None
-    has_fractions: bool = False
-    signed: bool = False
+    blanks: frozenset[str] | None = None  # The words for no label. None stands for all that may be among numbers.
+    separator: str | None = None  # What parts several classes in one cell.
+    has_fractions: bool = False  # Whether floats are scores, and not the numbers of `names`.
+    signed: bool = False  # Whether -1 is a score, and not the mark of a missing label.
 
     @classmethod
     def of(cls, detected: Detected) -> "Labels":
         names, roles = detected.options.label_names, detected.columns.roles
         column = roles.get(LABEL, LABEL)
-        cells = [optional_field(record, roles.get(LABEL)) for record in detected.records]
+        cells = detected.sample.column(roles.get(LABEL))
         items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
         declared = next((item.names for item in items if isinstance(item, DeclaredClass)), ())
         texts = {cell.strip() for cell in cells if isinstance(cell, str) and not declared} - {""}
@@ -61,11 +57,11 @@ class Labels:
         has_numbers = len(words) < len(texts) or any(isinstance(cell, int | float) and cell == cell for cell in cells)
         blanks = None if has_numbers and all(map(is_no_number, words)) else _blanks(words, names)
         separator = _number_separator(texts, names, column) or _name_separator(words - set(names or ()), words, names)
-        # With `has_fractions`, floats stay as they are.
+        # The sample's floats must stay as they are, to show whether they are scores.
         labels = cls(column, names, declared, Notation.of(texts), blanks, separator, has_fractions=True)
         values = [labels._sampled(cell) for cell in cells]
         if "text" in roles and detected.name == "classification":
-            _refuse_tags(column, values, [optional_field(record, roles["text"]) for record in detected.records])
+            _refuse_tags(column, values, detected.sample.column(roles["text"]))
         if names is None:
             _refuse_class_numbers(column, [value for value in values if type(value) is list and value])
         scores = [value for value in values if type(value) is float]
@@ -83,7 +79,7 @@ class Labels:
         return {name: value for name, value in decided.items() if value}
 
     def of_record(self, record: Record, columns: Columns, counters: Counters) -> Any:
-        """None for a record without a label. Raises a ValueError to reject it."""
+        """A record's label, or None if it has none. Raises a ValueError to reject it."""
         column = columns.roles.get(LABEL) or columns.of(record).get(LABEL)
         cell = optional_field(record, column)
         cell = as_text(cell, str(column)) if isinstance(cell, bytes) else cell
@@ -103,7 +99,7 @@ class Labels:
         return label
 
     def check(self, field: Field, numbers: Collection[float], counts: Mapping[Count, int]) -> None:
-        """Of the whole column. `numbers` are its distinct ones, with a half for any fraction."""
+        """Refuse a column that has two readings. `numbers` are its distinct ones, with a half for any fraction."""
         if field.kind == "text" and not self.names:
             self._check_names([name for name in field.names or () if name not in self.declared])
         elif numbers:
@@ -171,14 +167,14 @@ class Labels:
         return InputError(f"Column {self.column!r} holds {what}. {step}")
 
     def _sampled(self, cell: Any) -> Any:
-        """Bad records are the job's business."""
+        """A cell's label, or None for a bad one, which the job rejects with its place."""
         try:
             return self._label(cell)
         except ValueError:
             return None
 
     def _label(self, cell: Any) -> Any:
-        """Raises a ValueError whose text follows the column's name."""
+        """A cell's label or list of labels. Raises a ValueError whose text follows the column's name."""
         is_parted = self.separator and isinstance(cell, str) and self._name(cell) is None and self.separator in cell
         label = [part for part in cell.split(self.separator) if part.strip()] if is_parted else self._item(cell)
         if self.separator and label is not None and type(label) is not list:
@@ -197,7 +193,7 @@ class Labels:
         return label
 
     def _marks_each_class(self, items: list[Any]) -> bool:
-        """Beside names, other lists of whole numbers are the numbers of classes."""
+        """Whether a list has a 0 or 1 for each name. Other lists of whole numbers are the numbers of classes."""
         is_vector = self.names and not self.separator and len(items) == len(self.names)
         return bool(is_vector) and all(item in (0, 1) for item in items)
 
@@ -270,7 +266,7 @@ def _name_separator(cells: Collection[str], classes: Collection[str], names: Seq
 
 
 def _number_separator(cells: Collection[str], names: Sequence[str] | None, column: str) -> str | None:
-    """A cell such as `4,5` is a score, unless the other cells or the user show that it lists classes."""
+    """A comma, if the other cells or the user show that a cell such as `4,5` lists classes, and is no score."""
     lists = {
         cell: list(map(int, cell.split(",")))
         for cell in cells
@@ -307,7 +303,7 @@ def _word_counts(text: Any) -> tuple[int, ...]:
 
 
 def _refuse_class_numbers(column: str, lists: list[list[Any]]) -> None:
-    """Lists of whole numbers are vectors if they are equally long, and hold only 0 and 1 or what no class is."""
+    """Refuse lists of whole numbers unless they are clearly vectors: equally long, with repeats or only 0 and 1."""
     items = [item for listed in lists for item in listed]
     if not items or not all(type(item) is int and item >= 0 for item in items):
         return

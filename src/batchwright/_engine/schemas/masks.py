@@ -1,100 +1,151 @@
-"""`masks`: from a record to spans of characters, and from those to masks of tokens.
+"""`masks`: what a user marks, as private for example, and the spans of characters that this covers in a record.
 
 The functions that read a record raise a ValueError to reject it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
+from unicodedata import category, east_asian_width
 
-import numpy as np
-
+from batchwright._engine.chat.formats import REASONING_FIELDS, strings_in
+from batchwright._engine.chat.messages import Conversation, Excerpt, text_of
 from batchwright._engine.core.columns import check_token_column
-from batchwright._engine.core.counters import Counters
-from batchwright._engine.core.errors import ArgumentError, InputError, brief
-from batchwright._engine.core.features import FIRST_LENGTH, LABEL, TOKEN_TYPES
-from batchwright._engine.core.ragged import Array, Ragged, ranges
+from batchwright._engine.core.errors import ArgumentError, InputError, brief, check_choice
+from batchwright._engine.core.features import FIRST_LENGTH, LABEL, SOURCE, TOKEN_TYPES
 from batchwright._engine.core.unused import is_filled
 from batchwright._engine.readers.base import column_key
-from batchwright._engine.schemas.base import Detected
-from batchwright._engine.schemas.cells import optional_field, parse_cell
-from batchwright._engine.schemas.mask_rules import Mask, Masks, as_mask, occurrences
-from batchwright._engine.tokenizer.encoder import Encoder
+from batchwright._engine.schemas.cells import Record, Sample, find_column, optional_field, parse_cell
 from batchwright._engine.tokenizer.offsets import CharacterSpan
 
 if TYPE_CHECKING:
-    from batchwright._engine.chat.messages import Conversation, Excerpt
+    from batchwright._engine.schemas.base import Schema
 
-# The spans of one text, by the name of their mask.
-Spans = dict[str, list[CharacterSpan]]
+Spans = dict[str, list[CharacterSpan]]  # Those of one text, by the name of their mask.
 
-_SCHEMAS_WITH_ROLES = ("chat", "completion", "preference", "prompt")
+ROLES = ("system", "user", "assistant", "tool")
 _USUAL_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
 
 
-def check_masks(detected: Detected) -> None:
-    masks = detected.options.masks
-    if masks and detected.name in ("tokens", "texts", "token_classification", "question_answering"):
-        raise ArgumentError(
-            f"masks is {brief(masks)}, but the {detected.name} schema has no one text for spans to count in. "
-            "Leave it out, or use another schema."
-        )
-    for name, given in masks.items():
-        mask = as_mask(given)
+@dataclass(frozen=True, kw_only=True)
+class Mask:
+    """Marks the union of its parts anywhere in the prompt, as a value of `prepare`'s `masks`.
+
+    Args:
+        roles: The text of the messages of these roles, without the template's own tokens. Where there is no chat,
+            a prompt counts as the user's.
+        pattern: A regular expression, whose matches are marked.
+        field: A column, or a key of messages, that holds substrings or character spans. A substring that is given
+            once is marked in every turn.
+        whole_words: Leave out the occurrences and matches that begin or end inside a word, as "Ann" in "Annual".
+
+    Examples:
+        >>> bw.prepare("chats.jsonl", out, tokenizer=name, masks={"noise_mask": Mask(roles=["user"], field="names")})
+    """
+
+    roles: str | Iterable[str] = ()
+    pattern: str | re.Pattern[str] | None = None
+    field: str | None = None
+    whole_words: bool = False
+
+    def __post_init__(self) -> None:
+        is_many = isinstance(self.roles, Iterable) and not isinstance(self.roles, str)
+        roles = list(self.roles) if is_many else [] if self.roles is None else [self.roles]
+        for role in roles:
+            check_choice("A role of a Mask", role, ROLES)
+        object.__setattr__(self, "roles", tuple(role for role in ROLES if role in roles))
+        check_choice("whole_words", self.whole_words, (False, True))
+        if self.field is not None and not (isinstance(self.field, str) and self.field):
+            raise ArgumentError(f"field is {brief(self.field)}; give the name of a column, or of a key of messages.")
+        if self.pattern is not None:
+            try:
+                re.compile(self.pattern).search("")
+            except (re.error, TypeError) as error:
+                raise ArgumentError(f"pattern is {brief(self.pattern)}: {error}. Give a regular expression.") from None
+        if not (self.roles or self.pattern or self.field):
+            raise ArgumentError("This Mask would mark nothing; give it roles, a pattern or a field.")
+
+
+Masks = Mapping[str, str | Mask]  # By name. A string stands for `Mask(field=...)`.
+
+
+def parse_masks(given: Any) -> dict[str, str | Mask]:
+    """`prepare`'s argument, checked. A dict stands for a `Mask`'s arguments, as in JSON or YAML."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ArgumentError(f"masks is {brief(given)}; give a dict from names to columns, or to bw.Mask.")
+    masks = {}
+    for name, mask in given.items():
+        if isinstance(mask, Mapping) and mask.keys() <= Mask.__annotations__.keys():
+            mask = Mask(**mask)
+        if not (mask and isinstance(mask, str | Mask)):
+            raise ArgumentError(f"masks[{name!r}] is {brief(mask)}; give a column, or a bw.Mask.")
+        masks[name] = mask.field if isinstance(mask, Mask) and mask.field and mask == Mask(field=mask.field) else mask
+    return masks
+
+
+def describe_masks(masks: Masks) -> dict[str, Any] | None:
+    """The masks as JSON, to tell whether a store was made with the same."""
+    described: dict[str, Any] = dict(masks)
+    for name, mask in masks.items():
+        if isinstance(mask, Mask):
+            pattern = None if mask.pattern is None else re.compile(mask.pattern)
+            parts = {"roles": list(mask.roles), "pattern": pattern and [pattern.pattern, int(pattern.flags)]}
+            described[name] = asdict(mask) | parts
+    return described or None
+
+
+def check_masks(schema: Schema, sample: Sample) -> None:
+    """Refuse a mask that the schema cannot store, or whose column the first records lack."""
+    for name, mask in schema.masks.items():
         check_token_column(name)
         if name in (LABEL, TOKEN_TYPES, FIRST_LENGTH):
             raise ArgumentError(f"A mask is named {name!r}, which batches use already; give it another name.")
-        if mask.roles and detected.name not in _SCHEMAS_WITH_ROLES:
+        if schema.features.tracks[0].columns.get(name) != "bool":
             raise ArgumentError(
-                f"The mask {name!r} has roles, but the {detected.name} schema has no messages. "
+                f"masks names {name!r}, but the {schema.name} schema has no one text in these records for spans to "
+                "count in. Leave it out, or use another schema."
+            )
+        if mask.roles and schema.columns.roles.keys() & {"text", SOURCE}:
+            raise ArgumentError(
+                f"The mask {name!r} has roles, but the {schema.name} schema has no messages. "
                 "To mark the whole text, give pattern='(?s).+' in their place."
             )
-        if mask.field and not any(_has_key(record, column_key(mask.field)) for record in detected.records):
+        # Only messages are searched, since a key of any other object would never be read.
+        cells = [cell for column in schema.columns.roles.values() for cell in sample.cells(column)]
+        if mask.field and sample.find(mask.field) is None and not _has_key(cells, mask.field):
             raise InputError(
                 f"The first records have no column {mask.field!r} for the mask {name!r}, and no message with that "
-                f"key. The columns are {brief(list(detected.records[0]), 400)}; name one of them in masks."
+                f"key. The columns are {brief(sample.names, 400)}; name one of them in masks."
             )
 
 
-def spans_of(record: dict[Any, Any], masks: Masks, text: str) -> Spans:
-    return spans_of_each(record, masks, [text])[0]
-
-
-def spans_of_each(
-    record: dict[Any, Any], masks: Masks, texts: Sequence[str], roles: Sequence[str] | None = None
+def find_spans(
+    record: Record, masks: Mapping[str, Mask], texts: Sequence[str], roles: Sequence[str] | None = None
 ) -> list[Spans]:
-    """For a prompt of several texts, by default all the user's. Offsets count within the first."""
+    """The spans in each text of a prompt. By default all texts are the user's. Offsets count within the first."""
     found: list[Spans] = [{} for _ in texts]
-    for name, given in masks.items():
-        mask = as_mask(given)
+    for name, mask in masks.items():
         if "assistant" in mask.roles:
             raise ValueError(f"the mask {name!r} has the role 'assistant', but this is no chat; give chat_template")
         offsets, substrings = _read_cell(optional_field(record, mask.field), texts, f"column {mask.field!r}")
         for spans, text, role in zip(found, texts, roles or ["user"] * len(texts), strict=True):
-            spans[name] = [(0, len(text))] if role in mask.roles else mask._find(text, substrings)
+            spans[name] = [(0, len(text))] if role in mask.roles else _matches(mask, text, substrings)
         found[0][name] += offsets
     return found
 
 
-def joined_spans(record: dict[Any, Any], masks: Masks, parts: Sequence[tuple[int, str]]) -> Spans:
-    """For an instruction, its system prompt and its input, each with the offset at which it begins in one prompt."""
-    offsets, texts = zip(*parts, strict=True)
-    found = list(zip(offsets, spans_of_each(record, masks, texts, ("user", "system", "user")), strict=True))
-    return {name: [(at + start, at + stop) for at, spans in found for start, stop in spans[name]] for name in masks}
-
-
-def chat_excerpts(
-    record: dict[Any, Any], given: str | Mask, conversation: "Conversation", question: Any
-) -> list["Excerpt"]:
+def find_excerpts(record: Record, mask: Mask, conversation: Conversation, question: Any) -> list[Excerpt]:
     """One mask's places in a chat, whose prompt is all that precedes the last reply.
 
     `question` is the record's prompt, if that is plain text. The offsets in a column count within it.
     """
-    # Only chats pay for these imports.
-    from batchwright._engine.chat.formats import REASONING_FIELDS
-    from batchwright._engine.chat.messages import Excerpt, text_of
-
-    mask, messages, findings = as_mask(given), conversation.messages, conversation.findings
+    messages, findings = conversation.messages, conversation.findings
     length = max((index + 1 for index, message in enumerate(messages) if message["role"] != "assistant"), default=0)
     texts = {(index, "content"): text_of(message) for index, message in enumerate(messages)}
     for key in REASONING_FIELDS:
@@ -105,78 +156,38 @@ def chat_excerpts(
 
     substrings: list[str] = []
     if mask.field:
-        findings.leftovers = [left for left in findings.leftovers if (left.place, left.key) != ("message", mask.field)]
+        used = ("message", column_key(mask.field))
+        findings.leftovers = [left for left in findings.leftovers if (left.place, column_key(left.key)) != used]
         for index, message in enumerate(messages):
             what, text = f"the key {mask.field!r} of message {index + 1}", texts[index, "content"]
-            offsets, named = _read_cell(message.get(mask.field), [text], what)
-            spans[index, "content"] += offsets + (mask._find(text, named) if named and index >= length else [])
+            offsets, named = _read_cell(optional_field(message, mask.field), [text], what)
+            spans[index, "content"] += offsets + (_matches(mask, text, named) if named and index >= length else [])
             substrings += named
         asked = max((index for index in range(length) if messages[index]["role"] == "user"), default=-1)
         if not (isinstance(question, str) and asked >= 0 and texts[asked, "content"].startswith(question)):
             question = ""
-        cell, what = optional_field(record, mask.field), f"column {mask.field!r}"
-        if not question and not all(isinstance(item, str) for item in _items(cell, list(prompt.values()))):
+        items, what = _items(optional_field(record, mask.field), list(prompt.values())), f"column {mask.field!r}"
+        if not question and not all(isinstance(item, str) for item in items):
             raise ValueError(f"{what} holds offsets, but in a chat they must be a key of each message")
-        _check_not_in_tools(mask, _items(cell, list(prompt.values())), conversation, length)
-        offsets, named = _read_cell(cell, [question, *prompt.values()], what)
+        _refuse_in_tools(mask, items, conversation, length)
+        offsets, named = _read_cell(items, [question, *prompt.values()], what)
         if offsets:
             spans[asked, "content"] += offsets
         substrings += named
-    _check_not_in_tools(mask, substrings, conversation, length)
+    _refuse_in_tools(mask, substrings, conversation, length)
     for place, text in prompt.items():
-        spans[place] += mask._find(text, dict.fromkeys(substrings))
+        spans[place] += _matches(mask, text, dict.fromkeys(substrings))
     return [Excerpt(index, *span, key) for (index, key), found in spans.items() for span in found if span[0] < span[1]]
 
 
 def read_spans(cell: Any, text: str, what: str) -> list[CharacterSpan]:
     """The spans that a cell gives in one text. `what` names the cell."""
     offsets, substrings = _read_cell(cell, [text], what)
-    return offsets + [span for substring in substrings for span in occurrences(substring, text)]
-
-
-def masked_bodies(
-    encoder: Encoder, texts: Sequence[str], spans: Sequence[Spans], counters: Counters
-) -> tuple[Ragged, dict[str, Ragged]]:
-    """What `encoder.bodies` gives, and each mask over those ids."""
-    if not (spans and spans[0]):
-        return encoder.bodies(texts, counters), {}
-    tokens = encoder.masked_bodies(texts, [[of_text[name] for of_text in spans] for name in spans[0]], counters)
-    return tokens.ids, dict(zip(spans[0], tokens.others, strict=True))
-
-
-def framed(ids: Ragged, *parts: tuple[int | Array, Mapping[str, Ragged]]) -> dict[str, Ragged]:
-    """Masks over `ids`, from those of the bodies in them. Each part is a body's place and its masks."""
-    masks = {name: Ragged(np.zeros(len(ids.values), bool), ids.offsets) for name in parts[0][1]}
-    for start, body_masks in parts:
-        for name, mask in body_masks.items():
-            masks[name].values[ranges(ids.offsets[:-1] + start, mask.lengths)] = mask.values
-    return masks
-
-
-def _has_key(value: Any, key: str, depth: int = 4) -> bool:
-    value = parse_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
-    if isinstance(value, Mapping) and key in map(column_key, value):
-        return True
-    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return depth > 0 and any(_has_key(item, key, depth - 1) for item in inner)
-
-
-def _check_not_in_tools(mask: Mask, items: Iterable[Any], conversation: "Conversation", length: int) -> None:
-    """A template spells tools, calls and its arguments in its own way, so a part of them cannot be marked."""
-    from batchwright._engine.chat.formats import strings_in
-
-    substrings = [item for item in items if item and isinstance(item, str)]
-    calls = [message.get("tool_calls") for message in conversation.messages[:length]]
-    for text in strings_in([conversation.variables, calls]):
-        for start, stop in mask._find(text, substrings):
-            raise ValueError(
-                f"a mask covers {brief(text[start:stop])}, which is also in a tool, a tool call or a template "
-                "argument, where it cannot be masked; remove it there"
-            )
+    return offsets + [span for substring in substrings for span in _occurrences(substring, text)]
 
 
 def _read_cell(cell: Any, texts: Sequence[str], what: str) -> tuple[list[CharacterSpan], list[str]]:
-    """Its spans within the first text, and its substrings, each of which is in some text."""
+    """A cell's spans within the first text, and its substrings, each of which must be in some text."""
     offsets, substrings = [], []
     for item in _items(cell, texts):
         if not isinstance(item, str):
@@ -215,3 +226,48 @@ def _offsets(item: Any, text: str, what: str) -> CharacterSpan:
             f"{what} holds the span {brief(item)}, which does not lie within the text's {len(text)} characters"
         )
     return int(bounds[0]), int(bounds[1])
+
+
+def _matches(mask: Mask, text: str, substrings: Iterable[str]) -> list[CharacterSpan]:
+    """The spans of the mask's pattern, and of all occurrences of the substrings."""
+    spans = [span for substring in substrings for span in _occurrences(substring, text)]
+    if mask.pattern is not None:
+        spans += [match.span() for match in re.finditer(mask.pattern, text) if match[0]]
+    return [span for span in spans if not (mask.whole_words and any(_is_inside_word(text, place) for place in span))]
+
+
+def _occurrences(substring: str, text: str) -> Iterator[CharacterSpan]:
+    """All places of a substring, also those that overlap."""
+    start = -1
+    while (start := text.find(substring, start + 1)) >= 0:
+        yield start, start + len(substring)
+
+
+def _is_inside_word(text: str, place: int) -> bool:
+    """Scripts without spaces, which are the wide ones and Thai with its neighbours, show no borders of words."""
+    return 0 < place < len(text) and all(
+        category(letter)[0] in "LMN" and east_asian_width(letter) != "W" and not "\u0e00" <= letter <= "\u0eff"
+        for letter in text[place - 1 : place + 1]
+    )
+
+
+def _refuse_in_tools(mask: Mask, items: Iterable[Any], conversation: Conversation, length: int) -> None:
+    """A template spells tools, calls and its arguments in its own way, so a part of them cannot be marked."""
+    substrings = [item for item in items if item and isinstance(item, str)]
+    calls = [message.get("tool_calls") for message in conversation.messages[:length]]
+    for text in strings_in([conversation.variables, calls]):
+        for start, stop in _matches(mask, text, substrings):
+            raise ValueError(
+                f"a mask covers {brief(text[start:stop])}, which is also in a tool, a tool call or a template "
+                "argument, where it cannot be masked; remove it there"
+            )
+
+
+def _has_key(value: Any, name: str, depth: int = 4) -> bool:
+    """Whether some object within the value has this key."""
+    value = parse_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    if isinstance(value, Mapping) and find_column(value, name) is not None:
+        return True
+    inner = value.values() if isinstance(value, Mapping) else value
+    has_inner = depth > 0 and isinstance(value, Mapping | list | tuple)
+    return has_inner and any(_has_key(item, name, depth - 1) for item in inner)

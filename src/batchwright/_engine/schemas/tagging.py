@@ -1,13 +1,15 @@
-"""The `token_classification` schema: words with tags, or a text with spans.
+"""The schemas that label places in a text: `token_classification` and `question_answering`.
 
-A document holds each token's word, and a list with each word's tag. The tags are no column of tokens, since only the
-whole input settles their numbers.
+A tagged document holds each token's word, and a list with each word's tag. The tags are no column of tokens, since only
+the whole input settles their numbers. A question's document is the tokenizer's pair of it and its context, uncut, with
+each token's characters. `windows` makes the rows.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, count
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -15,16 +17,45 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from batchwright._engine.core.columns import TAGGING_COLUMNS, WORD_IDS, WORD_STARTS
+from batchwright._engine.core.columns import (
+    ANSWER_SPAN,
+    OFFSETS,
+    TAGGING_COLUMNS,
+    WORD_IDS,
+    WORD_STARTS,
+    ClassNumber,
+    Column,
+    DeclaredClass,
+)
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import ArgumentError, brief
-from batchwright._engine.core.features import IDS, IGNORE, LABEL, MAIN, Chunk, Features, Field, Track, encode_values
+from batchwright._engine.core.features import (
+    FIRST_LENGTH,
+    IDS,
+    IGNORE,
+    LABEL,
+    MAIN,
+    Chunk,
+    Features,
+    Field,
+    encode_values,
+)
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
-from batchwright._engine.core.scalars import ClassNumber, DeclaredClass
 from batchwright._engine.readers.base import Records
-from batchwright._engine.schemas.base import Context, Detected, Encoded, Layout, Roles, Schema, SchemaType, read_each
+from batchwright._engine.schemas.base import (
+    NO_DOCUMENTS,
+    Context,
+    Detected,
+    Encoded,
+    Layout,
+    Roles,
+    Schema,
+    SchemaType,
+    read_each,
+)
 from batchwright._engine.schemas.cells import Record, Sample, as_list, as_text, get_field, optional_field
 from batchwright._engine.schemas.labels import Labels
+from batchwright._engine.schemas.text import find_framing, framed, framed_track
 from batchwright._engine.tokenizer.encoder import repair_surrogates
 from batchwright._engine.tokenizer.load import framing_for
 from batchwright._engine.tokenizer.reference import Reference, literal_reference
@@ -36,6 +67,8 @@ _SPANS = ("spans", "entities", "ents", "labels", "label")
 _SPAN_LABELS = ("label", "type", "tag", "entity_group", "entity_type", "entity", "labels")
 _OUTSIDE = "O"
 _WORD = re.compile(r"\w+|\S")
+_SQUAD_LEVELS = ("data", "paragraphs", "qas")
+_QUESTION_METADATA = ("id", "context", "answers")
 
 
 class _Words(Layout):
@@ -43,25 +76,46 @@ class _Words(Layout):
         return self.tried == "on request" or sample.holds_lists_of_texts(roles["words"])
 
 
-def build(detected: Detected) -> Schema:
-    detected.options.refuse_chat_options(detected.name)
+def _build_tagging(detected: Detected) -> Schema:
     tokenizer, roles = detected.required_tokenizer(), detected.columns.roles
-    framing = framing_for(tokenizer, "text", []).without_types()
-    features = Features((Track(MAIN, {IDS: detected.id_type()}, framing.frame),))
+    framing, tags = framing_for(tokenizer, "text", []).without_types(), Tags.of_column(detected, roles.get("tags"))
+    features = with_word_columns(Features((framed_track(detected, MAIN, framing),), (tags.field,)))
+    if "words" in roles:
+        adds_space = _parts_words_by_spaces(tokenizer)
+        return WordsSchema(detected.columns, features, framing, tags, adds_space, labels=tags, beside="tags")
+    _check_has_offsets(tokenizer, "spans")
+    return SpansSchema(detected.columns, features, framing, labels=tags, beside="tags")
+
+
+def with_word_columns(features: Features) -> Features:
     for name, column in TAGGING_COLUMNS.items():
         features = features.with_column(MAIN, name, column)
-    tags = Tags.of_column(detected, roles.get("tags"))
-    features = replace(features, values=(tags.field,))
-    if "words" in roles:
-        return WordsSchema(detected.columns, features, framing, _parts_words_by_spaces(tokenizer), labels=tags)
-    check_has_offsets(tokenizer, "spans")
-    return SpansSchema(detected.columns, features, framing, labels=tags)
+    return features
+
+
+def _build_questions(detected: Detected) -> Schema:
+    _check_has_offsets(detected.required_tokenizer(), "answers")
+    framing = find_framing(detected, ["question", "context"], "pair")
+    values, metadata = (Field(FIRST_LENGTH), Field(ANSWER_SPAN)), tuple(map(Field, _QUESTION_METADATA))
+    features = Features((framed_track(detected, MAIN, framing),), values, metadata)
+    offsets = Column(dtype="int32", shape=(2,), pad_value=-1)
+    return QuestionsSchema(detected.columns, features.with_column(MAIN, OFFSETS, offsets), framing)
+
+
+def _unnest_squad(record: Any) -> list[Any]:
+    """A record for each question of SQuAD's articles and paragraphs, with the fields of what lies around it."""
+    for level in _SQUAD_LEVELS if type(record) is dict else ():
+        if isinstance(record.get(level), list):
+            outer = {key: value for key, value in record.items() if key != level}
+            merged = (outer | inner if type(inner) is dict else inner for inner in record[level])
+            return list(chain.from_iterable(map(_unnest_squad, merged)))
+    return [record]
 
 
 TOKEN_CLASSIFICATION = SchemaType(
     "token_classification",
     "words with tags",
-    build,
+    _build_tagging,
     [
         _Words({"words": _WORDS, "tags": _TAGS}, tried="last"),
         _Words({"words": (*_WORDS, "text", "sentence"), "tags": _TAGS[:2]}),
@@ -69,6 +123,19 @@ TOKEN_CLASSIFICATION = SchemaType(
         _Words({"words": _WORDS}, {"tags": _TAGS}),
     ],
     requested_by=("words", "tags", "spans"),
+)
+QUESTION_ANSWERING = SchemaType(
+    "question_answering",
+    "questions with answers in a context",
+    _build_questions,
+    [
+        Layout(
+            {"question": ("question", "query"), "context": ("context", "passage", "paragraph")},
+            {"answers": ("answers", "answer", "answer_text"), "answer_start": ("answer_start",), "id": ("id", "qid")},
+        )
+    ],
+    requested_by=("answers",),
+    unnest=_unnest_squad,
 )
 
 
@@ -80,32 +147,29 @@ class Tags(Labels):
 
     @classmethod
     def of_column(cls, detected: Detected, column: str | None) -> "Tags":
-        cells = (as_list(optional_field(record, column), split=True) for record in detected.records)
+        cells = (as_list(cell, split=True) for cell in detected.sample.column(column))
         tags = [tag for cell in cells if isinstance(cell, list) for tag in cell]
         declared = next((tag.names for tag in tags if isinstance(tag, DeclaredClass)), ())
         names = detected.options.label_names
-        are_digits = bool(tags) and all(
-            type(tag) is str and tag.isdecimal() and tag not in (names or ()) for tag in tags
-        )
-        return cls(column or LABEL, names, declared, are_digits=are_digits)
+        are_digits = all(type(tag) is str and tag.isdecimal() and tag not in (names or ()) for tag in tags)
+        return cls(column or LABEL, names, declared, are_digits=bool(tags) and are_digits)
 
     def of_words(self, cell: Any, words: int) -> list[Any] | None:
-        """None for a record without tags. Raises a ValueError to reject it."""
+        """A cell's tags for that many words, or None if it has none. Raises a ValueError to reject it."""
         if (tags := as_list(cell, split=True)) is None:
             return None
         if not isinstance(tags, list):
             raise ValueError(f"column {self.column!r} holds {brief(cell)}, not a list of tags")
         if len(tags) != words:
             raise ValueError(f"column {self.column!r} has {len(tags)} tags for {words} words; give one for each word")
-        return tags if self.are_plain(tags) else list(map(self._tag, tags))
+        return list(map(self._tag, tags))
 
-    def are_plain(self, tags: list[Any]) -> bool:
-        """Whether they are names that can be stored as they are."""
-        text = None if self.are_digits or self.declared else _joined(tags)
-        return bool(text and text.isascii() and all(tags) and type(tags[0]) is str)
+    def are_plain(self, tags: Collection[Any]) -> bool:
+        """Whether these tags are names that `of_words` would leave as they are."""
+        return not self.are_digits and all(type(tag) is str and tag and tag.isascii() for tag in tags)
 
     def of_record(self, record: Record, columns: Any, counters: Counters) -> Any:
-        """Of ids that were tagged before."""
+        """The tags of a record of ids, as an export holds them."""
         words = max(as_list(get_field(record, WORD_IDS)), default=-1) + 1
         return self.of_words(optional_field(record, self.column), words)
 
@@ -125,100 +189,111 @@ class Tags(Labels):
 
 
 @dataclass(frozen=True)
-class _TaggedSchema(Schema):
-    beside = "tags"
-
+class _OneTrackSchema(Schema):
     framing: Framing
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"framings": [self.framing]}
 
-    def documents(self, bodies: Ragged, word_ids: Array, tags: Sequence[Any]) -> Chunk:
-        """`word_ids` has each token's word, counted within its document."""
-        ids = self.framing.ids([bodies])
-        framed = np.full(len(ids.values), -1, np.int32)
-        framed[ranges(ids.offsets[:-1] + self.framing.frame.opening, bodies.lengths)] = word_ids
-        starts = np.diff(framed, prepend=-1) != 0
-        starts[ids.offsets[:-1]] = True
-        columns = {
-            IDS: ids,
-            WORD_IDS: Ragged(framed, ids.offsets),
-            WORD_STARTS: Ragged(starts & (framed >= 0), ids.offsets),
-        }
-        return Chunk({MAIN: columns}, {LABEL: encode_values(tags)})
+
+class _Sentences(NamedTuple):
+    """Some sentences with their tags. Each distinct word is listed once, so that it is tokenised once."""
+
+    distinct: list[str]
+    words: Ragged  # Each sentence's, as indices into `distinct`.
+    tags: Ragged  # As `encode_values` gives them.
+
+    @classmethod
+    def of(cls, sentences: Sequence[list[str]], tags: Sequence[Any]) -> "_Sentences":
+        offsets = offsets_of(list(map(len, sentences)))
+        indices: dict[str, int] = defaultdict(count().__next__)
+        words = np.fromiter(map(indices.__getitem__, chain.from_iterable(sentences)), np.int64, offsets[-1])
+        return cls(list(indices), Ragged(words, offsets), encode_values(tags))
 
 
 @dataclass(frozen=True)
-class WordsSchema(_TaggedSchema):
+class WordsSchema(_OneTrackSchema):
     """Each word is tokenised alone, as with `is_split_into_words`. With `adds_space`, it follows a space."""
 
+    tags: Tags
     adds_space: bool
 
     def convert(self, records: Records, context: Context) -> Encoded:
-        if plain := self._read_plain(records.values):
-            (sentences, tags), numbers = plain, list(records.numbers)
-        else:
+        sentences, numbers = self._read_plain(records.values), list(records.numbers)
+        if sentences is None:
             rows, numbers = read_each(records, context.counters, self._read)
             if not rows:
-                return Encoded(Chunk({}), [])
-            sentences, tags = map(list, zip(*rows, strict=True))
-            context.counters.count(Count.UNLABELLED_RECORDS, tags.count(None))
-        counts = np.fromiter(map(len, sentences), np.int64, len(sentences))
-        words = self._tokenise(list(chain.from_iterable(sentences)), context)
-        bodies = Ragged(words.values, words.offsets[offsets_of(counts)])
-        return Encoded(self.documents(bodies, ranges(0, counts).repeat(words.lengths), tags), numbers)
+                return NO_DOCUMENTS
+            context.counters.count(Count.UNLABELLED_RECORDS, sum(tags is None for _, tags in rows))
+            sentences = _Sentences.of(*zip(*rows, strict=True))
+        words = self._tokenise(sentences, context)
+        bodies = Ragged(words.values, words.offsets[sentences.words.offsets])
+        word_ids = ranges(0, sentences.words.lengths).repeat(words.lengths)
+        return Encoded(_tagged(self.framing, bodies, word_ids, sentences.tags), numbers)
 
-    def _read_plain(self, records: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
-        """The words and the tags of all records at once, if `_read` would leave each as it is."""
-        assert isinstance(self.labels, Tags)
+    def _read_plain(self, records: Sequence[Any]) -> _Sentences | None:
+        """All records at once, if `_read` would leave each as it is. Only distinct words and tags are checked."""
         roles = self.columns.roles
-        if set(map(type, records)) != {dict} or "tags" not in roles:
-            return None
-        sentences, tags = ([record.get(roles[role]) for record in records] for role in ("words", "tags"))
-        if set(map(type, sentences + tags)) != {list} or list(map(len, sentences)) != list(map(len, tags)):
-            return None
-        is_plain = all(map(self.labels.are_plain, tags)) and all(map(_joined, sentences))
-        return (sentences, tags) if is_plain else None
+        with suppress(KeyError, TypeError):  # A record lacks a column, or holds what is no list, word or name.
+            words, tags = ([record[roles[role]] for record in records] for role in ("words", "tags"))
+            are_lists = set(map(type, words + tags)) == {list} and all(words)
+            if are_lists and list(map(len, words)) == list(map(len, tags)) and self.tags.are_plain(set().union(*tags)):
+                sentences = _Sentences.of(words, tags)
+                return sentences if set(map(type, sentences.distinct)) == {str} else None
+        return None
 
     def _read(self, record: Record) -> tuple[list[str], list[Any] | None] | None:
-        assert isinstance(self.labels, Tags)
         roles = self.columns.of(record)
         words = as_list(cell := get_field(record, roles["words"]), split=True) or []
         if not isinstance(words, list):
             raise ValueError(f"column {roles['words']!r} holds {brief(cell)}, not a list of words")
-        if _joined(words) is None:
+        if set(map(type, words)) != {str}:
             words = [as_text(word, roles["words"], numbers=True) for word in words]
-        tags = self.labels.of_words(optional_field(record, roles.get("tags")), len(words))
+        tags = self.tags.of_words(optional_field(record, roles.get("tags")), len(words))
         return (words, tags) if words else None
 
-    def _tokenise(self, words: list[str], context: Context) -> Ragged:
-        """Each distinct word is tokenised once. One that gives no token gets the unknown one, to carry its tag."""
-        encoder, counters = context.encoder, context.counters
-        places: dict[str, int] = defaultdict(count().__next__)
-        chosen = np.fromiter(map(places.__getitem__, words), np.int64, len(words))
-        texts, joined = list(places), "".join(places)
+    def _tokenise(self, sentences: _Sentences, context: Context) -> Ragged:
+        """The ids of every word. One that gives no token gets the unknown one, to carry its tag."""
+        encoder, counters, spec = context.encoder, context.counters, context.encoder.spec
+        texts, joined = sentences.distinct, "".join(sentences.distinct)
         if repair_surrogates(joined, Counters()) is not joined:
             texts = [repair_surrogates(word, counters) for word in texts]
         if self.adds_space:
             texts = [text if text.startswith(" ") else f" {text}" for text in texts]
         ids = encoder.bodies(texts, counters)
-        is_empty, spec = ids.lengths == 0, encoder.spec
-        counters.count(Count.WORDS_WITHOUT_TOKENS, int(is_empty[chosen].sum()))
-        values = np.insert(
-            ids.values, ids.offsets[:-1][is_empty], spec.pad_id if spec.unknown_id is None else spec.unknown_id
-        )
-        return Ragged(values, ids.offsets + offsets_of(is_empty)).take(chosen)
+        if (is_empty := ids.lengths == 0).any():
+            counters.count(Count.WORDS_WITHOUT_TOKENS, int(is_empty[sentences.words.values].sum()))
+            unknown = spec.pad_id if spec.unknown_id is None else spec.unknown_id
+            ids = Ragged(np.insert(ids.values, ids.offsets[:-1][is_empty], unknown), ids.offsets + offsets_of(is_empty))
+        return ids.take(sentences.words.values)
 
 
-class SpansSchema(_TaggedSchema):
+def _parts_words_by_spaces(tokenizer: TokenizerSpec) -> bool:
+    """A tokenizer of bytes marks a word's start by the space before it, and would otherwise run all words together."""
+    if tokenizer.pipeline is None:
+        return tokenizer.python_tokenizer is None
+    splitter = msgspec.json.decode(tokenizer.pipeline, type=dict[str, msgspec.Raw])["pre_tokenizer"]
+    return "ByteLevel" in kinds_of(msgspec.json.decode(splitter))
+
+
+def _tagged(framing: Framing, bodies: Ragged, word_ids: Array, tags: Ragged) -> Chunk:
+    """Frame the documents. `word_ids` has each token's word, counted within its document."""
+    columns = framed(framing, [{IDS: bodies, WORD_IDS: Ragged(word_ids.astype(np.int32), bodies.offsets)}], pad=-1)
+    words, offsets = columns[WORD_IDS].values, columns[IDS].offsets
+    starts = words != np.roll(words, 1)
+    starts[offsets[:-1]] = True
+    return Chunk({MAIN: columns | {WORD_STARTS: Ragged(starts & (words >= 0), offsets)}}, {LABEL: tags})
+
+
+class SpansSchema(_OneTrackSchema):
     """The words are the tokenizer's, cut where a span begins or ends. Their tags are `B-label`, `I-label` and `O`."""
 
     def convert(self, records: Records, context: Context) -> Encoded:
         counters = context.counters
         rows, numbers = read_each(records, counters, lambda record: self._read(record, counters))
         if not rows:
-            return Encoded(Chunk({}), [])
-        tokens = place_tokens([text for text, _ in rows], context)
+            return NO_DOCUMENTS
+        tokens = _place_tokens([text for text, _ in rows], context)
         word_ids, tags, good = [], [], []
         for index, (text, spans) in enumerate(rows):
             try:
@@ -233,8 +308,8 @@ class SpansSchema(_TaggedSchema):
             counters.count(Count.EMPTY_RECORDS, not tagged)
             counters.count(Count.UNLABELLED_RECORDS, bool(tagged) and spans is None)
         if not good:
-            return Encoded(Chunk({}), [])
-        chunk = self.documents(tokens.ids.take(np.array(good)), np.concatenate(word_ids), tags)
+            return NO_DOCUMENTS
+        chunk = _tagged(self.framing, tokens.ids.take(np.array(good)), np.concatenate(word_ids), encode_values(tags))
         return Encoded(chunk, [numbers[index] for index in good])
 
     def _read(self, record: Record, counters: Counters) -> tuple[str, list[tuple[int, int, str]] | None] | None:
@@ -242,64 +317,12 @@ class SpansSchema(_TaggedSchema):
         text = as_text(get_field(record, roles["text"]), roles["text"])
         if not isinstance(items := as_list(optional_field(record, roles["spans"])), list | None):
             raise ValueError(f"column {roles['spans']!r} holds {brief(items)}, not a list of spans")
-        spans = None if items is None else sorted({_span(item, text, roles["spans"]) for item in items})
+        spans = None if items is None else sorted({_read_span(item, text, roles["spans"]) for item in items})
         return (repair_surrogates(text, counters), spans) if text else None
 
 
-class PlacedTokens(NamedTuple):
-    """The ids of some texts, each token's `(start, stop)` characters, and the tokenizer's number for its word."""
-
-    ids: Ragged
-    offsets: Ragged
-    words: Ragged
-
-
-def check_has_offsets(tokenizer: TokenizerSpec, purpose: str) -> None:
-    if tokenizer.python_tokenizer is not None:
-        raise ArgumentError(
-            f"The tokenizer {tokenizer.name} is written in Python and tells no offsets, which {purpose} need. Give one "
-            "that has a tokenizer.json."
-        )
-
-
-def place_tokens(texts: Sequence[str], context: Context) -> PlacedTokens:
-    """A token's characters leave out the space that it begins with."""
-    encoder, cache = context.encoder, context.cache
-    ids, offsets, words = encoder.bodies(texts, context.counters), [], []
-    if (pipeline := encoder.spec.pipeline) is None:
-        found = map(_place_bytes, texts)
-    else:
-        reference = cache.get("offsets") or cache.setdefault("offsets", Reference(pipeline, encoder.spec.loaded_model))
-        encodings = reference.tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        for index in (index for index, encoding in enumerate(encodings) if encoding.ids != ids[index].tolist()):
-            # It spells a control token, which stays text.
-            literal = cache.get("literal") or cache.setdefault("literal", literal_reference(reference, encoder.aliases))
-            encodings[index] = literal.tokenizer.encode(texts[index], add_special_tokens=False)
-        found = ((encoding.offsets, encoding.word_ids) for encoding in encodings)  # type: ignore[assignment]
-    for text, (pairs, numbers) in zip(texts, found, strict=True):
-        spans = np.array(pairs, np.int32).reshape(-1, 2)
-        letters = np.frombuffer(f"{text}.".encode("utf-32-le"), "<u4")
-        spans[:, 0] += (letters[spans[:, 0]] == ord(" ")) & (spans[:, 0] < spans[:, 1])
-        offsets.append(spans)
-        words.append(np.array(numbers, np.int32))
-    return PlacedTokens(ids, Ragged.from_arrays(offsets, np.int32), Ragged.from_arrays(words, np.int32))
-
-
-def tokens_over(offsets: Array, text: str, start: int, stop: int) -> range:
-    """The tokens that hold some of these characters, not counting white space at their ends."""
-    start, stop = stop - len(text[start:stop].lstrip()), start + len(text[start:stop].rstrip())
-    inside = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < stop) & (start < stop))
-    return range(inside[0], inside[-1] + 1) if len(inside) else range(0)
-
-
-def _place_bytes(text: str) -> tuple[Any, Any]:
-    letters = np.arange(len(text)).repeat([len(letter.encode()) for letter in text])
-    word_ends = [word.end() for word in _WORD.finditer(text)][:-1]
-    return np.column_stack([letters, letters + 1]), np.searchsorted(word_ends, letters, side="right")
-
-
-def _span(item: Any, text: str, column: str) -> tuple[int, int, str]:
-    """`[start, end, label]`, or an object with those, as annotation tools write it."""
+def _read_span(item: Any, text: str, column: str) -> tuple[int, int, str]:
+    """Read `[start, end, label]`, or an object with those, as annotation tools write it."""
     parts = item
     if isinstance(item, Mapping):
         bounds = (
@@ -326,7 +349,7 @@ def _tag_words(
     is_start = np.diff(words, prepend=-1) != 0
     tags, done = np.full(len(words), _OUTSIDE, object), 0
     for start, stop, label in spans or ():
-        tokens = tokens_over(offsets, text, start, stop)
+        tokens = _tokens_over(offsets, text, start, stop)
         if not tokens or tokens.start < done:
             problem = "shares a token with another span" if tokens else "has no token"
             raise ValueError(f"holds the span {brief(text[start:stop])} at {start}, which {problem}")
@@ -339,17 +362,154 @@ def _tag_words(
     return is_start.cumsum() - 1, tags[is_start].tolist()
 
 
-def _joined(items: list[Any]) -> str | None:
-    """None unless all are texts, which joining tells faster than a look at each."""
-    try:
-        return "".join(items)
-    except TypeError:
+class _Question(NamedTuple):
+    text: str
+    context: str
+    answers: list[tuple[int, str]] | None  # None if the record gives none, and empty if the context holds none.
+    id: str | None
+
+    def metadata(self) -> tuple[Any, ...]:
+        return self.id, self.context, self.answers and [text for _, text in self.answers]
+
+
+class QuestionsSchema(_OneTrackSchema):
+    """The first answer is the target. The texts of all are kept as metadata, for scoring."""
+
+    def convert(self, records: Records, context: Context) -> Encoded:
+        counters = context.counters
+        questions, numbers = read_each(records, counters, lambda record: self._read(record, counters))
+        if not questions:
+            return NO_DOCUMENTS
+        # Several questions share a context.
+        places = {text: place for place, text in enumerate(dict.fromkeys(question.context for question in questions))}
+        tokens, chosen = _place_tokens(list(places), context), np.array([places[each.context] for each in questions])
+        asked = context.encoder.bodies([question.text for question in questions], counters)
+        passages = {IDS: tokens.ids.take(chosen), OFFSETS: tokens.offsets.take(chosen)}
+        columns = framed(self.framing, [{IDS: asked}, passages], pad=-1)
+
+        spans: list[list[int] | None] = [None if question.answers is None else [] for question in questions]
+        good = []
+        for index, question in enumerate(questions):
+            if question.answers:
+                start, text = question.answers[0]
+                if not (over := _tokens_over(columns[OFFSETS][index], question.context, start, start + len(text))):
+                    counters.reject(numbers[index], f"{_named(question.id)}the answer {brief(text)} has no token")
+                    continue
+                spans[index] = [over[0], over[-1]]
+            good.append(index)
+        counters.count(Count.UNLABELLED_RECORDS, spans.count(None))
+        values = {FIRST_LENGTH: encode_values(asked.lengths.tolist()), ANSWER_SPAN: encode_values(spans)}
+        kept = zip(*(question.metadata() for question in questions), strict=True)
+        metadata = dict(zip(_QUESTION_METADATA, map(encode_values, kept), strict=True))
+        return Encoded(Chunk({MAIN: columns}, values, metadata), numbers).keep(good)
+
+    def _read(self, record: Record, counters: Counters) -> _Question | None:
+        roles = self.columns.of(record)
+        given = optional_field(record, roles.get("id"))
+        name = None if given is None else repair_surrogates(str(given), counters)
+        try:
+            text, context = (as_text(get_field(record, roles[role]), roles[role]) for role in ("question", "context"))
+            if not text.strip() and not context:
+                return None
+            if not text.strip() or not context.strip():
+                raise ValueError(f"column {roles['context' if text.strip() else 'question']!r} is empty")
+            context = repair_surrogates(context, counters)
+            cell = optional_field(record, self.columns.roles.get("answers") or roles.get("answers"))
+            answers = _read_answers(cell, optional_field(record, roles.get("answer_start")), context)
+        except ValueError as error:
+            raise ValueError(f"{_named(name)}{error}") from None
+        return _Question(repair_surrogates(text, counters), context, answers, name)
+
+
+def _named(question_id: str | None) -> str:
+    """An article of SQuAD is one record, so its number alone would not lead to the question."""
+    return "" if question_id is None else f"in the question {brief(question_id)}, "
+
+
+def _read_answers(cell: Any, starts: Any, context: str) -> list[tuple[int, str]] | None:
+    """SQuAD has a list of objects, datasets an object of lists, and a table may have texts beside their offsets."""
+    given: Any = cell if isinstance(cell, str) and cell in context else as_list(cell)
+    if given is None:
         return None
+    if isinstance(given, Mapping):
+        given, starts = as_list(given.get("text")) or [], given.get("answer_start")
+    items: list[Any] = given if isinstance(given, list) else [given] if given != "" else []
+    starts = as_list(starts)
+    starts = starts if isinstance(starts, list) else [starts] * len(items)
+    if len(starts) != len(items):
+        raise ValueError(f"the answers have {len(items)} texts and {len(starts)} offsets; give one for each")
+    pairs = (
+        (item.get("text"), item.get("answer_start")) if isinstance(item, Mapping) else (item, start)
+        for item, start in zip(items, starts, strict=True)
+    )
+    return [_locate(text, start, context) for text, start in pairs]
 
 
-def _parts_words_by_spaces(tokenizer: TokenizerSpec) -> bool:
-    """A tokenizer of bytes marks a word's start by the space before it, and would otherwise run all words together."""
-    if tokenizer.pipeline is None:
-        return tokenizer.python_tokenizer is None
-    splitter = msgspec.json.decode(tokenizer.pipeline, type=dict[str, msgspec.Raw])["pre_tokenizer"]
-    return "ByteLevel" in kinds_of(msgspec.json.decode(splitter))
+def _locate(text: Any, start: Any, context: str) -> tuple[int, str]:
+    text = str(text) if type(text) is int else text  # A spreadsheet makes a number of a year.
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"an answer is {brief(text)}; give its text, or an empty list of answers if there is none")
+    if start is None or start == "":
+        if (count := context.count(text)) != 1:
+            problem = f"is in the context {count} times; give its answer_start" if count else "is not in the context"
+            raise ValueError(f"the answer {brief(text)} {problem}")
+        return context.index(text), text
+    # pandas saves whole numbers as 15.0 if some row has none.
+    if not (digits := str(start).strip().removesuffix(".0")).isdecimal():
+        raise ValueError(f"the answer {brief(text)} has the answer_start {brief(start)}; give its offset in characters")
+    start = int(digits)
+    if (found := context[start : start + len(text)]) != text:
+        raise ValueError(f"the answer {brief(text)} is not at its offset {start}, where the context has {brief(found)}")
+    return start, text
+
+
+class _PlacedTokens(NamedTuple):
+    """The ids of some texts, each token's `(start, stop)` characters, and the tokenizer's number for its word."""
+
+    ids: Ragged
+    offsets: Ragged
+    words: Ragged
+
+
+def _check_has_offsets(tokenizer: TokenizerSpec, purpose: str) -> None:
+    if tokenizer.python_tokenizer is not None:
+        raise ArgumentError(
+            f"The tokenizer {tokenizer.name} is written in Python and tells no offsets, which {purpose} need. Give one "
+            "that has a tokenizer.json."
+        )
+
+
+def _place_tokens(texts: Sequence[str], context: Context) -> _PlacedTokens:
+    """Tokenise texts, and find each token's characters, without the space that it begins with."""
+    encoder, cache = context.encoder, context.cache
+    ids, offsets, words = encoder.bodies(texts, context.counters), [], []
+    if (pipeline := encoder.spec.pipeline) is None:
+        found = map(_place_bytes, texts)
+    else:
+        reference = cache.get("offsets") or cache.setdefault("offsets", Reference(pipeline, encoder.spec.loaded_model))
+        encodings = reference.tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        for index in (index for index, encoding in enumerate(encodings) if encoding.ids != ids[index].tolist()):
+            # It spells a control token, which stays text.
+            literal = cache.get("literal") or cache.setdefault("literal", literal_reference(reference, encoder.aliases))
+            encodings[index] = literal.tokenizer.encode(texts[index], add_special_tokens=False)
+        found = ((encoding.offsets, encoding.word_ids) for encoding in encodings)  # type: ignore[assignment]
+    for text, (pairs, numbers) in zip(texts, found, strict=True):
+        spans = np.array(pairs, np.int32).reshape(-1, 2)
+        letters = np.frombuffer(f"{text}.".encode("utf-32-le"), "<u4")
+        spans[:, 0] += (letters[spans[:, 0]] == ord(" ")) & (spans[:, 0] < spans[:, 1])
+        offsets.append(spans)
+        words.append(np.array(numbers, np.int32))
+    return _PlacedTokens(ids, Ragged.from_arrays(offsets, np.int32), Ragged.from_arrays(words, np.int32))
+
+
+def _tokens_over(offsets: Array, text: str, start: int, stop: int) -> range:
+    """The tokens that hold some of these characters, not counting white space at their ends."""
+    start, stop = stop - len(text[start:stop].lstrip()), start + len(text[start:stop].rstrip())
+    inside = np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < stop) & (start < stop))
+    return range(inside[0], inside[-1] + 1) if len(inside) else range(0)
+
+
+def _place_bytes(text: str) -> tuple[Any, Any]:
+    letters = np.arange(len(text)).repeat([len(letter.encode()) for letter in text])
+    word_ends = [word.end() for word in _WORD.finditer(text)][:-1]
+    return np.column_stack([letters, letters + 1]), np.searchsorted(word_ends, letters, side="right")

@@ -1,5 +1,6 @@
 """The `tokens` schema: ids as given, with a loss mask. Also ids that have a label, as a Parquet export holds them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,16 +37,26 @@ from batchwright._engine.core.features import (
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.core.unused import is_filled
 from batchwright._engine.readers.base import Records, column_key
-from batchwright._engine.schemas.base import Context, Detected, Encoded, Layout, Roles, Schema, SchemaType, read_each
-from batchwright._engine.schemas.cells import Record, Sample, as_list, get_field, optional_field
+from batchwright._engine.schemas.base import (
+    NO_DOCUMENTS,
+    Context,
+    Detected,
+    Encoded,
+    Layout,
+    Roles,
+    Schema,
+    SchemaType,
+    read_each,
+)
+from batchwright._engine.schemas.cells import Record, Sample, as_list, get_field, keys_of, optional_field
 from batchwright._engine.schemas.extras import Extra
 from batchwright._engine.schemas.labels import Labels
-from batchwright._engine.schemas.tagging import Tags
+from batchwright._engine.schemas.tagging import Tags, with_word_columns
 from batchwright._engine.schemas.unused import read_verdict
 
 ID_NAMES = (IDS, "tokens", "token_ids")
 # A token is a target if all of these that are present say so. The last two are TRL's names.
-MASK_ROLES = (LOSS_MASK, "labels", "completion_mask", "assistant_masks")
+_MASK_ROLES = (LOSS_MASK, "labels", "completion_mask", "assistant_masks")
 _ATTENDED = "attention_mask"
 _BORDER_COLUMNS = ("seq_lengths", "seq_start_id", "position_ids")
 _MASK, _NUMBERS = Column(dtype="bool", shape=()), Column(dtype="int32", shape=())
@@ -56,65 +67,70 @@ _Document = dict[str, Array]
 @dataclass(frozen=True)
 class IdLayout(Layout):
     def fits(self, roles: Roles, sample: Sample) -> bool:
-        """Ids with a class have no targets among their tokens."""
+        """A label is taken for a class unless it follows the tokens, or a mask marks targets among them."""
         if LABEL not in roles:
             return True
-        masks = (name for name in MASK_ROLES if sample.cells(name) and not sample.holds_scalars(name))
-        pairs = ([as_list(optional_field(record, roles[role])) for role in (IDS, LABEL)] for record in sample.records)
+        masks = (name for name in _MASK_ROLES if sample.cells(name) and not sample.holds_scalars(name))
+        pairs = zip(*(map(as_list, sample.column(roles[role])) for role in (IDS, LABEL)), strict=True)
         follows_tokens = all(type(ids) is type(label) is list and len(ids) == len(label) for ids, label in pairs)
         is_clear = self.tried == "on request" or not (any(masks) or follows_tokens) or bool(sample.cells(WORD_STARTS))
         return bool(sample.cells(roles[LABEL])) and is_clear
 
-    def is_namesake(self, roles: Roles, sample: Sample) -> bool:
+    def is_doubtful(self, roles: Roles, sample: Sample) -> bool:
         """A column named "tokens" may hold a count, or words."""
         return sample.holds_scalars(roles[IDS]) or sample.holds_lists_of_texts(roles[IDS])
 
 
-def build(detected: Detected) -> Schema:
-    detected.options.refuse_chat_options(detected.name)
-    tokenizer, columns, sample = detected.tokenizer, detected.columns, Sample(detected.records)
-    id_limit = tokenizer.vocabulary_size if tokenizer else ID_LIMIT
-    masks = {LOSS_MASK: "bool"} if columns.roles.keys() & set(MASK_ROLES) else {}
-    features, labels = Features((Track(MAIN, {IDS: token_type(id_limit - 1)} | masks),)), None
-    used = {*map(column_key, _BORDER_COLUMNS)} - columns.dismissed - {*map(column_key, columns.roles.values())}
-    name = detected.name
-    if name == "classification":
-        is_pair, is_tagged = bool(sample.cells(FIRST_LENGTH)), bool(sample.cells(WORD_STARTS))
-        labels = Tags.of_column(detected, columns.roles[LABEL]) if is_tagged else Labels.of(detected)
-        track = replace(features.tracks[0], frame=_frame(detected, is_pair))
-        features = Features((track,), (labels.field, *[Field(FIRST_LENGTH)] * is_pair))
-        for key, column in TAGGING_COLUMNS.items() if is_tagged else ():
-            features, name = features.with_column(MAIN, key, column), "token_classification"
-        used = set(map(column_key, [*features.column_types, FIRST_LENGTH]))
-    elif masks and (verdict := sample.find(DESIRABLE)) and DESIRABLE not in {*columns.dismissed, *columns.settled}:
-        features, name = replace(features, values=(Field(DESIRABLE),)), "unpaired_preference"
-        used.add(column_key(verdict))
-    eos_id = tokenizer.eos_id if tokenizer and tokenizer.eos_is_given else None
-    columns = replace(columns, settled=columns.settled | used)
-    return TokensSchema(columns, features, id_limit, eos_id, labels=labels, name=name)
+def _build(detected: Detected) -> Schema:
+    columns = detected.columns
+    masks = {LOSS_MASK: "bool"} if columns.roles.keys() & set(_MASK_ROLES) else {}
+    features = Features((Track(MAIN, {IDS: token_type(_id_limit(detected) - 1)} | masks),))
+    borders = keys_of(_BORDER_COLUMNS) - columns.dismissed - keys_of(columns.roles.values())
+    if masks and detected.sample.find(DESIRABLE) and DESIRABLE not in columns.dismissed | columns.settled:
+        features = replace(features, values=(Field(DESIRABLE),))
+        return TokensSchema.of(detected, features, [*borders, DESIRABLE], name="unpaired_preference")
+    return TokensSchema.of(detected, features, borders)
+
+
+def build_labelled(detected: Detected) -> Schema:
+    """Ids with a class, or with a tag for each word, as an export holds them."""
+    is_pair, is_tagged = bool(detected.sample.cells(FIRST_LENGTH)), bool(detected.sample.cells(WORD_STARTS))
+    labels = Tags.of_column(detected, detected.columns.roles[LABEL]) if is_tagged else Labels.of(detected)
+    track = Track(MAIN, {IDS: token_type(_id_limit(detected) - 1)}, _find_frame(detected, is_pair))
+    features = Features((track,), (labels.field, Field(FIRST_LENGTH)) if is_pair else (labels.field,))
+    if is_tagged:
+        features = with_word_columns(features)
+    name = "token_classification" if is_tagged else detected.name
+    return TokensSchema.of(detected, features, [*features.column_types, FIRST_LENGTH], labels=labels, name=name)
 
 
 TOKENS = SchemaType(
     "tokens",
     "token ids",
-    build,
-    [IdLayout({IDS: ID_NAMES}, {role: (role,) for role in (*MASK_ROLES, _ATTENDED)}, tried="first")],
+    _build,
+    [IdLayout({IDS: ID_NAMES}, {role: (role,) for role in (*_MASK_ROLES, _ATTENDED)}, tried="first")],
     takes_any_role=True,
 )
 
 
 @dataclass(frozen=True)
 class TokensSchema(Schema):
-    """`labels` that are the ids or -100 become the loss mask. Where `attention_mask` is 0, padding is removed.
+    """Stores given ids, without the padding that an `attention_mask` marks. `labels` become the loss mask."""
 
-    Each document is made to end in `eos_id`, if the user named one.
-    """
-
-    beside = "ids"
     tokenises = False
 
     id_limit: int
-    eos_id: int | None = None
+    eos_id: int | None  # What each document is made to end in, if the user named it.
+
+    @classmethod
+    def of(cls, detected: Detected, features: Features, used: Iterable[str], **others: Any) -> "TokensSchema":
+        """The columns `used` have no role, but are read. The `others` are fields of the schema."""
+        tokenizer, columns = (
+            detected.tokenizer,
+            replace(detected.columns, settled=detected.columns.settled | keys_of(used)),
+        )
+        eos_id = tokenizer.eos_id if tokenizer and tokenizer.eos_is_given else None
+        return cls(columns, features, _id_limit(detected), eos_id, beside="ids", **others)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | ({} if self.eos_id is None else {"eos": self.eos_id})
@@ -126,7 +142,7 @@ class TokensSchema(Schema):
     def convert(self, records: Records, context: Context) -> Encoded:
         rows, numbers = read_each(records, context.counters, lambda record: self._read(record, context.counters))
         if not rows:
-            return Encoded(Chunk({}), [])
+            return NO_DOCUMENTS
         documents = [document for parts, _ in rows for document in parts]
         columns = {
             name: Ragged.from_arrays([document[name] for document in documents], np.dtype(kind).base)
@@ -138,8 +154,8 @@ class TokensSchema(Schema):
 
     def _read(self, record: Record, counters: Counters) -> tuple[list[_Document], dict[str, Any]] | None:
         """A record's documents, which are several if it was packed, and the values that each of them has."""
-        document, is_real = self._columns(record, roles := self.columns.of(record))
-        border_column, borders = self._borders(record, is_real, len(document[IDS]))
+        document, is_real = self._read_columns(record, roles := self.columns.of(record))
+        border_column, borders = self._read_borders(record, is_real, len(document[IDS]))
         parts = [document]
         if len(borders):
             pieces = zip(*(np.split(values, borders) for values in document.values()), strict=True)
@@ -147,27 +163,27 @@ class TokensSchema(Schema):
         if border_column == "seq_start_id" and LOSS_MASK in roles:
             parts = [part | {LOSS_MASK: _unshifted(part[LOSS_MASK])} for part in parts]
         values = {
-            field.name: self._value(field.name, record, counters) for field in self.features.values if not field.column
+            field.name: self._read_value(field.name, record, counters)
+            for field in self.features.values
+            if not field.column
         }
         counters.count(Count.PADDING_TOKENS_REMOVED, 0 if is_real is None else int((~is_real).sum()))
         counters.count(Count.UNPACKED_RECORDS, len(parts) > 1)
-        return (list(map(self._ended, parts)), values) if len(document[IDS]) else None
+        return (list(map(self._with_eos, parts)), values) if len(document[IDS]) else None
 
-    def _columns(self, record: Record, roles: Roles) -> tuple[_Document, Array | None]:
+    def _read_columns(self, record: Record, roles: Roles) -> tuple[_Document, Array | None]:
         """The stored columns, and which of the record's tokens are no padding, if it says so."""
-        stored = self.features.tracks[0].columns
-        document = {IDS: self._ids(record, roles[IDS])}
+        document = {IDS: self._read_ids(record, roles[IDS])}
         tokens = len(document[IDS])
-        for role in (*MASK_ROLES, _ATTENDED):
-            if role in roles and role != _ATTENDED and LOSS_MASK not in stored:
+        for role in filter(roles.__contains__, (*_MASK_ROLES, _ATTENDED)):
+            if role != _ATTENDED and not self.features.has_loss_mask:
                 raise ValueError(
                     f"it has the column {roles[role]!r}, and the first records have no loss mask. Prepare the two "
                     f"kinds apart and mix them, or leave it out with columns={{{role!r}: None}}"
                 )
-            if role in roles:
-                document[role] = _aligned(record, roles[role], _NUMBERS if role == "labels" else _MASK, tokens)
+            document[role] = _read_list(record, roles[role], _NUMBERS if role == "labels" else _MASK, tokens)
         if isinstance(self.labels, Tags):
-            document |= {name: _aligned(record, name, column, tokens) for name, column in TAGGING_COLUMNS.items()}
+            document |= {name: _read_list(record, name, column, tokens) for name, column in TAGGING_COLUMNS.items()}
         document |= {extra.name: extra.read(record, tokens) for extra in self.extras if extra.tracks}
         if (is_real := document.pop(_ATTENDED, None)) is not None:
             document = {name: values[is_real] for name, values in document.items()}
@@ -178,11 +194,11 @@ class TokensSchema(Schema):
                     f"column {roles['labels']!r} holds {brief(labels.tolist())}: each label must be its "
                     "token's id or -100, not shifted. To leave it out, give columns={'labels': None}"
                 )
-        if masks := [document.pop(role) for role in MASK_ROLES if role in document]:
+        if masks := [document.pop(role) for role in _MASK_ROLES if role in document]:
             document[LOSS_MASK] = np.all(masks, axis=0)
         return document, is_real
 
-    def _ids(self, record: Record, column: str) -> Array:
+    def _read_ids(self, record: Record, column: str) -> Array:
         cell = as_list(get_field(record, column), arrays=True)
         if isinstance(cell, list) and cell and isinstance(cell[0], str):
             raise ValueError(
@@ -195,7 +211,7 @@ class TokensSchema(Schema):
             raise ValueError(f"column {column!r} {error}") from None
         return ids
 
-    def _value(self, name: str, record: Record, counters: Counters) -> Any:
+    def _read_value(self, name: str, record: Record, counters: Counters) -> Any:
         if name == LABEL and self.labels:
             return self.labels.of_record(record, self.columns, counters)
         cell = get_field(record, name)
@@ -205,8 +221,8 @@ class TokensSchema(Schema):
             raise ValueError(f"column {name!r} holds {brief(cell)}, not the number of the first text's tokens")
         return cell
 
-    def _borders(self, record: Record, is_real: Array | None, tokens: int) -> tuple[str | None, Array]:
-        """The column that says so, and where the documents of a packed record begin, but for the first."""
+    def _read_borders(self, record: Record, is_real: Array | None, tokens: int) -> tuple[str | None, Array]:
+        """The column that holds a packed record's borders, and where its documents begin, but for the first."""
         for name in _BORDER_COLUMNS:
             if column_key(name) not in self.columns.settled or not is_filled(cell := optional_field(record, name)):
                 continue
@@ -226,8 +242,8 @@ class TokensSchema(Schema):
             return name, lengths.cumsum()[:-1]
         return None, np.zeros(0, np.int64)
 
-    def _ended(self, document: _Document) -> _Document:
-        """The EOS is a target if the last token is, with its weight. In other columns it has their pad value."""
+    def _with_eos(self, document: _Document) -> _Document:
+        """Append a missing EOS. It has the last token's loss mask and weight, and in other columns their pad value."""
         if self.eos_id is None or document[IDS][-1] == self.eos_id:
             return document
         ended = {IDS: np.append(document[IDS], self.eos_id)}
@@ -239,7 +255,7 @@ class TokensSchema(Schema):
         return ended
 
 
-def _aligned(record: Record, name: str, column: Column, tokens: int) -> Array:
+def _read_list(record: Record, name: str, column: Column, tokens: int) -> Array:
     cell = as_list(get_field(record, name), arrays=True)
     try:
         return token_values(name, column, [] if cell is None else cell, tokens)
@@ -248,7 +264,7 @@ def _aligned(record: Record, name: str, column: Column, tokens: int) -> Array:
 
 
 def _unshifted(mask: Array) -> Array:
-    """NeMo and Megatron-Bridge mark the token before each target, and so never the last."""
+    """The mask of the targets, from one that marks the token before each, as NeMo and Megatron-Bridge write it."""
     if mask[-1] and not mask.all():
         raise ValueError(
             f"column 'loss_mask' holds {brief(mask.astype(int).tolist())} for a document. Beside 'seq_start_id' a "
@@ -258,13 +274,17 @@ def _unshifted(mask: Array) -> Array:
     return mask if mask[-1] else np.roll(mask, 1)
 
 
-def _frame(detected: Detected, is_pair: bool) -> Frame | None:
-    """The tokenizer's, if the first records begin as it begins them. Truncation then spares those tokens."""
+def _id_limit(detected: Detected) -> int:
+    return detected.tokenizer.vocabulary_size if detected.tokenizer else ID_LIMIT
+
+
+def _find_frame(detected: Detected, is_pair: bool) -> Frame | None:
+    """The tokenizer's frame, if the first records have it. Truncation then spares those tokens."""
     framing = detected.tokenizer and detected.tokenizer.framings.get("pair" if is_pair else "text")
     if not framing:
         return None
     opening, closing = list(framing.added[0]), set(framing.added[-1])
-    rows = (as_list(optional_field(record, detected.columns.roles[IDS])) for record in detected.records)
+    rows = map(as_list, detected.sample.column(detected.columns.roles[IDS]))
     fits = all(
         ids[: len(opening)] == opening and closing <= set(ids)
         for ids in rows
