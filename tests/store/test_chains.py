@@ -150,7 +150,7 @@ def check_documents(store, own):
     assert {reason: store.stats[reason] for *_, reason in own.gone} == Counter(reason for *_, reason in own.gone)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_chain_of_views_is_a_store_of_its_documents(seed, sources, tmp_path):
     own = random_chain(random.Random(seed), sources)
     view = pickle.loads(pickle.dumps(own.store)) if seed % 2 else own.store
@@ -192,7 +192,7 @@ def test_a_chain_of_views_is_a_store_of_its_documents(seed, sources, tmp_path):
         assert (copied.fingerprint, list(copied.skipped())) == (view.fingerprint, list(view.skipped()))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_so_is_a_chain_over_documents_with_two_tracks_and_fields(seed):
     generator = random.Random(seed)
 

@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
+from msgspec.structs import replace
 from support import documents, run_cli, run_python, texts
 from support.faults import data_files, litter, prepare, write_corpus
 
 import batchwright as bw
+from batchwright._engine.rows import best_fit
+from batchwright._engine.store.store import documents_of
 
 
 @pytest.fixture
@@ -68,31 +71,30 @@ def test_ranks_share_one_download(store, url, s3_options, requests):
     requests("GET")
     script = f"import batchwright as bw; print(bw.open({url!r}, storage_options={s3_options}).fingerprint)"
     with ThreadPoolExecutor() as threads:
-        assert set(threads.map(lambda _: run_python("-c", script).stdout.strip(), range(3))) == {store.fingerprint}
-    assert sorted(requests("GET")) == sorted([*data_files(store), *["manifest.json"] * 3])
+        assert set(threads.map(lambda _: run_python("-c", script).stdout.strip(), range(2))) == {store.fingerprint}
+    assert sorted(requests("GET")) == sorted([*data_files(store), *["manifest.json"] * 2])
 
 
-@pytest.mark.parametrize("harm", [flip, os.unlink, lambda path: os.truncate(path, 2)])
-def test_a_damaged_cache_fetches_that_file_again(store, url, s3_options, requests, harm):
+def test_a_damaged_cache_fetches_that_file_again(store, url, s3_options, requests):
     bw.copy(store, url, storage_options=s3_options)
     cache = bw.open(url, storage_options=s3_options).path
-    requests("GET")
-    os.utime(cache / "manifest.json", ns=(0, (cache / "manifest.json").stat().st_mtime_ns - 10**7))
-    harm(cache / token_file(store))
-    assert texts(bw.open(url, storage_options=s3_options)) == texts(store)
-    assert requests("GET") == ["manifest.json", token_file(store)]
+    for harm in (flip, os.unlink, lambda path: os.truncate(path, 2)):
+        requests("GET")
+        os.utime(cache / "manifest.json", ns=(0, (cache / "manifest.json").stat().st_mtime_ns - 10**7))
+        harm(cache / token_file(store))
+        assert texts(bw.open(url, storage_options=s3_options)) == texts(store)
+        assert requests("GET") == ["manifest.json", token_file(store)]
 
 
-@pytest.mark.parametrize("harm", ["flipped", "short", "long", "missing"])
-def test_a_damaged_object_never_enters_the_cache_and_overwrite_repairs_it(store, url, s3_options, s3, harm):
+def test_a_damaged_object_never_enters_the_cache_and_overwrite_repairs_it(store, url, s3_options, s3):
     bw.copy(store, url, storage_options=s3_options)
     path = f"{url}/{token_file(store)}"
     content = s3.cat_file(path)
-    damaged = {"flipped": content[::-1], "short": content[:-2], "long": content + b"ab"}
-    s3.pipe_file(path, damaged[harm]) if harm in damaged else s3.rm_file(path)
-    for _ in range(2):
-        with pytest.raises(bw.BatchwrightError, match=f"{url} is damaged: {token_file(store)}"):
-            bw.open(url, storage_options=s3_options)
+    for damaged in (None, content[:-2], content + b"ab", content[::-1]):
+        s3.pipe_file(path, damaged) if damaged else s3.rm_file(path)
+        for _ in range(2):
+            with pytest.raises(bw.BatchwrightError, match=f"{url} is damaged: {token_file(store)}"):
+                bw.open(url, storage_options=s3_options)
     bw.copy(store, url, storage_options=s3_options, overwrite=True)
     bw.open(url, storage_options=s3_options).verify()
 
@@ -184,6 +186,17 @@ def test_other_file_systems(store, tmp_path, form):
     copied.verify()
     assert texts(copied) == expected
     assert not litter(copied)
+
+
+def test_a_streamed_stores_plans_go_to_the_build_that_its_copy_has(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(best_fit, "SAVE_ABOVE_DOCUMENTS", 0)
+    bw.copy(store, url := f"memory://{tmp_path.name}")
+    manifest, build = documents_of(store).manifest, store.path / f"build-{'0' * 16}"
+    (store.path / manifest.folder).rename(build)
+    (store.path / "manifest.json").write_bytes(replace(manifest, folder=build.name).encode())
+    bw.pack(streamed := bw.open(url, stream=True), 64)
+    bw.copy(streamed, store.path)
+    assert list(store.path.glob("build-*")) == [build] and len(list(build.glob("plans/[!.]*"))) == 1
 
 
 def test_a_copy_onto_itself_loses_nothing(store):

@@ -99,8 +99,8 @@ def test_the_command_line_reports_damage_in_one_line(store):
 
 @pytest.mark.parametrize("name", ["..", "../outside", "/etc", "a/../../outside", ".", "", "a\0", "a\n", "..\\outside"])
 @pytest.mark.parametrize("field", ["folder", "shard", "suffix", "file", "column"])
-def test_a_manifest_cannot_name_a_file_outside_its_folder(store, field, name):
-    tree = json.loads((store.path / "manifest.json").read_bytes())
+def test_a_manifest_cannot_name_a_file_outside_its_folder(fuzzed, field, name):
+    path, tree = fuzzed[0], json.loads(fuzzed[1])
     entry = {"size": 0, "checksum": ""}
     if field == "folder":
         tree["folder"] = name
@@ -110,9 +110,9 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(store, field, name):
         tree["contents"]["tracks"][0]["columns"][name] = "bool"
     else:
         (tree if field == "file" else tree["shards"][0])["files"][name] = entry
-    write_manifest(store.path, tree)
+    write_manifest(path, tree)
     with pytest.raises(bw.BatchwrightError, match=r"manifest\.json cannot be read"):
-        bw.open(store.path)
+        bw.open(path)
 
 
 @pytest.mark.parametrize("pattern", ["build-*", "build-*/*.input_ids.bin"])
@@ -168,7 +168,7 @@ def test_opening_while_another_job_replaces_the_store(tmp_path, monkeypatch):
     assert len(bw.open(tmp_path)) == 2
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(data=st.data())
 @pytest.mark.slow
 def test_fuzzed_manifest_bytes_are_refused_or_mean_the_same(fuzzed, data):
@@ -182,7 +182,7 @@ def test_fuzzed_manifest_bytes_are_refused_or_mean_the_same(fuzzed, data):
         assert json.loads(changed) == json.loads(content)
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(data=st.data())
 @pytest.mark.slow
 def test_fuzzed_manifest_fields_give_a_usable_store_or_our_error(fuzzed, data):

@@ -1,7 +1,5 @@
 """`export(format="datasets")`, read by the datasets library and trained on by TRL."""
 
-import sys
-
 import datasets
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from support import GPT2
 from support.models import tiny_model
 
 import batchwright as bw
+from batchwright._engine import export
 
 
 def exported(data, path, **options):
@@ -19,8 +18,8 @@ def exported(data, path, **options):
 
 
 def test_documents_and_packed_rows_have_the_columns_that_trainers_take(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules[bw.export.__module__], "_FILE_BYTES", 1)
-    monkeypatch.setattr(sys.modules[bw.export.__module__], "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(export, "_FILE_BYTES", 1)
+    monkeypatch.setattr(export, "_ROWS_AT_ONCE", 2)
     store = bw.from_tokens([[1, 2, 3], [4, 5], [6, 7, 8, 9]], loss_masks=[[1, 0, 1], [1, 1], [0, 0, 1, 1]])
     assert exported(store, tmp_path / "out").to_dict() == {
         "input_ids": [[1, 2, 3], [4, 5], [6, 7, 8, 9]],

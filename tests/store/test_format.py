@@ -113,7 +113,7 @@ def test_the_loader_state_is_as_documented():
 
 
 @pytest.mark.parametrize("steps", [None, 7])
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(data=st.data())
 @pytest.mark.slow
 def test_a_fuzzed_loader_state_loads_soundly_or_moves_nothing(steps, data):

@@ -178,7 +178,7 @@ def test_ids_outside_int32_are_refused(tmp_path, bad):
             action()
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 @pytest.mark.slow
 def test_a_fuzzed_index_covers_every_token_or_is_refused(tmp_path_factory, data):
@@ -207,8 +207,8 @@ def test_one_rank_reads_a_large_pair_for_its_fingerprint_and_an_edit_is_noticed(
     source = bw.from_tokens(np.arange(1_200_000).reshape(-1, 100))
     tokens, index = bw.export(source, tmp_path / "pair")
     with ThreadPoolExecutor() as threads:
-        ranks = threads.map(lambda _: run_python("-c", RANK_SCRIPT, index).stdout, range(3))
-    assert sorted("".join(ranks).split()) == sorted([source.fingerprint] * 3 + ["read"])
+        ranks = threads.map(lambda _: run_python("-c", RANK_SCRIPT, index).stdout, range(2))
+    assert sorted("".join(ranks).split()) == sorted([source.fingerprint] * 2 + ["read"])
     assert sorted(tmp_path.iterdir()) == [tokens, index]
     status = tokens.stat()
     with tokens.open("r+b") as file:

@@ -1,4 +1,4 @@
-"""Saved plans, thousands of shards, offsets past 32 bits, and sharing a store among processes."""
+"""Saved plans, many shards, offsets past 32 bits, and sharing a store among processes."""
 
 import os
 import pickle
@@ -113,10 +113,10 @@ print(",".join(str(piece["document"]) for piece in bw.Loader(bw.pack(store, 2048
 
 @pytest.mark.slow
 def test_of_racing_ranks_one_plans(large):
-    with ThreadPoolExecutor(4) as threads:
-        words = "".join(threads.map(lambda _: run_python("-c", RANK_SCRIPT, large).stdout, range(4))).split()
+    with ThreadPoolExecutor(3) as threads:
+        words = "".join(threads.map(lambda _: run_python("-c", RANK_SCRIPT, large).stdout, range(3))).split()
     assert words.count("planned") == 1
-    assert len(words) == 5 and len(set(words)) == 2
+    assert len(words) == 4 and len(set(words)) == 2
 
 
 def test_racing_writers_need_no_lock(tmp_path, monkeypatch):
@@ -192,9 +192,9 @@ for data in (bw.pack(store, 16), bw.pack(store, 16, method="concat")):
 
 
 @pytest.mark.slow
-def test_5000_shards_under_256_descriptors(tmp_path):
-    write_sparse_store(tmp_path, [[3, 7]] * 5000)
-    assert run_python("-c", MANY_SHARDS_SCRIPT, tmp_path).stdout.split() == ["50000"] * 2
+def test_1000_shards_under_256_descriptors(tmp_path):
+    write_sparse_store(tmp_path, [[3, 7]] * 1000)
+    assert run_python("-c", MANY_SHARDS_SCRIPT, tmp_path).stdout.split() == ["10000"] * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

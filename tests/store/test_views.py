@@ -3,6 +3,7 @@
 import io
 import pickle
 import tracemalloc
+from itertools import islice
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ import batchwright as bw
 from batchwright._engine.core import documents as core_documents
 from batchwright._engine.core import jobs
 from batchwright._engine.rows import best_fit as plan
+from batchwright._engine.store.dedup import documents_as_of
 from batchwright._engine.store.metadata import tokens_by
 from batchwright._engine.store.store import documents_of
 
@@ -216,6 +218,42 @@ def test_a_loader_state_carries_over_to_the_copy(tmp_path):
     next(batches)
     second.load_state_dict(first.state_dict())
     assert plain(second) == plain(batches) != []
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_run_goes_on_over_copies_of_a_view_in_which_new_duplicates_replace_old_documents(is_streamed, tmp_path):
+    (tmp_path / "web").mkdir()
+    state, seen, place = None, [], f"memory://{tmp_path.name}" if is_streamed else tmp_path / "copy"
+    for name, numbers in (("m", range(40)), ("g", range(30, 70)), ("a", [*range(35, 45), 3, 99]), ("z", range(60, 80))):
+        write_jsonl(tmp_path / "web" / f"{name}.jsonl", [{"text": f"Text {n}"} for n in numbers])
+        store = bw.prepare(tmp_path / "web", tmp_path / "store", tokenizer="bytes", update=True, quiet=True)
+        bw.copy(store.deduplicate(), place, overwrite=True)
+        on_view, on_copy = (
+            bw.Loader(bw.pad(data.split(0.2)[0]), 1, steps=99, allow_changes=True)
+            for data in (store.deduplicate(), bw.open(place, stream=True))
+        )
+        for loader in (on_view, on_copy) if state else ():
+            loader.load_state_dict(state)
+        rest = plain(on_view)
+        seen += plain(islice(on_copy, 3))
+        state = on_copy.state_dict()
+        assert seen[-3:] + plain(on_copy) == rest
+    assert len({str(row) for row in (seen + rest[3:])[: len(on_copy.data)]}) == len(on_copy.data)
+
+
+def test_old_documents_are_found_through_a_join_that_is_deduplicated_again(tmp_path):
+    def updated(name, file, lines):
+        (tmp_path / name).mkdir(exist_ok=True)
+        write_jsonl(tmp_path / name / f"{file}.jsonl", [{"text": line} for line in lines])
+        return bw.prepare(tmp_path / name, tmp_path / f"{name}.store", tokenizer="bytes", update=True, quiet=True)
+
+    updated("first", "m", "ab"), updated("second", "m", "cdxe")
+    first, second = updated("first", "a", "xb"), updated("second", "a", "fxcx")
+    bw.copy(second.deduplicate(), tmp_path / "copy")
+    for part in (second.deduplicate(), bw.open(tmp_path / "copy")):
+        view = bw.concat([first, part]).deduplicate()
+        assert texts(view) == list("xbafcde")
+        assert texts(view.select(documents_as_of(documents_of(view), 0))) == list("abcdxe")
 
 
 def test_a_view_is_exported_verified_and_reported(tmp_path):

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from batchwright._engine.core.documents import Documents
 from batchwright._engine.core.errors import StoreError, check_choice, is_web, warn
 from batchwright._engine.core.features import IDS, Features
-from batchwright._engine.core.hashing import checksum_file, hash_json
-from batchwright._engine.core.progress import progress
+from batchwright._engine.core.hashing import hash_json
+from batchwright._engine.core.jobs import progress
 from batchwright._engine.io.arrays import INDEX, SUMS_SUFFIX, BlockSummer, decode_index
+from batchwright._engine.io.files import atomic_path, remove_path
 from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, FileEntry, is_name
-from batchwright._engine.io.local import atomic_path, remove_path
 from batchwright._engine.store.dedup import replaced_documents
 from batchwright._engine.store.directory import (
     Directory,
@@ -87,8 +87,8 @@ def copy(
         if isinstance(documents, FolderDocuments):
             _copy_store(documents, LocalDirectory(documents.path), documents.manifest, target, overwrite)
         elif isinstance(documents, StreamedDocuments):
-            _copy_store(documents, documents.url, documents.manifest, target, overwrite)
-            _copy_plans(LocalDirectory(documents.local_plans), target / documents.manifest.folder, overwrite)
+            build = _copy_store(documents, documents.url, documents.manifest, target, overwrite)
+            _copy_plans(LocalDirectory(documents.local_plans), build, overwrite)
         else:
             with scratch_directory() as scratch:
                 _copy_store(documents, scratch, _write_store(documents, scratch.path), target, overwrite)
@@ -102,7 +102,8 @@ def copy(
 
 def _copy_store(
     documents: Documents, source: Directory, manifest: Manifest, target: Directory, overwrite: bool
-) -> None:
+) -> Directory:
+    """Copy and publish a build, unless `target` holds this store already. Returns the build that it then has."""
     with target.lock(), ExitStack() as stack:
         old, found = target.read(MANIFEST), target.published()
         other_builds = [name for name in target.builds() if name != manifest.folder]
@@ -110,7 +111,7 @@ def _copy_store(
             # Its readers rely on its files, so they are only ever added to.
             if found.folder != manifest.folder or (found.has(SUMS) and not found.has(HASHES)):
                 _copy_plans(source / manifest.folder / PLANS, target / found.folder, overwrite)
-                return
+                return target / found.folder
         elif not overwrite and (old is not None or other_builds):
             raise StoreError(f"{target} holds another store. Use overwrite to replace it, or give another place.")
         added: dict[str, Directory] = {}
@@ -118,7 +119,7 @@ def _copy_store(
             scratch = stack.enter_context(scratch_directory())
             manifest = completed(documents, manifest, source, scratch.path)
             added = {f"{manifest.folder}/{name}": scratch for name in (scratch / manifest.folder).sizes()}
-        copy_build(source, manifest, target, verify=overwrite, replace_plans=overwrite, added=added)
+        copy_build(source, manifest, target, verify=overwrite, added=added)
         content = manifest.encode()
         while content != old and not target.publish(content, old):
             if not overwrite:
@@ -126,6 +127,7 @@ def _copy_store(
             old = target.read(MANIFEST)
         for build in other_builds if overwrite else ():
             target.remove(build)
+    return target / manifest.folder
 
 
 def _essence(manifest: Manifest) -> Manifest:
@@ -138,25 +140,19 @@ def _essence(manifest: Manifest) -> Manifest:
 
 
 def copy_build(
-    source: Directory,
-    manifest: Manifest,
-    target: Directory,
-    *,
-    verify: bool,
-    replace_plans: bool = False,
-    added: Mapping[str, Directory] | None = None,
+    source: Directory, manifest: Manifest, target: Directory, *, verify: bool, added: Mapping[str, Directory] = {}
 ) -> None:
-    """Copy the files and plans that `target` lacks. `verify` checks those that it has; `added` files lie elsewhere."""
+    """Copy the files and plans that `target` lacks. `verify` repairs those that it has; `added` files lie elsewhere."""
     (build := target / manifest.folder).create()
     sizes = build.sizes()
 
     def transfer(name: str, entry: FileEntry) -> None:
         # A build's name is never used for other content, so a file of the right size is one that was sent.
         if sizes.get(name.partition("/")[2]) != entry.size or (verify and not target.holds(name, entry)):
-            target.receive((added or {}).get(name, source), name, entry)
+            target.receive(added.get(name, source), name, entry)
 
     for_each(transfer, manifest.all_files(), min(source.threads, target.threads))
-    _copy_plans(source / manifest.folder / PLANS, build, replace_plans)
+    _copy_plans(source / manifest.folder / PLANS, build, verify)
 
 
 def _copy_plans(plans: Directory, build: Directory, overwrite: bool) -> None:
@@ -221,7 +217,7 @@ def _fetch_arrays(plan: Directory, index: bytes, folder: Path) -> None:
 
 
 def _write_store(documents: Documents, folder: Path) -> Manifest:
-    """Write a view, a store in memory or a Megatron pair as a build in `folder`, with origins and metadata."""
+    """Write a view, a store in memory or a token file as a build in `folder`, with origins and metadata."""
     features = _storable(documents.features)
     (unnamed := folder / "unnamed").mkdir()
     shard, packs = _write_shard(documents, features, unnamed), write_packs(documents, unnamed)
@@ -231,7 +227,7 @@ def _write_store(documents: Documents, folder: Path) -> Manifest:
     if shard.added and len(replaced := replaced_documents(documents)):
         np.savetxt(unnamed / REPLACED_FILE, replaced, "[%d,%d,%d]")
         paths.append(unnamed / REPLACED_FILE)
-    files = {path.name: FileEntry(path.stat().st_size, checksum_file(path)) for path in paths}
+    files = {path.name: FileEntry.of_file(path) for path in paths}
     # Named by its content, so that the same call can resume a copy.
     build = unnamed.rename(folder / f"{BUILD_PREFIX}{hash_json(msgspec.to_builtins(shard.files | files))[:16]}")
     return Manifest(

@@ -4,7 +4,7 @@ import numpy as np
 
 from batchwright._engine.core.counters import Count
 from batchwright._engine.core.documents import Documents
-from batchwright._engine.core.progress import progress
+from batchwright._engine.core.jobs import progress
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.store.search import find_overlap  # MOVED # noqa
 from batchwright._engine.store.shards import PreparedDocuments
@@ -112,18 +112,18 @@ def replaced_documents(documents: Documents) -> Array:
     Each row holds the document after which the duplicate stood, its copy, and the time at which it was added.
     """
     view = as_view(documents)
-    tables, copy_of = [np.zeros((0, 3), np.int64)], np.arange(len(view.source))
-    for omission in reversed(view.omissions):  # A later step may have left out the copy that an earlier one kept.
-        if omission.kept:
-            duplicates = omission.numbers.listed()
-            copy_of[duplicates] = copy_of[omission.kept.listed()]
-            tables.append(np.column_stack([duplicates, duplicates, view.source.added_at(duplicates)]))
+    table = np.zeros((0, 3), np.int64)
     for first, parent in zip(view.first_of_parents, view.parents, strict=True):
         if isinstance(parent, PreparedDocuments):
-            tables.append(parent.replaced() + np.array([first, first, 0]))
-    table, numbers = np.concatenate(tables), view.numbering.listed()
+            table = np.concatenate([table, parent.replaced() + np.array([first, first, 0])])
+    for omission in view.omissions:
+        if omission.kept:
+            duplicates, copy_of = omission.numbers.listed(), np.arange(len(view.source))
+            copy_of[duplicates] = omission.kept.listed()
+            table = np.concatenate([np.column_stack([duplicates, duplicates, view.source.added_at(duplicates)]), table])
+            table[:, 1] = copy_of[table[:, 1]]  # This step may also have left out the copy that an earlier one kept.
     before, copies, added = table[table[:, 0].argsort(kind="stable")].T
-    copies = copy_of[copies]
+    numbers = view.numbering.listed()
     table = np.column_stack([numbers.searchsorted(before, side="right") - 1, numbers.searchsorted(copies), added])
     is_in_view = numbers.take(table[:, 1], mode="clip") == copies
     return table[is_in_view & (added < view.source.added_at(copies))]

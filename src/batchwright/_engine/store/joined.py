@@ -27,7 +27,7 @@ from batchwright._engine.core.features import (
     widened,
 )
 from batchwright._engine.core.ragged import Array, Ragged, group_indices, offsets_of
-from batchwright._engine.io.local import cache_folder
+from batchwright._engine.io.cache import cache_folder
 from batchwright._engine.store.manifest import PLANS
 
 # Whether a store has these depends on its records, so one that lacks them can be joined all the same.

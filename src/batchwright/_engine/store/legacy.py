@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from batchwright._engine.core.documents import Documents
 from batchwright._engine.core.errors import warn
 from batchwright._engine.core.features import ANSWERS, IDS, MAIN, Features, Track
-from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.io.arrays import BlockSummer
 from batchwright._engine.io.layouts import FileEntry
 from batchwright._engine.store.directory import Directory, LocalDirectory, checked_blocks
@@ -75,20 +74,16 @@ def completed(documents: Documents, manifest: Manifest, source: Directory, stagi
         with hashes.open("wb") as file:
             for chunk in documents.chunk_ranges(range(first, first + shard.documents)):
                 file.write(documents.hashes(chunk).astype(stored_dtype("uint64")).tobytes())
-        shard = replace(shard, files=shard.files | {HASHES: _entry_of(hashes)})
+        shard = replace(shard, files=shard.files | {HASHES: FileEntry.of_file(hashes)})
         with sums.open("wb") as file:
             for suffix in shard.summed_suffixes:
                 place, summer = LocalDirectory(staging) if suffix == HASHES else source, BlockSummer()
                 for block in checked_blocks(place, f"{stem}.{suffix}", shard.files[suffix]):
                     summer.update(block)
                 file.write(summer.finish())
-        shards.append(replace(shard, files=shard.files | {SUMS: _entry_of(sums)}))
+        shards.append(replace(shard, files=shard.files | {SUMS: FileEntry.of_file(sums)}))
         first += shard.documents
     return replace(manifest, shards=shards)
-
-
-def _entry_of(path: Path) -> FileEntry:
-    return FileEntry(path.stat().st_size, checksum_file(path))
 
 
 def first_revision(job: dict[str, Any], stats: dict[str, Any], features: Features, formats: set[str]) -> int:

@@ -15,10 +15,9 @@ from msgspec.structs import force_setattr
 
 from batchwright._engine.core.columns import COLUMN_NAME, DTYPES
 from batchwright._engine.core.counters import Summary
-from batchwright._engine.core.documents import Count, Origin, TokenizerEntry
+from batchwright._engine.core.documents import HASH_BYTES, Digest, Natural, Origin, TokenizerEntry
 from batchwright._engine.core.errors import StoreError, brief
 from batchwright._engine.core.features import FIRST_LENGTH, IDS, LABEL, LOSS_MASK, Chunk, Features
-from batchwright._engine.core.fingerprint import HASH_BYTES, Digest
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.io.arrays import SUM_TYPE, count_blocks
@@ -50,8 +49,8 @@ class FileRun(Struct, frozen=True):
     """Consecutive documents of a shard that came from one file. Their record numbers count from `base`."""
 
     file: str
-    documents: Count
-    base: Count = 0
+    documents: Natural
+    base: Natural = 0
 
 
 class ShardEntry(Struct, frozen=True, dict=True):
@@ -61,12 +60,12 @@ class ShardEntry(Struct, frozen=True, dict=True):
     """
 
     name: Name
-    documents: Count
+    documents: Natural
     digest: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     runs: list[FileRun]
     files: dict[Name, FileEntry]  # By suffix: the file is `<name>.<suffix>`.
     interleaved: bool = False
-    added: list[tuple[Count, Count]] = []
+    added: list[tuple[Natural, Natural]] = []
 
     @property
     def additions(self) -> list[tuple[int, int]]:

@@ -29,18 +29,18 @@ _Reader = Callable[[Documents, Field, range], tuple[Array, Array]]
 
 
 def field_array(documents: Documents, name: str) -> "np.ma.MaskedArray[Any, Any]":
+    """Read a field of all documents. Numbers that 64 bits would not hold exactly come as Python's."""
     field = find_field(documents, name)
-    if field.kind in ("int", "float") and not field.is_list:
-        # Whole numbers that 64 bits do not hold, and damage, are left to the general way.
-        with suppress(ValueError):
-            numbers = _read_field(documents, field, _parse_numbers, _TYPES[field.kind])
-            if field.kind == "int" or not np.any(np.abs(numbers.data) >= _EXACT_IN_A_FLOAT):
-                return numbers
-            exact = _read_field(documents, field, _decode, object)
-            return numbers if exact.tolist() == numbers.tolist() else exact
-    return _read_field(
-        documents, field, _decode, object if field.is_list or field.kind == "int" else _TYPES[field.kind]
-    )
+    if field.is_list or field.kind not in ("int", "float"):
+        return _read_field(documents, field, _decode, object if field.is_list else _TYPES[field.kind])
+    try:
+        numbers = _read_field(documents, field, _parse_numbers, _TYPES[field.kind])
+    except ValueError:  # A whole number is too large, or the field is damaged.
+        return _read_field(documents, field, _decode, object)
+    if field.kind == "int" or not np.any(np.abs(numbers.data) >= _EXACT_IN_A_FLOAT):
+        return numbers
+    exact = _read_field(documents, field, _decode, object)
+    return numbers if exact.tolist() == numbers.tolist() else exact
 
 
 def find_field(documents: Documents, name: object) -> Field:

@@ -14,12 +14,12 @@ from batchwright._engine.core.counters import Count
 from batchwright._engine.core.documents import Documents, Origin, numbers_of
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, check_choice, check_integer, counted, warn
 from batchwright._engine.core.hashing import derive_keys
-from batchwright._engine.core.progress import progress
+from batchwright._engine.core.jobs import progress
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.store.joined import check_same_tokenizer
 from batchwright._engine.store.views import ViewDocuments, as_view, groups_of, view_without
-from batchwright._engine.tokenizer.search import Normaliser, normaliser_of, speller_of
 from batchwright._engine.tokenizer.spec import BYTES
+from batchwright._engine.tokenizer.vocabulary import Normaliser, normaliser_of, speller_of
 
 Comparison = Literal["text", "ids"]
 

@@ -6,6 +6,7 @@ import threading
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ from batchwright._engine.core.features import MEDIA, Chunk, Features, decode_val
 from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.io.arrays import Arrays, LocalArrays, MappedArrays, Stretch, verify_arrays
+from batchwright._engine.io.cache import cache_folder
+from batchwright._engine.io.files import map_file
 from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, FileEntry
-from batchwright._engine.io.local import cache_folder, map_file
 from batchwright._engine.store.manifest import (
     HASHES,
     LINES,
@@ -302,14 +304,14 @@ class PreparedDocuments(ShardedDocuments):
         return np.array([run for shard in self.manifest.shards for run in shard.additions]).T
 
     def replaced(self) -> Array:
-        """What `replaced_documents` gave for the view of which this store is a copy."""
+        """Read the table that `replaced_documents` made of the view of which this store is a copy."""
         entry = self.manifest.files.get(REPLACED_FILE)
-        try:
+        with suppress(OSError, OverflowError, msgspec.MsgspecError):
             lines = self._lines(REPLACED_FILE, entry) if entry else ()
             rows = [msgspec.json.decode(line, type=tuple[int, int, int]) for line in lines]
-        except (OSError, msgspec.MsgspecError):
-            raise damaged(self.place, f"{REPLACED_FILE} cannot be read") from None
-        return np.array(rows, np.int64).reshape(-1, 3)
+            if all(0 <= copy < len(self) for _, copy, _ in rows):
+                return np.array(rows, np.int64).reshape(-1, 3)
+        raise damaged(self.place, f"{REPLACED_FILE} cannot be read")
 
 
 class FolderDocuments(PreparedDocuments):

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from batchwright._engine.core.counters import Count
-from batchwright._engine.core.documents import Documents
+from batchwright._engine.core.documents import Documents, hash_documents
 from batchwright._engine.core.errors import ArgumentError, brief, check_integer, counted, warn
 from batchwright._engine.core.features import (
     IDS,
@@ -27,13 +27,12 @@ from batchwright._engine.core.features import (
     Track,
     decode_values,
 )
-from batchwright._engine.core.fingerprint import hash_documents
 from batchwright._engine.core.hashing import derive_keys, make_key
-from batchwright._engine.core.progress import progress
+from batchwright._engine.core.jobs import progress
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.store.metadata import distinct_values, find_field
 from batchwright._engine.store.views import ViewDocuments, as_view, groups_of, view_of
-from batchwright._engine.tokenizer.search import Normaliser, normaliser_of
+from batchwright._engine.tokenizer.vocabulary import Normaliser, normaliser_of
 
 _PLAIN = Features((Track(MAIN, {IDS: "int32"}),))
 

@@ -55,8 +55,6 @@ class Store:
     values, such as `label`. `store[a:b]` is a *view*: a store of some of these documents, which copies no tokens.
     """
 
-    _keeps_signed_types = False  # Whether a Megatron pair's int16 or int64 ids come as they are stored.
-
     def __init__(self, documents: Documents) -> None:
         self._documents = documents
 
@@ -78,7 +76,7 @@ class Store:
             )
         number = self._number(index)
         columns = self._documents.document(number)
-        document: dict[str, Any] = {key: self._for_users(key, values) for key, values in columns.items()}
+        document: dict[str, Any] = {key: _for_users(key, values) for key, values in columns.items()}
         for field in self._documents.features.values:
             [document[field.name]] = decode_values(self._documents.values(range(number, number + 1), field.name))
         return document
@@ -88,7 +86,7 @@ class Store:
             columns = dict(chunk.columns(self._documents.features))
             values = {name: decode_values(encoded) for name, encoded in chunk.values.items()}
             for index in range(len(chunk)):
-                document = {key: self._for_users(key, column[index]) for key, column in columns.items()}
+                document = {key: _for_users(key, column[index]) for key, column in columns.items()}
                 yield document | {name: decoded[index] for name, decoded in values.items()}
 
     def __repr__(self) -> str:
@@ -245,16 +243,17 @@ class Store:
         """Read everything, and raise unless it is what was written."""
         self._documents.verify()
 
-    def _for_users(self, key: str, values: Array) -> Array:
-        """Copy a column. Ids come as int32, because torch has few operations for uint16."""
-        is_ids = key.endswith(IDS) and values.dtype.kind in ("u" if self._keeps_signed_types else "iu")
-        return values.astype(np.int32 if is_ids or values.dtype == np.uint16 else values.dtype)
-
     def _number(self, index: SupportsIndex) -> int:
         number, count = operator.index(index), len(self._documents)
         if not -count <= number < count:
             raise no_such_document(number, count)
         return number % count
+
+
+def _for_users(key: str, values: Array) -> Array:
+    """Copy a column. Ids come as int32, because torch has few operations for uint16."""
+    is_ids = key.endswith(IDS) and values.dtype.kind in "iu"
+    return values.astype(np.int32 if is_ids or values.dtype == np.uint16 else values.dtype)
 
 
 def documents_of(store: object, name: str = "store", *, may_be_empty: bool = False) -> Documents:

@@ -26,7 +26,8 @@ from batchwright._engine.core.features import IDS, LOSS_MASK, MAIN, Features, Tr
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.io.arrays import Arrays, LocalArrays, SavedArrays
-from batchwright._engine.io.local import cache_folder, map_file
+from batchwright._engine.io.cache import cache_folder
+from batchwright._engine.io.files import map_file
 from batchwright._engine.store.manifest import PLANS, stored_dtype
 from batchwright._engine.store.shards import ShardedDocuments
 from batchwright._engine.store.views import groups_of

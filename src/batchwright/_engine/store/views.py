@@ -12,6 +12,7 @@ import zstandard
 
 from batchwright._engine.core.counters import Count, SkippedRecord, Summary
 from batchwright._engine.core.documents import (
+    Digest,
     Documents,
     Fetched,
     Origin,
@@ -22,7 +23,6 @@ from batchwright._engine.core.documents import (
     numbers_of,
 )
 from batchwright._engine.core.features import LOSS_MASK, Chunk
-from batchwright._engine.core.fingerprint import Digest
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.store.joined import JoinedDocuments, joined_features
 
@@ -237,13 +237,6 @@ def concatenate(stores: Mapping[str, Documents]) -> ViewDocuments:
     joined = ViewDocuments(source, Numbering.joined(parts), omissions)
     joined.pad_id = next((view for view in views if view.tokenizer), views[0]).pad_id
     return joined
-
-
-def left_out_duplicates(documents: Documents) -> tuple[Documents, Array, Array]:
-    """A view's source, and the numbers in there of the view's documents and of those that `deduplicate` left out."""
-    view = as_view(documents)
-    gone = [step.numbers.listed() for step in view.omissions if step.reason is Count.DUPLICATE_DOCUMENTS]
-    return view.source, view.numbering.listed(), np.concatenate([np.zeros(0, np.int64), *gone])
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from typing import IO, Self
 import msgspec
 import numpy as np
 
+from batchwright._engine.core.documents import Digest, hash_documents
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.features import Chunk, Features
-from batchwright._engine.core.fingerprint import Digest, hash_documents
 from batchwright._engine.core.hashing import new_checksum
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.io.arrays import BlockSummer

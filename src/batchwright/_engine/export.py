@@ -27,7 +27,7 @@ from batchwright._engine.core.features import (
     numbered,
 )
 from batchwright._engine.core.ragged import Array, offsets_of
-from batchwright._engine.io.local import (
+from batchwright._engine.io.files import (
     atomic_file,
     local_path,
     passing_lock,
@@ -37,8 +37,8 @@ from batchwright._engine.io.local import (
     sync_path,
     temporary_beside,
 )
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.objectives.supervised import DECODER
-from batchwright._engine.objectives.table import objective_of
 from batchwright._engine.rows.dataset import Dataset, rows_of
 from batchwright._engine.rows.pad import pad
 from batchwright._engine.store.manifest import stored_dtype
