@@ -21,6 +21,7 @@ from support.vision import (
     SMOLVLM,
     VIT,
     WHISPER,
+    hub_processor,
     model_of,
     picture,
     png,
@@ -114,7 +115,7 @@ def test_packed_and_padded_logits_are_those_of_each_chat_alone(family, chats):
 
 @pytest.mark.slow
 def test_ids_and_pixels_are_those_of_smolvlms_processor(prepared):
-    processor = hf.AutoProcessor.from_pretrained(SMOLVLM)
+    processor = hub_processor(SMOLVLM)
     messages = chat(1)
     batch = bw.Loader(bw.pad(prepared([{"messages": messages}], processor=SMOLVLM)), 1)[0]
     wanted = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="np")
@@ -137,12 +138,12 @@ def test_pixels_are_those_of_vits_processor(prepared):
 
 @pytest.mark.slow
 def test_whisper_gets_its_processors_features_and_labels(prepared):
-    processor, texts, records = hf.AutoProcessor.from_pretrained(WHISPER), ["one", "two and a half", "three"], []
+    processor, texts, records = hub_processor(WHISPER), ["one", "two and a half", "three"], []
     clips = [np.random.default_rng(0).normal(0, 0.1, size).astype(np.float32) for size in (900, 31_700, 479_900)]
     for samples, text in zip(clips, texts, strict=True):
         soundfile.write(file := io.BytesIO(), samples, 16_000, "FLOAT", format="WAV")
         records.append({"audio": file.getvalue(), "text": text})
-    store = prepared(records, processor=WHISPER, schema="transcription")
+    store = prepared(records, processor=processor, schema="transcription")
     sizes = {"d_model": 6, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 6, "decoder_ffn_dim": 6}
     heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
     model = hf.WhisperForConditionalGeneration(hf.AutoConfig.from_pretrained(WHISPER, **sizes, **heads)).eval()
@@ -202,6 +203,11 @@ def test_another_processor_is_refused_by_name(prepared):
         prepared([{"messages": chat(0)}], processor=processor)
     with pytest.raises(bw.ArgumentError, match="CLIPImageProcessorPil does not give every picture"):
         prepared([{"image": png(picture(0)), "label": 0}], processor=hf.CLIPImageProcessorPil(do_center_crop=False))
+    with pytest.raises(bw.ArgumentError, match="cannot keep Mine"):
+        prepared(
+            [{"image": png(picture(0)), "label": 0}],
+            processor=type("Mine", (hf.ViTImageProcessorPil,), {"__module__": __name__})(),
+        )
 
 
 @pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")

@@ -16,10 +16,21 @@ import pytest
 import soundfile
 import transformers as hf
 from PIL import Image
-from support.vision import FAMILIES, SMOLVLM, WHISPER, picture, png, processor_of, reference_of, tokenizer_of
+from support.vision import (
+    FAMILIES,
+    SMOLVLM,
+    WHISPER,
+    hub_processor,
+    picture,
+    png,
+    processor_of,
+    reference_of,
+    tokenizer_of,
+)
 from tokenizers.processors import TemplateProcessing
 
 import batchwright as bw
+from batchwright._engine.media.processors import load_processor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped", "ignore:1 document spells")
 
@@ -111,8 +122,8 @@ def test_the_bos_is_added_as_the_processor_adds_it(prepare):
 
 @pytest.mark.slow
 def test_the_demo_has_smolvlms_ids(prepare, shared_data):
-    processor, folder = hf.AutoProcessor.from_pretrained(SMOLVLM), shared_data / "media"
-    store = prepare(folder / "mllm_demo.json", processor=SMOLVLM)
+    processor, folder = hub_processor(SMOLVLM), shared_data / "media"
+    store = prepare(folder / "mllm_demo.json", processor=processor)
     record = json.loads((folder / "mllm_demo.json").read_text())[0]
     image, (first, reply, second, last) = Image.open(folder / record["images"][0]), record["messages"]
     messages = [
@@ -325,21 +336,23 @@ def test_opened_images_reach_workers_as_their_files(prepare):
 
 KILLED_JOB = """
 import os, signal, sys
-import transformers, batchwright as bw
+import batchwright as bw
+from batchwright._engine.media.processors import restored
 def transform(record):
     if record["label"] == 25 and os.path.exists(sys.argv[2]):  # Not while the first records are sampled.
         os.kill(os.getpid(), signal.SIGKILL)
     return record
-vit = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+vit = restored(sys.argv[3])  # Importing transformers would take longer than the job.
 options = {"part_bytes": 300, "workers": 1, "transform_version": "1"}
-bw.prepare(*sys.argv[1:], processor=vit, transform=transform, **options)
+bw.prepare(*sys.argv[1:3], processor=vit, transform=transform, **options)
 """
 
 
 @pytest.mark.slow
 def test_a_killed_job_resumes(prepare, tmp_path, many):
     path = write(many.parent, {"labels.jsonl": [{"image": f"{n % 10}.png", "label": n} for n in range(30)]})
-    assert subprocess.run([sys.executable, "-c", KILLED_JOB, path, tmp_path / "out"], timeout=300).returncode == -9
+    job = [sys.executable, "-c", KILLED_JOB, path, tmp_path / "out", load_processor(VIT).spec]
+    assert subprocess.run(job, timeout=300).returncode == -9
     finished = {file.name for file in tmp_path.glob("out/*/media-*.bin")}
     store = prepare(path, processor=VIT, part_bytes=300, transform=dict, transform_version="1")
     store.verify()
@@ -416,7 +429,7 @@ def test_a_table_of_pictures(prepare, tmp_path):
 def test_transcripts_have_whispers_ids(prepare, tmp_path):
     import datasets
 
-    processor, folder = hf.AutoProcessor.from_pretrained(WHISPER), tmp_path / "clips"
+    processor, folder = hub_processor(WHISPER), tmp_path / "clips"
     rows = "file_name,transcription\na.wav,Hello there.\nlong.flac,Too long\na.wav," + "word " * 500
     write(folder, {"metadata.csv": rows.encode()})
     soundfile.write(folder / "a.wav", np.zeros(800), 8000)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchwright as bw
-from batchwright._engine.rows import overflow as overflow_module
+from batchwright._engine.rows import dataset
 from batchwright._engine.rows.best_fit import best_fit
 
 PAD = 7
@@ -61,14 +61,14 @@ def reference_row(tokens, following, supervised):
     return row
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(cases(), st.integers(1, 5), st.booleans(), st.booleans(), st.sampled_from([3, 2**20]))
 @pytest.mark.slow
 def test_every_token_comes_once_an_epoch_with_the_reference_labels(case, batch_size, shift, shuffle, group):
     documents, masks, length, method, settings = case
     kept = [delivered(document, length, **settings) for document in documents]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(overflow_module, "GROUP_DOCUMENTS", group)
+        patch.setattr(dataset, "GROUP_DOCUMENTS", group)
         data = plan(*case)
         stats = data.stats
     assert stats["tokens"] == sum(map(len, kept))

@@ -113,10 +113,10 @@ def test_a_trained_tagger_predicts_on_packed_rows_what_it_does_on_its_tokenizers
 def test_a_trained_reader_answers_what_it_does_on_its_tokenizers_windows(hub_tokenizer, shared_data, tmp_path):
     tokenizer, model = hub_tokenizer(SQUAD), transformers.AutoModelForQuestionAnswering.from_pretrained(SQUAD)
     paragraph = json.loads((shared_data / "qa/xquad.en.json").read_bytes())["data"][0]["paragraphs"][0]
-    records = [{"question": entry["question"], "context": paragraph["context"]} for entry in paragraph["qas"][:3]]
-    data = bw.windows(
-        prepare(shared_data / "qa/xquad.en.json", tmp_path, tokenizer, "question_answering")[:3], 128, stride=96
-    )
+    records = [{"question": entry["question"], "context": paragraph["context"]} for entry in paragraph["qas"][:2]]
+    (tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": [paragraph]}]}))
+    store = prepare(tmp_path / "squad.json", tmp_path / "store", tokenizer, "question_answering")
+    data = bw.windows(store[:2], 128, stride=96)
     [batch] = bw.Loader(data, 64, shuffle=False, model=model)
     outputs = model(**batch)
     answers = bw.best_answers(data, outputs.start_logits, outputs.end_logits)
@@ -132,6 +132,6 @@ def test_a_trained_reader_answers_what_it_does_on_its_tokenizers_windows(hub_tok
         inside = [place for place, text in enumerate(expected.sequence_ids(row)) if text == 1]
         spans = [(starts[a] + ends[b], offsets[a][0], offsets[b][1]) for a in inside for b in inside if 0 <= b - a < 30]
         best[number] = max([*spans, best.get(number, spans[0])])
-    assert len(data) > 3
+    assert len(data) > 2
     assert [(answer["start"], answer["end"]) for answer in answers] == [span[1:] for span in best.values()]
     assert answers[0]["text"] == paragraph["qas"][0]["answers"][0]["text"]

@@ -31,6 +31,11 @@ _TEXT = {
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
+@cache
+def hub_processor(name):
+    return hf.AutoProcessor.from_pretrained(name)
+
+
 def picture(seed, height=40, width=56):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 

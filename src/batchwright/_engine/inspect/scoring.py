@@ -16,7 +16,7 @@ from batchwright._engine.core.documents import TokenizerEntry
 from batchwright._engine.core.errors import ArgumentError, brief, check_choice, check_integer, counted, warn
 from batchwright._engine.core.features import IDS, decode_values
 from batchwright._engine.core.ragged import Array, Ragged, ranges
-from batchwright._engine.loader.loader import Loader, cursor_of, in_order, recipe_of
+from batchwright._engine.loader.loader import Loader, cursor_of, recipe_of, restarted
 from batchwright._engine.loader.model_trial import evaluating
 from batchwright._engine.loader.recipe import batch_at
 from batchwright._engine.objectives.layout import DOCUMENT_IDS, SEGMENT_IDS
@@ -311,7 +311,7 @@ def best_answers(
     none_scores: dict[int, float] = {}
     rows = (
         row
-        for batch in in_order(loader)
+        for batch in restarted(loader, in_order=True)
         for row in zip(batch[DOCUMENT_IDS], batch[SEGMENT_IDS], batch[OFFSETS], strict=True)
     )
     for starts, ends, (documents, segment_ids, offsets) in zip(start_logits, end_logits, rows, strict=False):

@@ -19,7 +19,7 @@ from batchwright._engine.core.errors import ArgumentError, BatchIndexError, brie
 from batchwright._engine.core.features import IDS, LABEL, LOSS_MASK, MEDIA_SPANS, TOKEN_TYPES
 from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.loader.batches import Batch
-from batchwright._engine.loader.loader import Loader, for_inspection, recipe_of, set_recipe
+from batchwright._engine.loader.loader import Loader, numpy_copy, recipe_of, set_recipe
 from batchwright._engine.media.processors import Whisper, task_of_spec
 from batchwright._engine.objectives import objective_of
 from batchwright._engine.objectives.base import Shown
@@ -181,7 +181,7 @@ class BatchViewer:
     """Views the rows of a loader's batches, decoded from the very arrays that it builds."""
 
     def __init__(self, loader: Loader, max_tokens: int | None) -> None:
-        self._loader = for_inspection(loader)[0]
+        self._loader = numpy_copy(loader)
         recipe, datasets = recipe_of(self._loader), datasets_of(loader.data)
         self._objective = objective = copy.copy(recipe.objective)
         objective.media = objective.media and replace(objective.media, decodes=False)

@@ -1,9 +1,10 @@
 """The families of processors: the tokens that stand for a picture, and the tensors that a model makes of it.
 
-`prepare` loads a whole processor. A store keeps its `spec`, from which a loader restores the part that makes tensors.
-A further family is a subclass of `ChatProcessor`, and an entry in `FAMILIES`.
+`prepare` reduces a processor of transformers to a JSON `spec`, which the store keeps. Both it and the loader work from
+that spec, so they agree. A further family is a subclass of `ChatProcessor`, and an entry in `FAMILIES`.
 """
 
+import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -23,23 +24,27 @@ from batchwright._engine.core.ragged import Array
 PIXEL_VALUES, IMAGE_GRID, INPUT_FEATURES = "pixel_values", "image_grid_thw", "input_features"
 MEDIA_KEYS = (PIXEL_VALUES, IMAGE_GRID, INPUT_FEATURES)
 
+_EXTRACTOR_BASES = ("BaseImageProcessor", "SequenceFeatureExtractor")
 _AS_BYTES = {"do_rescale": False, "do_normalize": False}
 _PIXELS_AT_ONCE = 2**16  # So that the indices of a look-up stay in the cache.
 
 
 class Processor:
-    """Makes a model's tensors of pictures or clips, with transformers' image processor or feature `extractor`.
-
-    A processor that was restored from a store has no `tokenizer`.
-    """
+    """Makes a model's tensors of pictures or clips. Only a processor from `load_processor` has a `tokenizer`."""
 
     task: ClassVar[str]
     key: ClassVar[str] = PIXEL_VALUES
     tokenizer: Any = None
     chat_template: str | None = None
 
-    def __init__(self, extractor: Any, facts: Mapping[str, Any]) -> None:
-        self.extractor, self.facts = extractor, dict(facts)
+    def __init__(self, spec: str) -> None:
+        self.spec, saved = spec, json.loads(spec)
+        self.settings: dict[str, Any] = saved["settings"]
+        self.facts: dict[str, Any] = saved["facts"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the spec, so that a worker imports transformers only if it needs the extractor."""
+        return type(self), (self.spec,), {"chat_template": self.chat_template}
 
     @classmethod
     def facts_of(cls, whole: Any) -> dict[str, Any]:
@@ -47,12 +52,19 @@ class Processor:
         return {}
 
     @cached_property
-    def spec(self) -> str:
-        """The processor as JSON. The extractor's class names its backend too, since their pixels may differ."""
-        settings = json.loads(self.extractor.to_json_string())
-        settings.pop("processor_class", None)
-        spec = {"task": self.task, "family": type(self).__name__, "extractor": type(self.extractor).__name__}
-        return json.dumps(spec | {"settings": settings, "facts": self.facts}, sort_keys=True)
+    def extractor(self) -> Any:
+        """The image processor or feature extractor. A spec comes from a store's files, so it may name nothing else."""
+        require("A store with pictures or sound", "vision", "transformers")
+        import transformers
+
+        name = json.loads(self.spec)["extractor"]
+        kind: Any = getattr(transformers, name, None)
+        if not any(base.__name__ in _EXTRACTOR_BASES for base in getattr(kind, "__mro__", ())):
+            raise ArgumentError(
+                f"The store was prepared with {brief(name)}, which cannot be loaded here. Install the packages that it "
+                "was prepared with, or prepare it again."
+            )
+        return kind.from_dict(copy.deepcopy(self.settings))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} processor {hash_json(self.spec)[:16]}>"
@@ -117,17 +129,17 @@ class Whisper(Processor):
     key = INPUT_FEATURES
     max_labels = 448
 
+    def __init__(self, spec: str) -> None:
+        super().__init__(spec)
+        self.sampling_rate: int = self.settings["sampling_rate"]
+        self.max_samples: int = self.settings["chunk_length"] * self.sampling_rate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.spec,), {"tokenizer": self.tokenizer}  # Workers tokenise transcripts.
+
     @classmethod
     def facts_of(cls, whole: Any) -> dict[str, Any]:
         return {"start_id": whole.tokenizer.prefix_tokens[0]}
-
-    @property
-    def sampling_rate(self) -> int:
-        return int(self.extractor.sampling_rate)
-
-    @property
-    def max_samples(self) -> int:
-        return int(self.extractor.n_samples)
 
     def transcript_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenise transcripts, without the first token, which the model adds itself."""
@@ -156,6 +168,11 @@ class ChatProcessor(Processor):
     type_key: ClassVar[str | None] = None  # Under which the model wants 1 for a picture's tokens, and 0 for text.
     attends_within_images: ClassVar[bool] = False  # Whether a picture's tokens see each other in both directions.
 
+    def __init__(self, spec: str) -> None:
+        super().__init__(spec)
+        self.marker: str = self.facts.get("marker", self.facts["image_token"])
+        self.image_token_id: int = self.facts["image_token_id"]
+
     @classmethod
     def facts_of(cls, whole: Any) -> dict[str, Any]:
         return cls._token_facts(whole, getattr(whole, "image_token", "<image>"))
@@ -165,14 +182,6 @@ class ChatProcessor(Processor):
         if (number := whole.tokenizer.get_added_vocab().get(token)) is None:
             raise ArgumentError(f"The processor's tokenizer has no token {token}; use the model's own processor.")
         return {"image_token": token, "image_token_id": number}
-
-    @property
-    def marker(self) -> str:
-        return str(self.facts["image_token"])
-
-    @property
-    def image_token_id(self) -> int:
-        return int(self.facts["image_token_id"])
 
     def placeholder(self, height: int, width: int) -> str:
         """The text of a picture's tokens. Raises a ValueError for a size that the model cannot take."""
@@ -218,14 +227,14 @@ class Idefics3(ChatProcessor):
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
         """Count the rows and columns of tiles. The extractor's own count is off unless tiles divide its size."""
-        if not self.extractor.do_image_splitting:
+        if not self.settings["do_image_splitting"]:
             return 0, 0
 
         def scaled(height: int, width: int, longest: int) -> tuple[int, int]:
             ratio = width / height
             return (int(longest / ratio), longest) if width >= height else (longest, int(longest * ratio))
 
-        longest, tile = self.extractor.size["longest_edge"], self.extractor.max_image_size["longest_edge"]
+        longest, tile = self.settings["size"]["longest_edge"], self.settings["max_image_size"]["longest_edge"]
         height, width = scaled(height, width, longest)
         height, width = (max(side + side % 2 * (side < longest), 1) for side in (height, width))
         rows, columns = (-(-side // tile) for side in scaled(height, width, -(-longest // tile) * tile))
@@ -283,10 +292,6 @@ class Gemma3(ChatProcessor):
         texts = {"marker": whole.boi_token, "placeholder": whole.full_image_sequence}
         return cls._token_facts(whole, whole.tokenizer.image_token) | texts
 
-    @property
-    def marker(self) -> str:
-        return str(self.facts["marker"])
-
     def placeholder(self, height: int, width: int) -> str:
         return str(self.facts["placeholder"])
 
@@ -313,17 +318,31 @@ def load_processor(given: Any, revision: str | None = None) -> Processor:
     names = [getattr(whole, "processor_class", None), *(kind.__name__ for kind in type(whole).__mro__)]
     if "BaseImageProcessor" in names:
         _in_one_shape(whole)
-        return ImageClassifier(whole, {})
+        return ImageClassifier(_spec_of(ImageClassifier, whole, whole))
     if (family := next((FAMILIES[name] for name in names if name in FAMILIES), None)) is None:
         raise ArgumentError(
             f"processor is a {names[0] or names[1]}, which is not supported. Use one of {', '.join(FAMILIES)} or, to "
             "classify pictures, an image processor."
         )
-    processor = family(whole.feature_extractor if family is Whisper else whole.image_processor, family.facts_of(whole))
+    processor = family(_spec_of(family, whole, whole.feature_extractor if family is Whisper else whole.image_processor))
     processor.tokenizer = whole.tokenizer
     template = getattr(whole, "chat_template", None) or whole.tokenizer.chat_template
     processor.chat_template = template.get("default") if isinstance(template, dict) else template
     return processor
+
+
+def _spec_of(family: type[Processor], whole: Any, extractor: Any) -> str:
+    """Describe a processor as JSON. The extractor's class names its backend too, since their pixels may differ."""
+    kind = type(extractor)
+    if not kind.__module__.startswith("transformers."):
+        raise ArgumentError(
+            f"A store keeps its processor's settings and no code, so it cannot keep {kind.__name__}. Use a class of "
+            "transformers, and change pictures with the loader's transform_image."
+        )
+    settings = json.loads(extractor.to_json_string())
+    settings.pop("processor_class", None)
+    spec = {"task": family.task, "family": family.__name__, "extractor": kind.__name__, "settings": settings}
+    return json.dumps(spec | {"facts": family.facts_of(whole)}, sort_keys=True)
 
 
 def _from_pretrained(name: str, revision: str | None) -> Any:
@@ -368,17 +387,8 @@ def task_of_spec(spec: str | None) -> str | None:
 
 @lru_cache(maxsize=8)
 def restored(spec: str) -> Processor:
-    """Rebuild a processor from its spec. That comes from a store's files, so it may name nothing but an extractor."""
-    require("A store with pictures or sound", "vision", "transformers")
-    import transformers
-
-    saved = json.loads(spec)
+    """The processor of a store's spec."""
     families: dict[str, type[Processor]] = {family.__name__: family for family in (*FAMILIES.values(), ImageClassifier)}
-    kind: Any = getattr(transformers, saved["extractor"], None)
-    bases = "BaseImageProcessor", "SequenceFeatureExtractor"
-    if saved["family"] not in families or not any(base.__name__ in bases for base in getattr(kind, "__mro__", ())):
-        raise ArgumentError(
-            f"The store was prepared with {brief(saved['extractor'])}, which cannot be loaded here. Install the "
-            "packages that it was prepared with, or prepare it again."
-        )
-    return families[saved["family"]](kind.from_dict(saved["settings"]), saved["facts"])
+    if (name := json.loads(spec)["family"]) not in families:
+        raise ArgumentError(f"The store's processor is of the unknown family {brief(name)}; upgrade batchwright.")
+    return families[name](spec)

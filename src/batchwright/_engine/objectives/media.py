@@ -88,7 +88,7 @@ class BatchMedia:
     Without `decodes`, as for `show`, tokens only get their numbers. `window` is that of a model's sliding layers.
     """
 
-    spec: str
+    processor: Processor
     transform_image: ImageTransform | None = None
     window: int | None = None
     decodes: bool = True
@@ -97,15 +97,11 @@ class BatchMedia:
     def of(cls, stores: Sequence[Documents]) -> Self | None:
         """None for stores without media. The sources of a mixture agree in their processor, if they have one."""
         specs = (store.features.processor for store in stores)
-        return next((cls(spec) for spec in specs if spec), None)
-
-    @property
-    def processor(self) -> Processor:
-        return restored(self.spec)
+        return next((cls(restored(spec)) for spec in specs if spec), None)
 
     @property
     def is_chat(self) -> bool:
-        return task_of_spec(self.spec) == ChatProcessor.task
+        return isinstance(self.processor, ChatProcessor)
 
     def lacks_rows(self, key: str) -> bool:
         """Whether a batch's array has no axis of rows, since a row may hold any number of pictures."""
@@ -232,7 +228,7 @@ def with_transform(media: BatchMedia | None, transform: ImageTransform | None) -
     """Check a loader's `transform_image`."""
     if transform is None:
         return media
-    if media is None or task_of_spec(media.spec) == Whisper.task:
+    if media is None or isinstance(media.processor, Whisper):
         raise ArgumentError("transform_image is for data with pictures, and this has none; leave it out.")
     try:
         inspect.signature(transform).bind(None, None)

@@ -375,7 +375,7 @@ class Transcription(Seq2Seq):
 
     def check_model(self, model: Model) -> None:
         assert self.media is not None
-        bins = self.media.processor.extractor.feature_size
+        bins = self.media.processor.settings["feature_size"]
         if not model.generates or getattr(model.config, "num_mel_bins", None) != bins:
             raise ArgumentError(
                 f"{model.name} does not transcribe the {bins} mel bins of the store's processor. Use that processor's "
