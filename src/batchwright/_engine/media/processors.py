@@ -184,7 +184,7 @@ class ChatProcessor(Processor):
         return {"image_token": token, "image_token_id": number}
 
     def placeholder(self, height: int, width: int) -> str:
-        """The text of a picture's tokens. Raises a ValueError for a size that the model cannot take."""
+        """The text of the tokens for a picture of that size."""
         raise NotImplementedError
 
     def positions(self, inputs: Mapping[str, Array]) -> Array:

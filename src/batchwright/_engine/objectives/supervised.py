@@ -135,7 +135,7 @@ class Texts(WholeRows):
     def fit(self, model: Model, *, own_loss: bool) -> None:
         super().fit(model, own_loss=own_loss)
         if self.labels and model.has_head(self.head):
-            self.labels = replace(self.labels, numbers=()).numbered_as(model)
+            self.labels = self.labels.numbered_as(model)
 
     def model_inputs(self, arrays: dict[str, Array]) -> dict[str, Array]:
         unwanted = {f"{lane}_{key}" for lane in self.shapes for key in (POSITION_IDS, SEGMENT_IDS, TOKEN_TYPES)}

@@ -78,7 +78,7 @@ class TokenClassification(Objective):
         super().fit(model, own_loss=own_loss)
         self.is_bidirectional = model.is_encoder
         if self._tags and model.has_head("ForTokenClassification"):
-            self._tags = _TagReader(replace(self._tags.classes, numbers=()).numbered_as(model))
+            self._tags = _TagReader(self._tags.classes.numbered_as(model))
             if not own_loss:
                 self._tags.classes.check_head(model)
 

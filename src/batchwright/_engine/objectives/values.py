@@ -149,9 +149,9 @@ class LabelReader:
 
     def numbered_as(self, model: Model) -> Self:
         """Match the classes to the model's by name. A head without names gets the store's, for later loaders."""
-        config, names = model.config, self.field.names
+        config, names, unmatched = model.config, self.field.names, replace(self, numbers=())
         if not names or (self.field.kind == "float" and not self.field.is_list):
-            return self
+            return unmatched
         known = {str(name): int(number) for number, name in config.id2label.items()}
         if all(name == f"LABEL_{number}" for name, number in known.items()) and not set(names) <= set(known):
             # transformers reads id2label, but users may have set only its inverse.
@@ -166,11 +166,11 @@ class LabelReader:
                     f"The store has the classes {brief(names)}, and the model has {config.num_labels} without names, "
                     f"so their numbers are unknown. {fix}"
                 )
-            return self
+            return unmatched
         known = {name.casefold(): number for name, number in known.items()} | known
         numbers = [known.get(name, known.get(name.casefold(), -1)) for name in names]
         if not has_only_names and set(numbers) == {-1}:
-            return self  # The file has numbers of its own, and only calls them otherwise.
+            return unmatched  # The file has numbers of its own, and only calls them otherwise.
         if -1 in numbers:
             raise ArgumentError(
                 f"The store has the class {brief(names[numbers.index(-1)])}, but the model's are "

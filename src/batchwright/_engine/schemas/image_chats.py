@@ -32,7 +32,7 @@ from batchwright._engine.media.sources import Load, Medium, inner_key, pretend_t
 from batchwright._engine.readers.base import Records, column_key
 from batchwright._engine.schemas.base import IMAGES, Context, Detected, Encoded, Roles, Schema
 from batchwright._engine.schemas.cells import Record, Sample, find_column, optional_field
-from batchwright._engine.schemas.chat import ChatDraft, ChatPairSchema, ChatPromptSchema, ChatSchema, LabelledChatSchema
+from batchwright._engine.schemas.chat import ChatDraft, ChatSchema
 from batchwright._engine.schemas.media import cells_in
 
 _NAMES = ("images", "image")
@@ -48,9 +48,9 @@ _IMAGE_PARTS = {"image", "image_url", "input_image", "inlineData", "inline_data"
 
 def with_images(schema: Schema, detected: Detected, column: str | None) -> Schema:
     """Turn a schema of chats into one that takes pictures. `column` is the one that the user named for them."""
-    if type(schema) not in _WITH_IMAGES:
+    if not isinstance(schema, ChatSchema):
         return schema
-    sample, columns, processor = Sample(detected.records), schema.columns, detected.options.processor
+    sample, columns, processor = detected.sample, schema.columns, detected.options.processor
     assert isinstance(processor, ChatProcessor)
     absent = detected.options.absent
     usual = [] if IMAGES in absent else [name for name in _NAMES if name not in absent]
@@ -61,7 +61,7 @@ def with_images(schema: Schema, detected: Detected, column: str | None) -> Schem
         columns = replace(columns, late=columns.late | dict.fromkeys(map(column_key, usual), IMAGES))
     given = {each.name: getattr(schema, each.name) for each in fields(schema)}
     given |= {"columns": columns, "features": schema.features.with_media(processor.spec, has_spans=True)}
-    return _WITH_IMAGES[type(schema)](**given, processor=processor)
+    return ImageChatSchema(**given, processor=processor)
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,7 @@ class ImageChatSchema(ChatSchema):
         return loaded
 
     def measure(self, content: bytes) -> tuple[int, ...]:
-        size = measure_image(content)
-        try:
-            self.processor.placeholder(*size)
-        except ValueError as error:
-            raise ValueError(f"has {size[1]} x {size[0]} pixels, which the processor refuses: {error}") from None
-        return size
+        return measure_image(content)
 
     def has_weights(self, sample: Sample) -> bool:
         records = []
@@ -141,26 +136,6 @@ class ImageChatSchema(ChatSchema):
                 raise ArgumentError("The tokenizer lacks the processor's image tokens; use the model's own processor.")
             borders += [start, start + len(tokens)]
         return borders[1:]
-
-
-class _ImagePairSchema(ImageChatSchema, ChatPairSchema):
-    pass
-
-
-class _ImagePromptSchema(ImageChatSchema, ChatPromptSchema):
-    pass
-
-
-class _LabelledImageChatSchema(ImageChatSchema, LabelledChatSchema):
-    pass
-
-
-_WITH_IMAGES: dict[type[Schema], type[ImageChatSchema]] = {
-    ChatSchema: ImageChatSchema,
-    ChatPairSchema: _ImagePairSchema,
-    ChatPromptSchema: _ImagePromptSchema,
-    LabelledChatSchema: _LabelledImageChatSchema,
-}
 
 
 def _with_prefix(columns: dict[str, Ragged], prefix: tuple[int, ...]) -> dict[str, Ragged]:

@@ -16,7 +16,7 @@ from batchwright._engine.media.processors import Processor, Whisper
 from batchwright._engine.media.sources import Load
 from batchwright._engine.readers.base import Records, column_key
 from batchwright._engine.schemas.base import Columns, Context, Detected, Encoded, Layout, Schema, SchemaType, read_each
-from batchwright._engine.schemas.cells import Record, Sample, as_text, find_column, get_field, parse_cell
+from batchwright._engine.schemas.cells import Record, as_text, find_column, get_field, parse_cell
 from batchwright._engine.schemas.labelled import LABELS, VAGUE_LABELS
 from batchwright._engine.schemas.labels import Labels
 from batchwright._engine.tokenizer.encoder import repair_surrogates
@@ -37,7 +37,6 @@ def cells_in(cell: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _OneMediumSchema(Schema):
-    beside = "texts"
     tokenises = False
     role: ClassVar[str]
 
@@ -116,7 +115,6 @@ def _build_transcription(detected: Detected) -> Schema:
 
 
 def _processor(detected: Detected) -> Processor:
-    detected.options.refuse_chat_options(detected.name)
     if (processor := detected.options.processor) is None or processor.task != detected.name:
         example = "openai/whisper-tiny" if detected.name == "transcription" else "google/vit-base-patch16-224"
         raise ArgumentError(f"The {detected.name} schema needs the processor of a model for it, as in {example!r}.")
@@ -125,7 +123,7 @@ def _processor(detected: Detected) -> Processor:
 
 def _columns(detected: Detected, role: str) -> Columns:
     """Dismiss a column that only repeats the name of each embedded file, as many datasets have."""
-    columns, sample = detected.columns, Sample(detected.records)
+    columns, sample = detected.columns, detected.sample
     files = [PurePath(str(cell.get("path"))).name for cell in sample.cells(columns.roles[role]) if type(cell) is dict]
     repeats = (name for name in sample.names if [PurePath(str(cell)).name for cell in sample.cells(name)] == files)
     return replace(columns, dismissed=columns.dismissed | set(map(column_key, repeats))) if files else columns
