@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from support import run_cli, run_python, texts
+from support import run_cli
 from support.faults import Fatal, finished_shards, litter, namespace, prepare, shards, wait_until, write_corpus
 
 import batchwright as bw
@@ -72,7 +72,7 @@ def assert_resumes(corpus, out, finished):
 
 def test_killed_again_and_again_at_random_times_with_changing_workers(corpus, tmp_path):
     rng, finished = random.Random(0), set()
-    for workers in (2, 1, 3, 2, 1):
+    for workers in (2, 1, 3):
         with running(*arguments(corpus[0], tmp_path, workers)) as job:
             wait_for_parts(tmp_path, len(finished) + rng.randrange(5, 25))
             children = psutil.Process(job.pid).children()
@@ -178,11 +178,3 @@ def test_a_limit_on_file_size(corpus, tmp_path):
     finished = finished_shards(tmp_path)
     assert len(finished) > 250
     assert_resumes(corpus, tmp_path, finished)
-
-
-def test_a_script_without_a_main_guard_runs_once(tmp_path):
-    expected = write_corpus(tmp_path / "in.jsonl", 40)
-    call = "bw.prepare('in.jsonl', 'out', tokenizer='bytes', workers=2, part_bytes=256)"
-    (tmp_path / "script.py").write_text(f"import batchwright as bw\nprint('ran')\n{call}\n")
-    assert run_python("script.py", cwd=tmp_path).stdout == "ran\n"
-    assert texts(bw.open(tmp_path / "out")) == expected

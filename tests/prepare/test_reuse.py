@@ -137,6 +137,17 @@ def test_a_resumed_job_notices_it_too(stopped):
     assert texts(prepare(source, out)) == new + expected["b"] + expected["c"]
 
 
+def test_a_resumed_job_notices_it_in_a_file_that_an_earlier_resume_added(stopped):
+    source, out, expected = stopped
+    write_corpus(source / "d.jsonl", 30, "old")
+    (source / "e.jsonl").write_text('{"text": "fine"}\n{broken\n')
+    with pytest.raises(bw.BatchwrightError, match=r"e\.jsonl"):
+        prepare(source, out)
+    (source / "e.jsonl").unlink()
+    new = rewrite_in_secret(source / "d.jsonl", "new")
+    assert texts(prepare(source, out)) == expected["a"] + expected["b"] + expected["c"] + new
+
+
 def test_an_input_that_was_only_copied_or_touched_is_the_same(tmp_path, monkeypatch):
     source, out = tmp_path / "in.jsonl", tmp_path / "out"
     write_corpus(source, 30, "old")

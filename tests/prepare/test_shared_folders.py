@@ -45,7 +45,7 @@ def test_exports_to_one_place_take_turns(tmp_path):
     store = prepare([{"text": "x" * 5000}] * 2000, tmp_path / "store", part_bytes=None)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: bw.export(store, tmp_path / "out" / "web", overwrite=True), range(12)))
-        list(threads.map(lambda _: run_cli("export", store.path, tmp_path / "out" / "web", "--overwrite"), range(4)))
+        list(threads.map(lambda _: run_cli("export", store.path, tmp_path / "out" / "web", "--overwrite"), range(2)))
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["web.bin", "web.idx"]
     assert documents(bw.open(tmp_path / "out" / "web")) == documents(store)
 

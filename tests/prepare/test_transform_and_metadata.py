@@ -177,6 +177,11 @@ def test_parquet_gives_the_columns_that_no_schema_wants(tmp_path):
     assert listed(prepare(tmp_path / "in.parquet", tmp_path / "out", metadata=["day"]), "day") == ["2020-01-02"]
 
 
+def test_numpys_times_are_dates_and_no_numbers(tmp_path):
+    records = [{"text": "a", "at": np.datetime64(time, "ns")} for time in ("2020-01-02T03:04", "NaT")]
+    assert listed(prepare(records, tmp_path, metadata=["at"]), "at") == ["2020-01-02T03:04:00", None]
+
+
 @pytest.mark.parametrize("part_bytes", [100, None])
 def test_a_field_whose_type_changes_is_named_with_both_places(part_bytes, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", [{"text": "a", "s": s} for s in [None, *range(30), "high"]])
@@ -233,7 +238,7 @@ def test_a_table_s_numbers_are_read_as_people_write_them(cells, expected, blanks
 def test_a_number_that_cannot_be_kept_is_refused(cell, message, tmp_path):
     with pytest.raises(bw.InputError, match=f"line 3: the field 'x' .*{message}.*transform"):
         prepare_column(["1", cell], tmp_path)
-    store = prepare_column(["1", cell], tmp_path, transform=lambda own: own | {"x": len(own["x"])})
+    store = prepare_column(["1", cell], tmp_path, transform=lambda row: row | {"x": len(row["x"])})
     assert listed(store, "x") == [1, len(cell)]
 
 

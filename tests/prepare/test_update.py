@@ -8,7 +8,7 @@ from support import texts, write_jsonl
 from support.faults import fail_at_each_write, litter, manifest, prepare, shards, write_corpus
 
 import batchwright as bw
-from batchwright._engine.prepare import inputs
+from batchwright._engine.prepare import inputs, pool
 
 
 @pytest.fixture
@@ -127,6 +127,13 @@ def test_what_cannot_be_taken_over_is_made_again_with_the_reason(source, tmp_pat
     with pytest.warns(bw.BatchwrightWarning, match="every file again.*no record of its parts"):
         store = prepare(source, tmp_path / "out", update=True)
     assert facts(store) == facts(prepare(source, tmp_path / "fresh"))
+
+
+def test_an_update_of_unchanged_files_starts_no_worker(source, tmp_path, monkeypatch):
+    before = shards(prepare(source, tmp_path / "out"))
+    monkeypatch.setattr(pool, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(pool, "_Worker", lambda threads: pytest.fail("a worker was started"))
+    assert shards(prepare(source, tmp_path / "out", update=True, workers=3)) == before
 
 
 def test_an_update_never_mixes_settings(source, tmp_path):

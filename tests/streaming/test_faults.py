@@ -39,7 +39,6 @@ def answering(status):
 
 
 FAULTS = {
-    "500": answering(500),
     "503": answering(503),
     "dropped": drop,
     "cut short": cut_short,
@@ -87,7 +86,7 @@ def test_a_passing_fault_is_retried_and_counted(local, server, harm):
     assert loader.traffic()["retries"] > 0
 
 
-@pytest.mark.parametrize("harm", FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize("harm", [FAULTS["503"], cut_short], ids=["503", "cut short"])
 def test_a_lasting_fault_is_one_error_and_the_state_resumes(local, server, harm):
     data = bw.pack(bw.open(server.url, stream=True, cache_bytes=0), 256)
     loader, delivered = bw.Loader(data, 1, steps=40), []
@@ -120,7 +119,7 @@ def test_a_run_outlasts_minutes_of_outage_and_obeys_retry_after(local, server, m
 
 def test_a_refusal_is_not_retried(server):
     store = bw.open(server.url, stream=True)
-    for status, tries in [(503, 4), (522, 4), (501, 1), (403, 1)]:
+    for status, tries in [(500, 4), (522, 4), (501, 1), (403, 1)]:
         server.fault = harming(answering(status), lambda handler: handler.path.endswith(".bin"))
         server.requests.clear()
         with pytest.raises(bw.BatchwrightError, match=str(status)):

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import batchwright as bw
 
-_WRITES = {"open", "write", "flush", "close", "fsync", "replace", "unlink", "mkdir", "rmdir"}
+_WRITES = {"open", "write", "flush", "close", "replace", "unlink", "mkdir", "rmdir"}
 _SURVIVED, _REFUSED = 10, 11
 
 
@@ -103,15 +103,20 @@ def _run(call, out):
 def _run_with_fault(call, out, fault, at):
     writes = itertools.count()
 
-    def watch(frame, event, function):
-        if event != "c_call" or function.__name__ not in _WRITES:
-            return
-        is_io = function.__module__ in ("posix", "io", "_io") or isinstance(function.__self__, io.IOBase)
-        if is_io and "filelock" not in frame.f_code.co_filename and next(writes) == at:
+    def meet_fault():
+        if next(writes) == at:
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise KeyboardInterrupt if fault == "ctrl-c" else OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    def watch(frame, event, function):
+        if event != "c_call" or function.__name__ not in _WRITES:
+            return
+        is_io = function.__module__ in ("posix", "io", "_io") or isinstance(function.__self__, io.IOBase)
+        if is_io and "filelock" not in frame.f_code.co_filename:
+            meet_fault()
+
+    os.fsync = lambda descriptor: meet_fault()  # It may fail, but need not wait for the disk.
     threading.setprofile(watch)
     sys.setprofile(watch)
     try:

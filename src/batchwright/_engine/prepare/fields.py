@@ -1,4 +1,7 @@
-"""Labels and metadata: what each part saw, and the types that follow for the store."""
+"""Labels and metadata, whose types only the whole input settles.
+
+`Metadata` reads the kept columns, a task's `FieldTracker` notes their types, and the job's `FieldTypes` adds those up.
+"""
 
 import math
 import re
@@ -8,7 +11,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -47,14 +50,13 @@ class UnknownFieldError(InputError):
 class Metadata:
     """The columns that are kept beside each document.
 
-    A table holds only text. Its cells become the numbers and booleans that they spell, but for `spelt` fields.
-
-    `notations` are of the fields whose first cells are numbers or booleans, where a word such as NA is a missing value.
+    A table holds only text. Its cells become the numbers and booleans that they spell, except in `text_fields`.
+    Fields whose first cells are such values have `notations`, and in them a word such as NA is a missing value.
     `unseen` are the fields that the first records lack, and `present` the columns that those have.
     """
 
     names: tuple[str, ...]
-    spelt: frozenset[str]
+    text_fields: frozenset[str]
     notations: dict[str, Notation]
     unseen: tuple[str, ...]
     present: tuple[str, ...]
@@ -63,29 +65,32 @@ class Metadata:
     def of(cls, names: Sequence[str], sample: Sequence[Any], from_table: bool) -> "Metadata":
         records = [record for record in sample if isinstance(record, dict)]
         present = {str(column): None for record in records for column in record}
-        spelt, notations = set(), {}
+        text_fields, notations = set(), {}
         for name in names:
             cells = [optional_field(record, name) for record in records]
             texts = {cell.strip() for cell in cells if isinstance(cell, str)} - {""}
             words = {text for text in texts if not (from_table and _spells_a_value(text))}
-            has_values = len(words) < len(texts) or any(isinstance(cell, int | float) for cell in cells)
-            if all(map(is_no_number, words)) if has_values else from_table and words and words <= NO_VALUE:
+            if len(words) < len(texts) or any(isinstance(cell, int | float) for cell in cells):
+                holds_values = all(map(is_no_number, words))
+            else:
+                holds_values = from_table and bool(words) and words <= NO_VALUE
+            if holds_values:
                 notations[name] = Notation.of(texts)
             elif from_table and words:
-                spelt.add(name)
+                text_fields.add(name)
         unseen = [name for name in names if find_column(present, name) is None]
-        return cls(tuple(names), frozenset(spelt), notations, tuple(unseen), tuple(present))
+        return cls(tuple(names), frozenset(text_fields), notations, tuple(unseen), tuple(present))
 
     def added_to(self, features: Features) -> Features:
         return replace(features, metadata=(*features.metadata, *map(Field, self.names)))
 
     def describe(self) -> dict[str, Any] | None:
         commas = [name for name, notation in self.notations.items() if notation.decimal_mark == ","]
-        described = {"names": self.names, "spelt": sorted(self.spelt)} | ({"commas": commas} if commas else {})
+        described = {"names": self.names, "spelt": sorted(self.text_fields)} | ({"commas": commas} if commas else {})
         return described if self.names else None
 
     def check_found(self, features: Features) -> None:
-        """`features` are those of the whole input."""
+        """Raise for a field that no record had. `features` are those of the whole input."""
         for field in features.metadata:
             if field.name in self.unseen and field == Field(field.name):
                 raise UnknownFieldError(
@@ -114,7 +119,7 @@ class Metadata:
         )
 
     def _value(self, record: dict[Any, Any], name: str, counters: Counters, from_table: bool) -> Any:
-        """Raises a ValueError to reject the record."""
+        """Read one field. Raises a ValueError to reject the record."""
         cell = record[name] if name in record else optional_field(record, name)
         try:
             return _plain(self._parsed(cell, name, counters, from_table) if isinstance(cell, str) else cell, counters)
@@ -128,11 +133,13 @@ class Metadata:
             return None
         if not from_table:
             return cell
-        if name in self.spelt or _CODE.match(cell):
+        if name in self.text_fields or _CODE.match(cell):
             return cell or None
         if (number := (notation or Notation()).number(cell)) is not None:
             return number
-        return cell or None if (truth := as_truth(cell)) is None else truth
+        if (truth := as_truth(cell)) is not None:
+            return truth
+        return cell or None
 
 
 def _spells_a_value(text: str) -> bool:
@@ -140,15 +147,14 @@ def _spells_a_value(text: str) -> bool:
 
 
 def _plain(cell: Any, counters: Counters, *, is_item: bool = False) -> Any:
-    """What JSON can hold. Raises a ValueError whose text follows the field's name."""
+    """Convert a cell to what JSON can hold. Raises a ValueError whose text follows the field's name."""
     if cell is None or type(cell) in (bool, int):
         return cell
     if isinstance(cell, float | Decimal):
         if math.isinf(cell):
             raise ValueError(f"holds {cell}, which cannot be stored. Give it a finite value with a transform")
-        return (
-            int(cell) if isinstance(cell, Decimal) and float(cell) != cell == cell.to_integral_value() else float(cell)
-        )
+        is_long_integer = isinstance(cell, Decimal) and float(cell) != cell and cell == cell.to_integral_value()
+        return int(cell) if is_long_integer else float(cell)
     if isinstance(cell, str):
         return repair_surrogates(str.__str__(cell), counters)
     if isinstance(cell, int):
@@ -157,6 +163,8 @@ def _plain(cell: Any, counters: Counters, *, is_item: bool = False) -> Any:
         return [_plain(item, counters, is_item=True) for item in cell]
     if hasattr(cell, "isoformat"):
         return cell.isoformat() if cell == cell else None  # A missing time in pandas is unequal to itself.
+    if isinstance(cell, np.generic | np.ndarray) and cell.dtype == "datetime64[ns]":
+        cell = cell.astype("datetime64[us]")  # Or it would become a count of nanoseconds.
     if hasattr(cell, "tolist"):
         return _plain(cell.tolist(), counters, is_item=is_item)
     if not isinstance(cell, list | tuple | dict):
@@ -229,13 +237,14 @@ class FieldTypes:
         self._firsts: list[dict[Field, _Example]] = [{} for _ in self._fields]
 
     def add(self, notes: Sequence[FieldNotes], position: int, place: Callable[[int, int], str]) -> None:
-        """`position` is the part's in the input, and `place` names a record of one of its spans."""
+        """Add a part's notes. `position` is its number, and `place` names a record of one of its spans."""
         for number, noted in enumerate(notes):
             field, firsts = self._fields[number], self._firsts[number]
             for first in noted.firsts:
-                example, seen = _Example(position, first, place), field_of(field.name, first.value)
-                for other, earlier in firsts.items():
-                    _check_agree(other, earlier, seen, example)
+                example = _Example((position, first.span, first.record), first.value, place)
+                seen = field_of(field.name, first.value)
+                for earlier in firsts.values():
+                    _check_agree(field.name, *sorted([earlier, example], key=lambda each: each.position))
                 firsts.setdefault(seen, example)
                 field = widened(field, seen)
             self._fields[number] = field
@@ -248,7 +257,7 @@ class FieldTypes:
                 )
 
     def features(self, known: Sequence[str]) -> Features:
-        """The `known` classes come first, and the others in sorted order."""
+        """The features with their types and classes. The `known` classes come first, and the others sorted."""
         fields = list(self._fields)
         for number, (field, texts) in enumerate(zip(self._fields, self._texts, strict=True)):
             is_unlabelled = field.kind == "missing" and field.name == LABEL and number < len(self._features.values)
@@ -258,27 +267,23 @@ class FieldTypes:
         return replace(self._features, values=tuple(fields[:count]), metadata=tuple(fields[count:]))
 
 
-class _Example(msgspec.Struct, frozen=True):
-    position: int
-    first: FirstValue
+class _Example(NamedTuple):
+    """A value at the numbers of its part, span and record. `place` is called only for an error, as it reads a file."""
+
+    position: tuple[int, int, int]
+    value: Any
     place: Callable[[int, int], str]
 
-    def rank(self) -> tuple[int, int, int]:
-        return self.position, self.first.span, self.first.record
-
     def __str__(self) -> str:
-        return f"{brief(self.first.value)} at {self.place(self.first.span, self.first.record)}"
+        return f"{brief(self.value)} at {self.place(*self.position[1:])}"
 
 
-def _check_agree(one: Field, one_example: _Example, other: Field, other_example: _Example) -> None:
-    if other_example.rank() < one_example.rank():
-        one, one_example, other, other_example = other, other_example, one, one_example
+def _check_agree(name: str, first: _Example, second: _Example) -> None:
     try:
-        widened(one, other)
+        widened(field_of(name, first.value), field_of(name, second.value))
     except ValueError as error:
         raise InputError(
-            f"The field {one.name!r} {error}: {one_example}, but {other_example}. "
-            "Give it one type, in the input or with a transform."
+            f"The field {name!r} {error}: {first}, but {second}. Give it one type, in the input or with a transform."
         ) from None
 
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from itertools import repeat
 from typing import Literal
 
-import msgspec
 import numpy as np
 
 from batchwright._engine.core.collector import collecting_rarely
@@ -74,22 +73,24 @@ class Task:
         """Write the shard. `advance` is told how many bytes of the part are done."""
         # A new name each time: an attempt that was given up on may still be writing.
         name = f"{part.key[:16]}-{secrets.token_hex(3)}"
-        recipe, options = self.recipe, self.recipe.read_options
         with (
             collecting_rarely(),
             self.build.directory.staging() as folder,
-            ShardWriter(folder, name, recipe.features) as writer,
+            ShardWriter(folder, name, self.recipe.features) as writer,
             PackWriter(folder) as packs,
         ):
-            sources = Sources(recipe.media_roots, options.storage_options, options.max_record_bytes)
-            media = MediaLoader(recipe.schema, part.spans, sources, packs)
-            result = self._write_shard(part, writer, media, advance)
-            result = msgspec.structs.replace(result, packs=packs.finish(), media_files=media.files)
+            result = self._write_shard(part, writer, packs, advance)
         self.build.save_result(part.name, result)
         return result
 
+    def would_give(self, result: ShardResult) -> bool:
+        """Whether this task would have done the same as the earlier run that left the result."""
+        would_raise = self.recipe.on_error == "raise" and Count.SKIPPED_RECORDS in result.counts
+        distrusted = self.reference_only and fast_backends_in(result.engine)
+        return not would_raise and not distrusted and not have_changed(result.media_files)
+
     def _write_shard(
-        self, part: Part, writer: ShardWriter, media: MediaLoader, advance: Callable[[int], None]
+        self, part: Part, writer: ShardWriter, packs: PackWriter, advance: Callable[[int], None]
     ) -> ShardResult:
         def skip(record: int, reason: str) -> None:
             span, number = span_and_number(record)
@@ -100,6 +101,8 @@ class Task:
         is_corpus = recipe.schema.name == "text" and not recipe.transform
         options = replace(recipe.read_options, text_column=recipe.schema.columns.roles["text"] if is_corpus else None)
         series = SpanSeries(part.spans, options, recipe.wanted(), counters)
+        sources = Sources(recipe.media_roots, options.storage_options, options.max_record_bytes)
+        media = MediaLoader(recipe.schema, part.spans, sources, packs)
         for path in [span.source.path for span in part.spans] or [MEMORY]:
             writer.begin_run(path)
         try:
@@ -129,6 +132,8 @@ class Task:
             samples=encoder.take_samples(),
             fields=fields.notes,
             ignored=counters.ignored,
+            packs=packs.finish(),
+            media_files=media.files,
         )
 
     def _encode(self, records: Records, kind: InputFormat | None, media: MediaLoader, counters: Counters) -> Encoded:
@@ -146,12 +151,6 @@ class Task:
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_context"}
-
-    def would_give(self, result: ShardResult) -> bool:
-        """Whether this task would have done the same as the earlier run that left the result."""
-        would_raise = self.recipe.on_error == "raise" and Count.SKIPPED_RECORDS in result.counts
-        distrusted = self.reference_only and fast_backends_in(result.engine)
-        return not would_raise and not distrusted and not have_changed(result.media_files)
 
     @cached_property
     def _context(self) -> Context:

@@ -21,7 +21,7 @@ RecordFunction = Callable[[Any], Mapping[str, Any] | None]
 
 @dataclass(frozen=True)
 class Transform:
-    """Every process runs a copy, so a job does the same with any number of workers.
+    """The pickled function. Every process runs a copy, so a job does the same with any number of workers.
 
     `folder` is where the function's own imports may lie, as in a notebook.
     """
@@ -45,12 +45,12 @@ class Transform:
         return type(self), (self.pickled, self.version, self.folder)
 
     def apply(self, records: Records, counters: Counters, *, shared: bool) -> Records:
-        """`shared` says that the records are the user's own objects, which the function must not change."""
-        given = map(_private, records.values) if shared else records.values
-        kept = list(self.results(zip(records.numbers, given, strict=True), counters))
+        """Transform a batch. `shared` says that the records are the user's objects, which must not change."""
+        given = map(_copied, records.values) if shared else records.values
+        kept = list(self._results(zip(records.numbers, given, strict=True), counters))
         return replace(records, numbers=[number for number, _ in kept], values=[record for _, record in kept])
 
-    def results(self, records: Iterable[tuple[int, Any]], counters: Counters) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _results(self, records: Iterable[tuple[int, Any]], counters: Counters) -> Iterator[tuple[int, dict[str, Any]]]:
         """Run the function on numbered records. One that gives no result is counted, or rejected."""
         function = self._function
         for number, record in records:
@@ -73,8 +73,8 @@ class Transform:
         """Run the function on copies of sampled records, and refuse one that remembers what it has seen."""
         is_checked = False
         for number, record in records:
-            for _, result in self.results([(number, _private(record))], counters):
-                if not is_checked and not any(self.results([(number, _private(record))], Counters(lambda *_: None))):
+            for _, result in self._results([(number, _copied(record))], counters):
+                if not is_checked and not any(self._results([(number, _copied(record))], Counters(lambda *_: None))):
                     raise ArgumentError(
                         "The transform kept a record, and then left the same one out. It runs in several processes, "
                         "and more than once on some records, so let its result depend on the record alone. To drop "
@@ -98,7 +98,7 @@ class Transform:
 
 
 def _pickled(function: object) -> bytes:
-    """The user's own module goes along where it can, since another machine may lack it."""
+    """Pickle the function, with the user's module where that can be done, since another machine may lack it."""
     import cloudpickle
 
     module = _user_module(function)
@@ -128,12 +128,12 @@ def _user_module(function: object) -> ModuleType | None:
     return None if is_installed or sys.modules.get(module.__name__) is not module else module
 
 
-def _private(record: Any) -> Any:
+def _copied(record: Any) -> Any:
     """A copy of the dicts and lists in a record. Other cells, such as images, may be impossible to copy."""
     if type(record) is dict:
-        return {name: _private(cell) for name, cell in record.items()}
+        return {name: _copied(cell) for name, cell in record.items()}
     if type(record) is list:
-        return list(map(_private, record)) if record and type(record[0]) in (dict, list) else record.copy()
+        return list(map(_copied, record)) if record and type(record[0]) in (dict, list) else record.copy()
     return record
 
 
