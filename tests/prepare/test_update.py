@@ -97,7 +97,7 @@ def test_a_killed_update_leaves_the_old_store_whole_and_resumes(tmp_path):
     kept = shards(prepare(source, tmp_path / "out"))
     new = old + write_corpus(source / "b.jsonl", 3)
     replaced = []
-    for out in fail_at_each_write(f"prepare({str(source)!r}, out, update=True)", tmp_path / "out", "kill")[::2]:
+    for out in fail_at_each_write(f"prepare({str(source)!r}, out, update=True)", tmp_path / "out", "kill", step=2):
         (left := bw.open(out)).verify()
         assert texts(left) in (old, new)
         replaced.append(texts(left) == new)

@@ -31,13 +31,14 @@ def assert_is_replaced_without_a_trace(out):
     assert not litter(store)
 
 
-@pytest.mark.parametrize("fault", ["kill", "full-disk", "ctrl-c"])
-def test_prepare_leaves_a_whole_store_or_none_and_resumes(tmp_path, fault):
+# Ctrl-C unwinds the same code as a full disk does.
+@pytest.mark.parametrize(("fault", "step"), [("kill", 1), ("full-disk", 1), ("ctrl-c", 5)])
+def test_prepare_leaves_a_whole_store_or_none_and_resumes(tmp_path, fault, step):
     source = tmp_path / "in.jsonl"
     expected = write_corpus(source, 12)
     unbroken = prepare(source, tmp_path / "unbroken")
     states = set()
-    for out in fail_at_each_write(f"prepare({str(source)!r}, out)", tmp_path / "out", fault):
+    for out in fail_at_each_write(f"prepare({str(source)!r}, out)", tmp_path / "out", fault, step):
         left, finished = open_or_none(out), finished_shards(out)
         states.add("whole" if left else len(finished))
         assert left is None or left.fingerprint == unbroken.fingerprint

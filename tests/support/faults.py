@@ -80,15 +80,15 @@ def namespace(kind):
     return None
 
 
-def fail_at_each_write(call, template, fault):
+def fail_at_each_write(call, template, fault, step=1):
     """Run `call`, an expression with `out` in it, on copies of the folder `template`, which may be absent.
 
-    Run n meets `fault` at its nth write. Returns the folders that the runs left.
+    Each run meets `fault`, `step` writes later than the one before. Returns the folders that the runs left.
     """
-    arguments = [sys.executable, __file__, call, template, fault]
+    arguments = [sys.executable, __file__, call, template, fault, str(step)]
     result = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"PYTHONSAFEPATH": "1"})
     assert result.returncode == 0, result.stderr
-    return [Path(f"{template}-{number}") for number in range(int(result.stdout))]
+    return [Path(f"{template}-{number}") for number in range(0, int(result.stdout), step)]
 
 
 def _copy_template(template, out):
@@ -127,12 +127,12 @@ def _run_with_fault(call, out, fault, at):
     return _SURVIVED if next(writes) > at else 0
 
 
-def _main(call, template, fault):
+def _main(call, template, fault, step):
     # A run without a fault loads all modules here, and not again in each child.
     with tempfile.TemporaryDirectory() as scratch:
         _copy_template(template, out := f"{scratch}/out")
         _run(call, out)
-    for at in itertools.count():
+    for at in itertools.count(0, int(step)):
         _copy_template(template, out := f"{template}-{at}")
         if (child := os.fork()) == 0:
             try:
