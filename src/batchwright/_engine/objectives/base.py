@@ -126,7 +126,7 @@ class Objective:
         ]
         names = dict.fromkeys(value.name for store in stores for value in store.features.extra_values)
         self.extra_values = {name: ExtraValue.of(name, stores) for name in names}
-        self.has_weights = any(LOSS_WEIGHTS in found for found in (names, *self.columns.values()))
+        self.has_weights = LOSS_WEIGHTS in names or any(LOSS_WEIGHTS in track.columns for track in self.tracks)
         self.media = BatchMedia.of(stores)
         for columns in self.columns.values() if self.media else ():
             columns[MEDIA_NUMBERS] = Column(dtype="int32", pad_value=NO_ID)
