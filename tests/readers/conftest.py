@@ -1,4 +1,5 @@
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -6,8 +7,9 @@ import pytest
 
 import batchwright as bw
 from batchwright._engine.core.counters import Counters
+from batchwright._engine.readers import files, text
 from batchwright._engine.readers.base import ReadOptions
-from batchwright._engine.readers.selection import find_sources
+from batchwright._engine.readers.discover import find_sources
 from batchwright._engine.readers.spans import read_span, records_before, split_source
 
 
@@ -17,7 +19,7 @@ class Reading:
     numbers: list = field(default_factory=list)
     bad: dict = field(default_factory=dict)
     counts: Counter = field(default_factory=Counter)
-    ignored: dict = field(default_factory=dict)
+    ignored: set = field(default_factory=set)
     spans: int = field(default=0, compare=False)
 
     @property
@@ -38,7 +40,7 @@ def _read_path(path, part_bytes=1 << 40, wanted=None, deal=False, **settings):
             reached = records.reached
         base += reached
         reading.spans += 1
-    reading.ignored = {entry.name: entry.notice for entry in counters.ignored}
+    reading.ignored = {entry.name for entry in counters.ignored}
     return reading
 
 
@@ -60,6 +62,21 @@ def read(tmp_path_factory):
         return _read_path(path, **settings)
 
     return write_and_read
+
+
+@pytest.fixture(scope="session")
+def small_chunks():
+    """A context in which files are read in chunks of a few bytes."""
+
+    @contextmanager
+    def patched(chunk_bytes, head_bytes=4):
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (files, text):
+                patch.setattr(module, "BATCH_BYTES", chunk_bytes)
+                patch.setattr(module, "HEAD_BYTES", head_bytes)
+            yield
+
+    return patched
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import zstandard
 from support import run_python
 
 import batchwright as bw
-from batchwright._engine.readers import decoding
+from batchwright._engine.readers import files
 
 COMPRESSORS = {
     "gz": gzip.compress,
@@ -59,7 +59,7 @@ def test_what_the_tools_allow(read):
 
 
 def test_expansion_has_a_limit(read, monkeypatch):
-    monkeypatch.setattr(decoding, "FREE_EXPANSION", 1 << 20)
+    monkeypatch.setattr(files, "FREE_EXPANSION", 1 << 20)
     with pytest.raises(bw.BatchwrightError, match="decompress it first"):
         read("a.txt.zst", zstandard.compress(b"a" * (8 << 20)))
 
@@ -70,7 +70,7 @@ import pyarrow.parquet, zstandard
 from batchwright import BatchwrightError
 from batchwright._engine.core.counters import Counters
 from batchwright._engine.readers.base import ReadOptions, Span
-from batchwright._engine.readers.selection import find_sources
+from batchwright._engine.readers.discover import find_sources
 from batchwright._engine.readers.spans import read_span
 
 pyarrow.set_memory_pool(pyarrow.system_memory_pool())

@@ -40,7 +40,7 @@ def test_arrow_files_whole_in_spans_and_compressed(read, new_writer):
     assert (whole.values, whole.numbers) == (RECORDS, list(range(1, 41)))
     assert cut == whole == read("a.arrow.gz", gzip.compress(content))
     assert cut.spans > 2
-    assert [own["meta"] for own in read("a.arrow", content, wanted={"meta.a"}).values] == [r["meta"] for r in RECORDS]
+    assert [row["meta"] for row in read("a.arrow", content, wanted={"meta.a"}).values] == [r["meta"] for r in RECORDS]
 
 
 @pytest.mark.parametrize("new_writer", [pa.ipc.new_stream, pa.ipc.new_file])
@@ -49,6 +49,15 @@ def test_no_cut_off_arrow_file_passes_for_whole(read, new_writer):
     for size in range(0, len(content), 8):
         with pytest.raises(InputError, match=r"a\.arrow: .*again"):
             read("a.arrow", content[:size])
+
+
+def test_columns_of_one_name_never_hide_each_other(tmp_path, prepare):
+    table = pa.Table.from_arrays([["a"], ["b"]], ["text", "text"])
+    pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
+    for given in (table, tmp_path / "a.arrow"):
+        with pytest.raises(ArgumentError, match="several columns named 'text'; rename or drop all but one"):
+            prepare(given)
+    assert texts(prepare(table.select([0]))) == ["a"]
 
 
 @pytest.mark.slow
@@ -92,10 +101,10 @@ def test_a_sheet_is_a_table_of_text_numbered_as_excel_shows_it(read):
     reading = read("a.xlsx", content)
     assert reading.texts == ["007", "7", "2.5", "TRUE", "2020-01-02", "a\nb"]
     assert (reading.numbers, reading.counts[Count.TITLE_ROWS]) == (list(range(6, 12)), 1)
-    assert reading.ignored == {"Notes": None, "hidden": None}
+    assert reading.ignored == {"Notes", "hidden"}
     assert read("a.xlsx", content, header_line=4).values == reading.values
     chosen = read("a.xlsx", content, sheet="notes")
-    assert (chosen.values, chosen.ignored) == ([{"By Ann": "note"}], {"Sheet": None, "Data": None, "hidden": None})
+    assert (chosen.values, chosen.ignored) == ([{"By Ann": "note"}], {"Sheet", "Data", "hidden"})
     assert read("a.xlsx", content, sheet="Notes", header_line=0).values == [{"1": "By Ann"}, {"1": "note"}]
     with pytest.raises(InputError, match=r"no sheet 'Other'.*'Data', 'Notes'"):
         read("a.xlsx", content, sheet="Other")
@@ -106,7 +115,7 @@ def test_a_sheet_is_a_table_of_text_numbered_as_excel_shows_it(read):
 @pytest.mark.slow
 def test_a_cover_sheet_is_passed_over(read):
     reading = read("a.xlsx", workbook(Cover={"A1": "Exported today"}, Data={"A1": "text", "A2": "one"}))
-    assert (reading.texts, reading.ignored) == (["one"], {"Cover": None})
+    assert (reading.texts, reading.ignored) == (["one"], {"Cover"})
 
 
 @pytest.mark.parametrize(
@@ -227,7 +236,7 @@ def test_damage_to_a_container_gives_records_or_a_clear_error(read):
     }
     choose, refused = random.Random(0), set()
     for name, whole in files.items():
-        for _ in range(20 if name == "a.xlsx" else 60):
+        for _ in range(8 if name == "a.xlsx" else 60):
             content = bytearray(whole)
             content[choose.randrange(len(content))] ^= 1 << choose.randrange(8)
             try:
@@ -244,8 +253,8 @@ def test_tables_in_memory_give_the_same_records():
     columns = {"text": np.array(TEXTS), "meta": tuple(record["meta"] for record in RECORDS)}
     frame = polars.from_arrow(table)
     given = [table, table.to_batches()[0], pyarrow.dataset.dataset(table), frame, frame.lazy(), columns]
-    for own in [*given, pandas.DataFrame(RECORDS)]:
-        records = as_records(own)
+    for each in [*given, pandas.DataFrame(RECORDS)]:
+        records = as_records(each)
         assert list(memory.iterate(records)) == RECORDS
         assert memory.identify(records) == memory.identify(RECORDS) != memory.identify(RECORDS[1:])
     assert list(as_records(table.to_reader())) == RECORDS

@@ -8,10 +8,10 @@ import pytest
 from support import texts
 
 import batchwright as bw
-from batchwright._engine.readers import decoding
+from batchwright._engine.readers import files
 from batchwright._engine.readers.base import ReadOptions
+from batchwright._engine.readers.discover import find_sources
 from batchwright._engine.readers.formats import named_format
-from batchwright._engine.readers.selection import find_sources
 
 
 def write(folder, *names):
@@ -65,6 +65,10 @@ def advised_glob(error):
         ("drugsTrain_raw.tsv", "drugsTest_raw.tsv"),
         ("gsm_trainset.jsonl", "eval_math.jsonl"),
         ("split=train/a.jsonl", "split=test/a.jsonl"),
+        ("corpus.jsonl", "test_questions.jsonl"),
+        ("corpus.txt", "eval_prompts_v2.txt"),
+        ("wiki/a.parquet", "more/ValidationPairs.parquet"),
+        ("web/corpus.csv", "web/dev_matched.csv"),
     ],
 )
 def test_held_out_splits_beside_other_data_are_refused(tmp_path, kept, held_out):
@@ -84,6 +88,7 @@ def test_held_out_splits_beside_other_data_are_refused(tmp_path, kept, held_out)
         ["de/test.jsonl", "en/test.jsonl"],
         ["train/a.jsonl", "train/test_cases.jsonl"],
         ["train_robbery.txt", "test_pilot.txt"],
+        ["art.jsonl", "cooking.jsonl", "game_dev.jsonl", "law.jsonl", "music.jsonl"],
         ["Test.txt", "Tea.txt", "Tin.txt", "Toad.txt", "Tuba.txt"],
         ["a.xlsx", "day=1/b.xlsx"],
         ["_intro.txt", "notes.txt"],
@@ -134,6 +139,12 @@ def test_one_name_in_two_forms_is_refused(tmp_path, names):
             chosen(given)
         assert chosen(advised_glob(error)) == {first}
     assert chosen(first, second) == {first, second}
+
+
+def test_the_classes_of_pictures_do_not_reach_a_table_that_is_listed_with_them(tmp_path):
+    write(tmp_path, "a.jsonl", "photos/cat/1.png", "photos/dog/2.png")
+    table, first, _ = find_sources([f"{tmp_path}/a.jsonl", f"{tmp_path}/photos"], ReadOptions(takes_media=True))
+    assert (table.wrapper, table.classes, first.classes) == ((), (), ("cat", "dog"))
 
 
 def test_texts_may_share_a_name(tmp_path):
@@ -195,8 +206,8 @@ def test_a_zip_archive_at_a_url(tmp_path, prepare, monkeypatch):
     url = f"memory://{tmp_path.name}/a.zip"
     fsspec.filesystem("memory").pipe(url, write_zip(tmp_path / "a.zip", "a.jsonl", "d/b.jsonl").read_bytes())
     assert texts(prepare(url)) == ["a.jsonl", "d/b.jsonl"]
-    monkeypatch.setattr(decoding, "FREE_EXPANSION", 0)
-    monkeypatch.setattr(decoding, "MAX_RATIO", 0)
+    monkeypatch.setattr(files, "FREE_EXPANSION", 0)
+    monkeypatch.setattr(files, "MAX_RATIO", 0)
     with pytest.raises(bw.BatchwrightError, match="expands past the limit"):
         prepare(url)
 
@@ -210,8 +221,8 @@ def test_zip_archives_that_cannot_be_read(tmp_path, prepare, monkeypatch):
             prepare(tmp_path / f"{number}.zip")
     with pytest.raises(bw.BatchwrightError, match="no file of a known format"):
         prepare(write_zip(tmp_path / "b.zip", "a.png"))
-    monkeypatch.setattr(decoding, "FREE_EXPANSION", 0)
-    monkeypatch.setattr(decoding, "MAX_RATIO", 0)
+    monkeypatch.setattr(files, "FREE_EXPANSION", 0)
+    monkeypatch.setattr(files, "MAX_RATIO", 0)
     with pytest.raises(bw.BatchwrightError, match="expands past the limit"):
         prepare(path)
 

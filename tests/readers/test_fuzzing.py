@@ -13,7 +13,7 @@ import random
 import pytest
 
 from batchwright._engine.core.errors import InputError
-from batchwright._engine.readers import dialect, streams
+from batchwright._engine.readers import dialect
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 100)))
 WORDS = ["a", "word", "é", "日本", " ", ",", ";", "\t", "\n", "\r\n", '"', "\\", "[", "]", "{", "}", ":", "12"]
@@ -94,12 +94,11 @@ def test_blocks_give_what_the_whole_file_gives(read, monkeypatch, make):
     assert shared_out > len(SEEDS) / 5
 
 
-def test_a_wrapper_is_taken_off_wherever_the_chunks_end(read, monkeypatch):
-    monkeypatch.setattr(streams, "HEAD_BYTES", 1)
+def test_a_wrapper_is_taken_off_wherever_the_chunks_end(read, small_chunks):
     for seed in SEEDS:
         choose = random.Random(seed)
-        monkeypatch.setattr(streams, "BATCH_BYTES", choose.randint(1, 40))
         key, records = some_text(choose) or "data", some_records(choose)[:4]
         content = dumps({"before": some_records(choose)[:2], key: records, "after": some_text(choose)}, choose)
-        reading = read("a.json", content, field=key)
+        with small_chunks(choose.randint(1, 40), head_bytes=1):
+            reading = read("a.json", content, field=key)
         assert (reading.values, reading.bad, set(reading.ignored)) == (records, {}, {"before", "after"}), seed

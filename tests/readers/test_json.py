@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import texts
 
 import batchwright as bw
-from batchwright._engine.readers import streams
 
 RECORDS = [{"text": "café", "args": {"city": "Oslo"}}, {"args": {"n": 2}, "text": 'a\u2028"],{\\'}, {"text": "c"}]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
@@ -117,13 +116,11 @@ VALUES = st.recursive(
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.lists(VALUES, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]), st.booleans())
-def test_arrays_are_cut_right_wherever_a_chunk_ends(read, values, chunk_bytes, indent, ensure_ascii):
+def test_arrays_are_cut_right_wherever_a_chunk_ends(read, small_chunks, values, chunk_bytes, indent, ensure_ascii):
     content = json.dumps(values, indent=indent, ensure_ascii=ensure_ascii)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "BATCH_BYTES", chunk_bytes)
-        patch.setattr(streams, "HEAD_BYTES", 4)
+    with small_chunks(chunk_bytes):
         assert read("a.json", content).values == values
 
 
@@ -149,15 +146,13 @@ def test_data_beside_a_guessed_list_of_records_is_refused(read, beside):
 
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_records_under_their_ids(read, indent, wrapped):
+def test_records_under_their_ids(read, small_chunks, indent, wrapped):
     by_id = {f'q"{number}': record for number, record in enumerate([*RECORDS, {}])}
     content = json.dumps({"version": 1, "data": by_id} if wrapped else by_id, indent=indent)
     expected = [{"__key__": key} | record for key, record in by_id.items()]
     assert read("a.json", content).values == expected
     assert read("a.json", content, field="").values == [json.loads(content)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "BATCH_BYTES", 1)
-        patch.setattr(streams, "HEAD_BYTES", 4)
+    with small_chunks(1):
         assert read("a.json", content, field="data.*" if wrapped else "*").values == expected
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import InputError
-from batchwright._engine.readers import json_values
+from batchwright._engine.readers import json as json_reader
 from batchwright._engine.readers.base import Records
 from batchwright._engine.readers.paths import NestedFields, leaves
 
@@ -19,16 +19,16 @@ def test_a_wrapper_is_found_and_its_other_keys_are_named(read, indent):
     wrapped = {"version": "1", "result": {"rows": RECORDS, "total": 2}, "about": "Long words. " * 9}
     reading = read("a.json", json.dumps(wrapped, indent=indent))
     assert (reading.values, reading.numbers) == (RECORDS, [1, 2])
-    assert reading.ignored == {"version": None, "total": None, "about": None}
+    assert reading.ignored == {"version", "total", "about"}
 
 
 def test_a_wrapper_is_streamed(read, monkeypatch):
-    monkeypatch.setattr(json_values, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(json_reader, "_WINDOW_BYTES", 1)
     content = json.dumps({"data": RECORDS * 5000, "more": RECORDS})
     with pytest.raises(InputError, match="'more' holds data"):
         read("a.json", content, max_record_bytes=100)
     reading = read("a.json", content, max_record_bytes=100, field="data")
-    assert (reading.values, reading.ignored) == (RECORDS * 5000, {"more": None})
+    assert (reading.values, reading.ignored) == (RECORDS * 5000, {"more"})
     with pytest.raises(InputError, match="cut short"):
         read("a.json", content[:-1])
 

@@ -1,11 +1,9 @@
 """Whole jobs on one large file, which workers share, and on many small ones, which share a batch."""
 
 import csv
-import dataclasses
 import gzip
 import io
 import json
-import pickle
 
 import pytest
 import zstandard
@@ -13,7 +11,6 @@ from support import texts
 
 from batchwright._engine.core.errors import BatchwrightWarning, InputError
 from batchwright._engine.prepare.shard_task import Task
-from batchwright._engine.readers.base import InputFile, Span
 
 RECORDS = [{"text": f'Line {n},\n"café" \\ ]' + "x" * (n % 7)} for n in range(300)]
 
@@ -126,9 +123,3 @@ def test_paths_wrappers_and_tables_in_a_whole_job(tmp_path, prepare):
     assert ([record for _, record in origins(store)], list(store.metadata("by.lang"))) == ([1, 1, 2, 2], ["en"] * 4)
     columns = {name: [task[name] for task in tasks] for name in tasks[0]}
     assert prepare(columns, **settings).fingerprint == store.fingerprint
-
-
-@pytest.mark.parametrize("kind", [InputFile, Span])
-def test_every_field_reaches_a_worker(kind):
-    values = {field.name: f"some {field.name}" for field in dataclasses.fields(kind)}
-    assert dataclasses.asdict(pickle.loads(pickle.dumps(kind(**values)))) == values

@@ -209,7 +209,7 @@ def test_a_code_fence_is_no_header(read):
 
 @pytest.mark.slow
 def test_long_cells(read):
-    cell = "word, \0\n" * 150_000
+    cell = "word, \0\n".ljust(80) * 15_000
     assert read("a.csv", table([["text", "n"], [cell, 1]])).texts == [cell]
     reading = read("a.csv", table([["text", "n"], ["a,b\n" * 100, 1], ["c", 2]]), max_record_bytes=100)
     assert (reading.texts, list(reading.bad)) == (["c"], [2])
@@ -313,11 +313,29 @@ def test_rows_between_stray_quotation_marks_are_refused(read, table):
 
 
 @pytest.mark.parametrize(
+    "table",
+    [
+        'id,text\n1,"Stop\n2,a pipe of 5"\n3,"Yes, sir"\n',
+        'text,label\n"Stop,pos\na pipe of 5",neg\n"Yes, sir",pos\n',
+        'text,label\r\n"Stop, you,1\r\na pipe of 5",0\r\nb,1\r\nc,0\r\nd,1\r\n',
+        'id,text,by\n9,"Stop, you,Ann\n10,a pipe of 5",Bob\n',
+        'text\n"Stop\na pipe of 5"\nHe said "no"\n',
+    ],
+)
+def test_two_merged_rows_are_told_by_the_rest_of_the_table(read, table):
+    with pytest.raises(bw.BatchwrightError, match=r"lines 2 to 3 look like rows.*Stop.*quoting='none'"):
+        read("a.csv", table)
+
+
+@pytest.mark.parametrize(
     "rows",
     [
         [["id", "text"], ["1", "Hello\nyes, sir"]],
         [["text", "label"], ["Dear Ann, hello\nBob", "pos"]],
         [["text", "label"], ["Yes, sir", "1"], ["It costs 1,000\nor so", "0"]],
+        [["text", "stars"], ["Yes, sir", "5"], ["No", "5"], ["I give it 4,5\nor so", "5"]],
+        [["id", "text"], ["3", "Yes, sir"], ["57", "Take\n3,and go"]],
+        [["text"], ["Two\nlines"], ["one"], ['He said "no"']],
         [["text"], ["Two\nlines"], ["one"]],
         [["text"], ["a\nb\nc"], ["d\ne\nf"]],
         [["text"], ["a\nb\nc"], ["Yes, sir"]],

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 from support import texts
 
 import batchwright as bw
-from batchwright._engine.readers import streams
 
 FRENCH = "Un été à Noël, “déjà”.\nIl coûte 5 €.\n"
 
@@ -102,10 +101,8 @@ def test_a_separator_in_windows_1252(read):
 
 @settings(max_examples=200)
 @given(st.text("ab \n", max_size=30), st.text("ab\n", min_size=1, max_size=3), st.integers(1, 5), st.integers(1, 12))
-def test_cuts_and_limits_wherever_a_chunk_ends(read, text, separator, chunk_bytes, limit):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "BATCH_BYTES", chunk_bytes)
-        patch.setattr(streams, "HEAD_BYTES", 4)
+def test_cuts_and_limits_wherever_a_chunk_ends(read, small_chunks, text, separator, chunk_bytes, limit):
+    with small_chunks(chunk_bytes):
         for options, cut in (({"separator": separator}, separator), ({"split": "line"}, "\n")):
             reading = read("a.txt", ("x\n" + text).replace("\n", "\r\n"), max_record_bytes=limit, **options)
             pieces = ("x\n" + text).split(cut)

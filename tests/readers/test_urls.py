@@ -131,7 +131,7 @@ def test_credentials_in_a_url_are_used_but_never_saved(web, tmp_path, prepare):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["a.jsonl?sig=wr0ng", "short.jsonl?sig=s3cret", "a.odd?sig=s3cret"])
 def test_nor_printed(web, prepare, path, monkeypatch):
-    monkeypatch.setattr("batchwright._engine.io.retries._FIRST_PAUSE", 0)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     with pytest.raises(bw.BatchwrightError, match=path.partition("?")[0]) as caught:
         prepare(f"{web}/{path}")
     assert not any(secret in str(caught.getrepr(style="native")) for secret in ("hunter22", "s3cret", "wr0ng"))

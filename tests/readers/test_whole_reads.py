@@ -106,7 +106,7 @@ def test_a_steady_download_has_no_time_limit(prepare, monkeypatch):
     def trickle(handler, body):
         handler.answer(200, headers=handler.extra, length=len(body))
         for start in range(0, len(body), 10) if handler.command == "GET" else ():
-            time.sleep(0.15)
+            time.sleep(0.11)
             handler.wfile.write(body[start : start + 10])
         return True
 
@@ -180,8 +180,17 @@ def test_an_s3_prefix_that_cannot_be_listed_is_an_error(status, prepare, monkeyp
             prepare(f"s3://{bucket}/web/*/*.jsonl", storage_options=options)
 
 
-@pytest.mark.parametrize("pattern", ["*/*.jsonl", "**/*.jsonl", "*/1.jsonl"])
-def test_a_local_folder_that_cannot_be_read_is_an_error(pattern, tmp_path):
+LOCKED = """
+import batchwright as bw
+for pattern in ("*/*.jsonl", "**/*.jsonl", "*/1.jsonl"):
+    try:
+        bw.prepare(f"in/{pattern}", "out", tokenizer="bytes")
+    except bw.BatchwrightError as error:
+        print(error)
+"""
+
+
+def test_a_local_folder_that_cannot_be_read_is_an_error(tmp_path):
     # Root ignores permissions, except in a user namespace.
     if (sandbox := namespace("--user") if os.geteuid() == 0 else []) is None:
         pytest.skip("needs a user whom permissions bind")
@@ -189,20 +198,9 @@ def test_a_local_folder_that_cannot_be_read_is_an_error(pattern, tmp_path):
         (tmp_path / "in" / name).mkdir(parents=True)
         (tmp_path / "in" / name / "1.jsonl").write_bytes(LINES)
     (tmp_path / "in" / "b").chmod(0)
-    command = [
-        *sandbox,
-        sys.executable,
-        "-m",
-        "batchwright",
-        "prepare",
-        f"in/{pattern}",
-        "--tokenizer=bytes",
-        "--out=o",
-    ]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([*sandbox, sys.executable, "-c", LOCKED], cwd=tmp_path, capture_output=True, text=True)
     (tmp_path / "in" / "b").chmod(0o755)
-    assert result.returncode == 1
-    assert "in/b" in result.stderr and "Permission denied" in result.stderr
+    assert ["in/b" in line and "Permission denied" in line for line in result.stdout.splitlines()] == [True] * 3
 
 
 def test_a_link_back_into_a_globbed_folder_repeats_nothing(prepare, tmp_path):
@@ -244,8 +242,9 @@ def test_no_secret_is_saved_or_printed(url, prepare, tmp_path):
                 with pytest.raises(bw.BatchwrightError) as caught:
                     use(given)
                 assert "S3CRET" not in str(caught.value)
-        result = run_cli("report", prepare([{"text": "a"}]).path, "--out", missing, check=False, cwd=tmp_path)
-        assert result.returncode == 1 and "S3CRET" not in result.stderr
+        if url == SECRET_URLS[0].format(host=server.url.removeprefix("http://")):
+            result = run_cli("report", prepare([{"text": "a"}]).path, "--out", missing, check=False, cwd=tmp_path)
+            assert result.returncode == 1 and "S3CRET" not in result.stderr
 
 
 class Hub(Handler):

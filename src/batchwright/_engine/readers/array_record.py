@@ -1,20 +1,29 @@
 """ArrayRecord files whose records are UTF-8 text, int32 tokens or `tf.train.Example`, which protobuf alone reads."""
 
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from batchwright._engine.core.counters import Counters
 from batchwright._engine.core.errors import InputError, brief, require
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.unused import UNREAD
-from batchwright._engine.readers.base import BATCH_BYTES, InputFile, ReadOptions, Records, RecordType, Span, column_key
-from batchwright._engine.readers.streams import needs_copy, unpacked_copy
+from batchwright._engine.readers.base import (
+    Bad,
+    FileError,
+    InputFile,
+    Item,
+    Reading,
+    ReadOptions,
+    RecordType,
+    Span,
+    even_spans,
+)
+from batchwright._engine.readers.files import is_plain_local, local_path
 
 BYTES_LIST, INT64_LIST = "bytes_list", "int64_list"
 
@@ -46,42 +55,25 @@ TOKEN_TYPE = np.dtype("<i4")
 _SAMPLE_RECORDS = 64
 # No vocabulary comes near this, and any four bytes of text spell a larger number.
 _PLAUSIBLE_IDS = 1 << 21
-# What a record costs in memory besides its bytes.
-_RECORD_OVERHEAD = 64
 # No threads and no read-ahead: the job's workers are the parallelism, and memory stays at one group of records.
 _READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
 
 
-def read(
-    span: Span, options: ReadOptions, wanted: Collection[str] | None, counters: Counters
-) -> Generator[Records, None, None]:
+def read(reading: Reading) -> Iterator[Item]:
+    span, options = reading.span, reading.options
     with _opened(span.source, options) as reader:
-        kind = _detect_type(reader, span.source) if options.record_type == "auto" else options.record_type
-        stop = reader.num_records() if span.stop is None else span.stop
-        values, numbers, size, count = [], [], 0, stop - span.start
-        for number, record in enumerate(_records(reader, span.source, span.start, stop), 1):
-            try:
-                values.append(_decode(record, kind, wanted, options.max_record_bytes))
-                numbers.append(number)
-            except ValueError as error:
-                counters.reject(number, str(error))
-            size += len(record) + _RECORD_OVERHEAD
-            if size >= BATCH_BYTES and number < count:
-                yield Records(values, numbers, number, span.size * number // count)
-                values, numbers, size = [], [], 0
-        yield Records(values, numbers, count, span.size)
+        kind = _detect_type(reader) if options.record_type == "auto" else options.record_type
+        indices = range(reader.num_records())[span.start : span.stop]
+        for number, record in enumerate(_records(reader, indices), 1):
+            reading.consumed = span.size * number // len(indices)
+            yield number, _decode(record, kind, reading), len(record)
 
 
 def split(source: InputFile, target_bytes: int, options: ReadOptions) -> list[Span]:
-    """Ranges of record indices, of about `target_bytes` each if the records are alike."""
-    if source.size <= target_bytes or needs_copy(source):
-        return [Span(source, source.size)]
+    if not is_plain_local(source):
+        return []
     with _opened(source, options) as reader:
-        total: int = reader.num_records()
-    count = max(1, min(total, -(-source.size // target_bytes)))
-    starts = [total * part // count for part in range(count + 1)]
-    offsets = [source.size * part // count for part in range(count + 1)]
-    return [Span(source, offsets[i + 1] - offsets[i], starts[i], starts[i + 1]) for i in range(count)]
+        return even_spans(source, reader.num_records(), target_bytes)
 
 
 def records_before(span: Span, options: ReadOptions) -> int:
@@ -93,49 +85,40 @@ def _opened(source: InputFile, options: ReadOptions) -> Iterator[Any]:
     require("Reading ArrayRecord files", "grain", "array_record")
     from array_record.python.array_record_module import ArrayRecordReader
 
-    with ExitStack() as stack:
-        path = stack.enter_context(unpacked_copy(source, options)) if needs_copy(source) else source.path
-        reader = ArrayRecordReader(str(path), _READER_OPTIONS)
+    with local_path(source, options) as path:
+        reader = ArrayRecordReader(path, _READER_OPTIONS)
         try:
             if not reader.ok():
                 reader.close()  # Only closing tells what is wrong.
-        except RuntimeError as error:
-            raise _unreadable(source, str(error).replace(str(path), source.path)) from None
-        try:
             yield reader
+        except (RuntimeError, IndexError) as error:
+            reason = brief(str(error).replace(path, source.path), 200)
+            raise InputError(
+                f"{source.path} is damaged or is no ArrayRecord file: {reason}. "
+                "Check that its writer was closed and that it was copied whole."
+            ) from None
         finally:
             with suppress(RuntimeError):  # It repeats the error of a failed read.
                 reader.close()
 
 
-def _records(reader: Any, source: InputFile, start: int, stop: int) -> Iterator[bytes]:
-    try:
-        if start < stop:
-            reader.seek(start)
-        for _ in range(start, stop):
-            yield reader.read()
-    except (RuntimeError, IndexError) as error:
-        raise _unreadable(source, str(error)) from None
+def _records(reader: Any, indices: range) -> Iterator[bytes]:
+    if indices:
+        reader.seek(indices.start)
+    return (reader.read() for _ in indices)
 
 
-def _unreadable(source: InputFile, reason: str) -> InputError:
-    return InputError(
-        f"{source.path} is damaged or is no ArrayRecord file: {brief(reason, 200)}. "
-        "Check that its writer was closed and that it was copied whole."
-    )
-
-
-def _detect_type(reader: Any, source: InputFile) -> RecordType:
-    """Judge by the file's first records, wherever the span lies, so that all spans agree."""
-    sample = islice(filter(None, _records(reader, source, 0, reader.num_records())), _SAMPLE_RECORDS)
+def _detect_type(reader: Any) -> RecordType:
+    """What the file's first records hold. They decide wherever the span lies, so that all spans agree."""
+    sample = islice(filter(None, _records(reader, range(reader.num_records()))), _SAMPLE_RECORDS)
     votes = Counter(map(_looks_like, sample))
     unknown = votes.pop(None, 0)
     if len(votes) <= 1 and unknown <= votes.total():
         return next(filter(None, votes), "text")
     found = [f"{count} like {kind!r}" for kind, count in votes.items()] + [f"{unknown} like none"] * bool(unknown)
-    raise InputError(
-        f"{source.path}: cannot tell what the records hold; of the first ones, there are {' and '.join(found)}. "
-        "Give record_type: 'text' (UTF-8), 'tokens' (int32) or 'example' (tf.train.Example)."
+    raise FileError(
+        f"cannot tell what the records hold; of the first ones, there are {' and '.join(found)}. "
+        "Give record_type: 'text' (UTF-8), 'tokens' (int32) or 'example' (tf.train.Example)"
     )
 
 
@@ -152,33 +135,32 @@ def _looks_like(record: bytes) -> RecordType | None:
     return "text" if b"\0" not in record and isinstance(_text_if_valid(record), str) else None
 
 
-def _decode(record: bytes, kind: RecordType, wanted: Collection[str] | None, limit: int) -> dict[str, Any]:
-    if len(record) > limit:
-        raise ValueError(f"the record has {len(record):,} bytes, more than max_record_bytes ({limit:,})")
-    if kind == "tokens":
-        return {"input_ids": decode_tokens(record)}
-    if kind == "example":
-        features = parse_features(record)
-        # Sorted, because a protobuf map has another order in every process.
-        return {
-            name: _column(features[name]) if wanted is None or column_key(name) in wanted else UNREAD
-            for name in sorted(features)
-        }
+def _decode(record: bytes, kind: RecordType, reading: Reading) -> dict[str, Any] | Bad:
+    if len(record) > reading.options.max_record_bytes:
+        return Bad(reading.options.too_large(f"the record of {len(record):,} bytes"))
     try:
-        return {"text": record.decode()}
+        if kind == "text":
+            return {"text": record.decode()}
+        if kind == "tokens":
+            return {"input_ids": decode_tokens(record)}
+        features = parse_features(record)
     except UnicodeDecodeError as error:
-        raise ValueError(f"the record is not UTF-8 text at byte {error.start} (is record_type right?)") from None
+        return Bad(f"the record is not UTF-8 text at byte {error.start} (is record_type right?)")
+    except ValueError as error:
+        return Bad(str(error))
+    # Sorted, because a protobuf map has another order in every process.
+    return {name: _column(features[name]) if reading.wants(name) else UNREAD for name in sorted(features)}
 
 
 def decode_tokens(record: bytes) -> Array:
-    """Raises a ValueError whose text is the reason to reject the record."""
+    """A record's ids. Raises a ValueError whose text is the reason to reject the record."""
     if len(record) % TOKEN_TYPE.itemsize:
         raise ValueError(f"the record has {len(record):,} bytes, which is no whole number of int32 tokens")
     return np.frombuffer(record, TOKEN_TYPE)
 
 
 def _column(feature: Any) -> Any:
-    """Numbers stay a list, since one id is a document too. A lone string is the value itself."""
+    """A feature's value. A lone string is unpacked, but numbers stay a list, since one id is a document too."""
     kind, values = feature_values(feature)
     if not values:
         return None

@@ -1,14 +1,15 @@
-"""What readers take and give: options, files, spans of files, and batches of records."""
+"""What readers take and give: options, files, spans of files, and records."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from batchwright._engine.core.counters import Counters
-from batchwright._engine.core.errors import ArgumentError, InputError, brief, check_choice, check_integer
+from batchwright._engine.core.errors import ArgumentError, InputError, brief, check_integer
+from batchwright._engine.core.ragged import Texts
 from batchwright._engine.readers.formats import FORMATS
-from batchwright._engine.readers.text_records import TextRecords
 
 if TYPE_CHECKING:
     InputFormat = str
@@ -24,14 +25,9 @@ MAX_RECORD_BYTES = 1 << 28
 # The column for the name that a record has in a tar, or in a JSON object.
 KEY = "__key__"
 
-# A record's number, its value or a `Bad`, and about its size in bytes.
-Item = tuple[int, Any, int]
-
-_OVERHEAD = 64  # Tiny records still cost memory.
-
 
 class FileError(InputError):
-    """A whole file that cannot be read, even with `on_error="skip"`. Whoever opened it adds its name."""
+    """A fault of a whole file, which `on_error="skip"` does not pass. `files.named` adds the file's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +54,7 @@ class ReadOptions:
     storage_options: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        check_choice("input_format", self.input_format, (None, *FORMATS))
-        check_choice("quoting", self.quoting, get_args(Quoting))
-        check_choice("split", self.split, get_args(TextSplit))
-        check_choice("record_type", self.record_type, get_args(RecordType))
+        """Check what the signature of `prepare`, which has the choices, cannot say."""
         check_integer("max_record_bytes", self.max_record_bytes)
         if self.header_line is not None:
             check_integer("header_line", self.header_line, 0)
@@ -82,62 +75,49 @@ class ReadOptions:
     def describe(self) -> dict[str, Any]:
         """The options that decide the records. Credentials stay out, since this is saved."""
         unsaved = ("storage_options", "named_columns", "text_column", "takes_media")
-        names = (option.name for option in fields(self) if option.name not in unsaved)
-        return {name: getattr(self, name) for name in names}
+        return {option.name: getattr(self, option.name) for option in fields(self) if option.name not in unsaved}
+
+    def too_large(self, what: str = "the record") -> str:
+        return f"{what} is larger than max_record_bytes ({self.max_record_bytes:,})"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class InputFile:
-    """One input file. `stamp` is its modification time or ETag, and `compression` what its name says.
+    """One input file. `stamp` is its modification time or ETag, and `compression` what its name says."""
 
-    `path` is safe to save and print. Where that cannot open the file, as for a URL with a password, `private` can.
-    `wrapper` holds the keys that lead to the records of a JSON file.
-    """
-
-    path: str
+    path: str  # Safe to save and print.
     size: int
     stamp: str
     format: InputFormat
     compression: str | None
-    private: str | None = dataclasses.field(default=None, repr=False, compare=False)
-    wrapper: tuple[str, ...] = ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A job may send 100,000 of these, and the way of dataclasses with slots takes several times as long.
-        return InputFile, (self.path, self.size, self.stamp, self.format, self.compression, self.private, self.wrapper)
+    private: str | None = dataclasses.field(default=None, repr=False, compare=False)  # The URL with its credentials.
+    wrapper: tuple[str, ...] = ()  # The keys that lead to the records of a JSON file.
+    classes: tuple[str, ...] = ()  # Of a folder of pictures. Only its first picture has them.
 
     @property
     def location(self) -> str:
+        """The path or URL by which to open the file."""
         return self.private or self.path
 
     @property
     def unit(self) -> str:
-        """What the numbers of its records count."""
         return FORMATS[self.format].unit
 
     def describe(self) -> list[Any]:
-        return [self.path, self.size, self.stamp, self.format, self.compression, *self.wrapper]
+        return [self.path, self.size, self.stamp, self.format, self.compression, *self.wrapper, *self.classes]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Block:
-    """A stretch of a file's text that was read for a worker. Without `content`, it reads all the rest itself.
+    """A stretch of a file's text that the main process has read and cut for a worker."""
 
-    `lines` lie before it, and `state` is what its reader needs to begin here. The last block brings the `counters` of
-    all that is counted once for a file.
-    """
-
-    content: bytes | None = dataclasses.field(repr=False)
-    lines: int
-    state: Any
-    counters: Counters | None = None
-
-    @property
-    def is_last(self) -> bool:
-        return self.counters is not None
+    content: bytes | None = dataclasses.field(repr=False)  # None leaves all the rest of the file to the worker.
+    lines_before: int
+    state: Any  # What the reader needs to begin here, from its `Splitter`.
+    counters: Counters | None = None  # Only the last block has these: all that is counted once for a file.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Span:
     """A whole file, or a range of its bytes, row groups or text. `size` is about the stored bytes that it covers."""
 
@@ -146,9 +126,6 @@ class Span:
     start: int = 0
     stop: int | None = None
     block: Block | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Span, (self.source, self.size, self.start, self.stop, self.block)
 
     @property
     def is_whole(self) -> bool:
@@ -160,6 +137,16 @@ class Span:
     def emptied(self) -> "Span":
         """The span without its block's text, so that keeping it costs no memory."""
         return replace(self, block=replace(self.block, content=b"")) if self.block else self
+
+
+def even_spans(source: InputFile, units: int, target_bytes: int) -> list[Span]:
+    """Ranges of a file's records or batches, of about `target_bytes` each if these `units` are alike."""
+    count = min(units, -(-source.size // target_bytes))
+    borders = [units * part // count for part in range(count + 1)] if count > 1 else []
+    return [
+        Span(source, source.size * stop // units - source.size * start // units, start, stop)
+        for start, stop in pairwise(borders)
+    ]
 
 
 class Splitter(Protocol):
@@ -176,9 +163,41 @@ class Splitter(Protocol):
         """
 
 
+@dataclass
+class Reading:
+    """A reader's pass over one span. For the progress bar, it keeps `consumed` at the stored bytes that are done."""
+
+    span: Span
+    options: ReadOptions
+    counters: Counters
+    wanted: Collection[str] | None = None  # The `column_key`s that are needed, if not all are.
+    consumed: int = 0
+
+    def wants(self, column: str) -> bool:
+        return self.wanted is None or column_key(column) in self.wanted
+
+
+@dataclass(frozen=True, slots=True)
+class Bad:
+    """Stands in for a record that cannot be read."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Bulk:
+    """Records that were decoded at once, and have consecutive numbers. Without any, it marks lines as passed."""
+
+    values: Sequence[Any] = ()
+
+
+# What a reader yields: a line or row; the record there, a `Bad`, or a `Bulk` that ends there; and about its bytes.
+Item = tuple[int, Any, int]
+
+
 @dataclass(frozen=True, slots=True)
 class Records:
-    """Some records with their numbers, counted from 1 at the start of the span: lines, or else rows.
+    """A batch of records with their numbers, counted from 1 at the start of the span: lines, or else rows.
 
     `reached` is the last line or row that was passed, and `consumed` the bytes of the span that were read.
     In a block, lines count from the start of the file, and `reached` is 0.
@@ -190,43 +209,32 @@ class Records:
     consumed: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Bad:
-    """Stands in for a record that cannot be read."""
+class TextRecords(Sequence[dict[str, Any]]):
+    """Records whose texts go from the file to the tokenizer as one buffer of valid UTF-8, and never become strings.
 
-    reason: str
-
-
-def batched(items: Iterable[Item], counters: Counters, consumed: Callable[[], int]) -> Iterator[Records]:
-    """Gather records into batches. A bad one ends its batch, so that faults are reported in the file's order.
-
-    `TextRecords` are a batch already, and come with the number of their last record.
+    `outlines` are the records with a placeholder in `column`. Where all are alike, they are one object.
     """
-    values: list[Any] = []
-    numbers: list[int] = []
-    total = number = 0
-    for number, value, size in items:
-        if type(value) not in (Bad, TextRecords):
-            values.append(value)
-            numbers.append(number)
-            total += size + _OVERHEAD
-            if total < BATCH_BYTES:
-                continue
-        if values:
-            yield Records(values, numbers, number, consumed())
-            values, numbers, total = [], [], 0
-        if type(value) is TextRecords:
-            yield Records(value, list(range(number - len(value) + 1, number + 1)), number, consumed())
-        if type(value) is Bad:
-            counters.reject(number, value.reason)
-    if number:
-        yield Records(values, numbers, number, consumed())
+
+    def __init__(self, column: str, texts: Texts, outlines: list[dict[str, Any]]) -> None:
+        self.column, self.texts, self.outlines = column, texts, outlines
+
+    def __len__(self) -> int:
+        return len(self.outlines)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[row] for row in range(len(self))[index]]
+        return self.outlines[index] | {self.column: self.texts[index]}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (outline | {self.column: text} for outline, text in zip(self.outlines, self.texts, strict=True))
+
+
+def without_texts(values: Sequence[Any]) -> Sequence[Any]:
+    """The records, for a look at their keys and at all columns but the text."""
+    return values.outlines if isinstance(values, TextRecords) else values
 
 
 def column_key(name: object) -> str:
-    """Column names match whatever their case and spacing."""
+    """The form in which column names are compared: without case, spaces, hyphens and underscores."""
     return "".join(str(name).casefold().replace("_", " ").replace("-", " ").split())
-
-
-def too_large(options: ReadOptions, what: str = "the record") -> str:
-    return f"{what} is larger than max_record_bytes ({options.max_record_bytes:,})"

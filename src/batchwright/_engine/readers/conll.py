@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from batchwright._engine.core.counters import Counters
 from batchwright._engine.core.errors import brief, counted
-from batchwright._engine.readers.base import Bad, FileError, Item, Records, Splitter, batched
-from batchwright._engine.readers.streams import TextStream
-from batchwright._engine.readers.text import BLANK_LINES, COLUMN, MarkSplitter, paragraphs
+from batchwright._engine.readers.base import Bad, FileError, Item, Splitter
+from batchwright._engine.readers.text import BLANK_LINES, COLUMN, MarkSplitter, TextStream, paragraphs
 
 # Only ASCII white space separates cells, since a no-break space may be a word. Before a tab, so may a space.
 _BETWEEN_TABS = re.compile(r"\A +(?=\t)|[^\t\r ](?:[^\t]*[^\t\r ])?")
@@ -36,9 +35,22 @@ class _Layout:
         return len(self.names) + self.is_numbered
 
 
-def read(stream: TextStream) -> Iterator[Records]:
-    """A sentence's number is the line of its first word, or the line that makes it bad."""
-    return batched(_sentences(stream), stream.counters, stream.consumed)
+def read(stream: TextStream) -> Iterator[Item]:
+    """A record for each sentence, numbered by the line of its first word, or the line that makes it bad."""
+    layout: _Layout = stream.state or _find_layout(stream.head)
+    for first, paragraph, size in paragraphs(stream):
+        if isinstance(paragraph, Bad):
+            yield first, paragraph, 0
+            continue
+        text = paragraph[COLUMN]
+        lines = (_BYTE_ORDER_MARK.sub("", text) if "\ufeff" in text else text).split("\n")
+        # The start of a document ends a sentence even without a blank line.
+        ends = [index for index, line in enumerate(lines) if line.startswith(_DOCUMENT_START)]
+        start = 0
+        for end in (*ends, len(lines)):
+            if sentence := _sentence(lines[start:end], first + start, layout):
+                yield *sentence, size
+            start = end + 1
 
 
 def splitter(stream: TextStream, counters: Counters) -> Splitter:
@@ -46,7 +58,7 @@ def splitter(stream: TextStream, counters: Counters) -> Splitter:
 
 
 def _find_layout(head: bytes) -> _Layout:
-    """Most of the first lines decide, so that a ragged one is the error wherever it stands."""
+    """The layout of most of the first lines, so that a ragged one is the error wherever it stands."""
     lines = head.decode(errors="replace").split("\n")
     lines = [line.rstrip() for line in lines if line.strip() and not line.startswith(("# ", _DOCUMENT_START))]
     lines = [line for line in lines if not line.startswith("#")] or lines
@@ -62,23 +74,6 @@ def _find_layout(head: bytes) -> _Layout:
         return _Layout(cell, _CONLLU_COLUMNS, is_numbered)
     between = (f"column_{position}" for position in range(2 + is_numbered, width))
     return _Layout(cell, ("words", *between, "tags"), is_numbered)
-
-
-def _sentences(stream: TextStream) -> Iterator[Item]:
-    layout: _Layout = stream.state or _find_layout(stream.head)
-    for first, paragraph, size in paragraphs(stream):
-        if isinstance(paragraph, Bad):
-            yield first, paragraph, 0
-            continue
-        text = paragraph[COLUMN]
-        lines = (_BYTE_ORDER_MARK.sub("", text) if "\ufeff" in text else text).split("\n")
-        # The start of a document ends a sentence even without a blank line.
-        ends = [index for index, line in enumerate(lines) if line.startswith(_DOCUMENT_START)]
-        start = 0
-        for end in (*ends, len(lines)):
-            if sentence := _sentence(lines[start:end], first + start, layout):
-                yield *sentence, size
-            start = end + 1
 
 
 def _sentence(lines: list[str], first: int, layout: _Layout) -> tuple[int, dict[str, list[str]] | Bad] | None:

@@ -1,26 +1,17 @@
 """CSV and TSV: the header, then a record for each row. Every cell stays text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import brief, counted
-from batchwright._engine.readers.base import (
-    Bad,
-    FileError,
-    Item,
-    ReadOptions,
-    Records,
-    Span,
-    Splitter,
-    batched,
-    column_key,
-)
+from batchwright._engine.readers.base import Bad, FileError, Item, ReadOptions, Span, Splitter, column_key
 from batchwright._engine.readers.dialect import (
     BOM,
     MOST_COLUMNS,
@@ -29,49 +20,35 @@ from batchwright._engine.readers.dialect import (
     Dialect,
     Lines,
     RowReader,
-    find_form,
+    find_dialect,
     has_usual_name,
     is_blank,
     is_quoted,
 )
-from batchwright._engine.readers.streams import TextStream, open_text
-from batchwright._engine.readers.text import BlankRun, text_lines
+from batchwright._engine.readers.text import BlankRun, TextStream, open_text, text_lines
 
 _TOTAL = re.compile(r"(?:Grand |Sub-?)?(?:Totals?|TOTALS?|Sum|SUM):?|(?:Grand |Sub-?)total:?")
-
 _TOTAL_WORDS = {
     "".join(parts) for parts in product(("", "grand", "sub", "sub-"), ("total", "totals", "sum"), ("", ":"))
 }
 _ESCAPED_MARK = re.compile(r'\w""|""\w')
-_MANY_ROWS = 4
+_MANY_ROWS, _LONGEST_LABEL = 4, 32
 
 
 @dataclass(frozen=True, slots=True)
 class _Layout:
-    """All that the top of a table says about its rows. A row must have the first `needed` cells.
-
-    Tab-separated files come with and without quoting. Up to the first mark both read alike, so it `is_undecided`.
-    It `needs_quotes` if the first rows show that whoever wrote it encloses cells on purpose.
-    """
+    """All that the top of a table says about its rows."""
 
     dialect: Dialect
-    is_undecided: bool
+    is_undecided: bool  # Tab-separated files come with and without quoting. Up to the first mark, both read alike.
     lines_above: int
     header: list[str]
     names: list[str]
-    needed: int
-    needs_quotes: bool = False
+    needed: int  # A row may lack the cells after these, whose columns have no name.
+    strays: "_StrayMarks"
 
 
-def read(stream: TextStream) -> Iterator[Records]:
-    return batched(_records(stream), stream.counters, stream.consumed)
-
-
-def splitter(stream: TextStream, counters: Counters) -> Splitter:
-    return _RowSplitter(stream, counters)
-
-
-def _records(stream: TextStream) -> Iterator[Item]:
+def read(stream: TextStream) -> Iterator[Item]:
     options, counters, lines = stream.options, stream.counters, Lines(text_lines(stream), stream.lines_before)
     layout: _Layout = stream.state or _read_layout(lines, stream, counters)
     while lines.number < layout.lines_above and lines.take() is not None:
@@ -98,7 +75,7 @@ def _records(stream: TextStream) -> Iterator[Item]:
             yield number, _misfit(cells, width, options.header_line == 0), 0
         elif is_suspect and "" in cells and (totals := check.as_totals(cells)):
             yield number, totals, 0
-        elif lines.number > number and options.quoting == "auto" and _swallows_rows(cells, layout):
+        elif lines.number > number and options.quoting == "auto" and layout.strays.merged_rows(cells):
             raise FileError(
                 f"lines {number:,} to {lines.number:,} look like rows, but quotation marks make one of them, from "
                 f"{brief(line.strip(), 60)} on. If the marks are text, give quoting='none'; if they enclose cells, "
@@ -109,13 +86,17 @@ def _records(stream: TextStream) -> Iterator[Item]:
             yield number, dict(zip(names, cells)), size + 64 * width  # noqa: B905 (a keyword makes zip slower)
 
 
+def splitter(stream: TextStream, counters: Counters) -> Splitter:
+    return _RowSplitter(stream, counters)
+
+
 def _read_layout(lines: Lines, stream: TextStream, counters: Counters) -> _Layout:
-    """Take the lines above the first row."""
+    """Take the lines above the first row, and return what they show."""
     options = stream.options
-    dialect = _go_to_first_row(stream, lines, counters)
+    dialect = _go_to_header(stream, lines, counters)
     is_undecided = options.quoting == "auto" and dialect.delimiter == "\t"
     if (line := lines.take()) is None:
-        return _Layout(dialect, is_undecided, lines.number, [], [], 0)
+        return _Layout(dialect, is_undecided, lines.number, [], [], 0, _StrayMarks([], dialect))
     if options.header_line == 0:
         lines.put_back([line])
         header = RowReader(ahead := Lines(lines.window()[0]), dialect).row(ahead.take() or "")
@@ -135,12 +116,11 @@ def _read_layout(lines: Lines, stream: TextStream, counters: Counters) -> _Layou
             "columns that are needed"
         )
     names = column_names(header, options, counters)
-    return _Layout(
-        dialect, is_undecided, lines.number, header, names, needed, _needs_quotes(lines.window()[0], dialect)
-    )
+    return _Layout(dialect, is_undecided, lines.number, header, names, needed, _StrayMarks(lines.window()[0], dialect))
 
 
-def _go_to_first_row(stream: TextStream, lines: Lines, counters: Counters) -> Dialect:
+def _go_to_header(stream: TextStream, lines: Lines, counters: Counters) -> Dialect:
+    """Take the lines above the header or, without one, above the first row."""
     options = stream.options
     if options.header_line:
         while lines.number < options.header_line - 1 and lines.take() is not None:
@@ -154,17 +134,14 @@ def _go_to_first_row(stream: TextStream, lines: Lines, counters: Counters) -> Di
             lines.skip_blanks()
         lines.put_back([] if line is None else [line])
         window = lines.window()[0]
-    form = find_form(window, "\t" if stream.span.source.format == "tsv" else ",", options)
-    for _ in range(0 if options.header_line else form.first_line - 1):
+    dialect = find_dialect(window, "\t" if stream.span.source.format == "tsv" else ",", options, counters)
+    for _ in range(0 if options.header_line else dialect.first_line - 1):
         lines.take()
-    counters.count(Count.TITLE_ROWS, form.titles)
-    counters.count(Count.GUESSED_DELIMITERS, form.is_guess)
-    counters.count(Count.SPACED_TABLES, form.dialect.spaced)
-    return form.dialect
+    return dialect
 
 
 def column_names(header: list[str], options: ReadOptions, counters: Counters) -> list[str]:
-    """A column without a name, or with one that is taken, is named by its position."""
+    """The header's names. A column without one, or with one that is taken, is named by its position."""
     names: dict[str, None] = {}
     for position, cell in enumerate(header, 1):
         name = cell.strip() or str(position)
@@ -180,44 +157,11 @@ def column_names(header: list[str], options: ReadOptions, counters: Counters) ->
     return list(names)
 
 
-def _needs_quotes(window: list[str], dialect: Dialect) -> bool:
-    """Whether some cell is enclosed for its delimiter or its quotation marks, or a lone column's for line ends."""
-    if not any('"' in line for line in window):
-        return False
-    rows = [row for _, row in RowReader(Lines(window), dialect) if not isinstance(row, Bad)]
-    is_escaped = _ESCAPED_MARK.search("".join(window)) is not None
-    has_delimiter = any(dialect.delimiter in cell and "\n" not in cell for row in rows for cell in row)
-    return is_escaped or has_delimiter or sum(len(row) == 1 and "\n" in row[0] for row in rows) > 1
-
-
 def _decide_quoting(layout: _Layout, lines: Lines, counters: Counters) -> _Layout:
-    """The next of `lines` is the first with a quotation mark."""
+    """The layout with its quoting settled. The next of `lines` is the first with a quotation mark."""
     dialect = replace(layout.dialect, quoted=is_quoted(*lines.window(), len(layout.header)))
     counters.count(Count.QUOTED_TABLES if dialect.quoted else Count.UNQUOTED_TABLES)
     return replace(layout, dialect=dialect, is_undecided=False)
-
-
-def _swallows_rows(row: list[str], layout: _Layout) -> bool:
-    """Whether a cell of several lines may be the rows between two stray quotation marks."""
-    delimiter, width = layout.dialect.delimiter, len(row)
-    column = ["\n" in cell for cell in row].index(True)
-    cell = row[column]
-    if column + cell.count(delimiter, 0, cell.find("\n")) != width - 1:
-        return False
-    lines = delimiter.join(row).split("\n")
-    if width == 1:
-        is_plain = delimiter not in cell and '"' not in cell and all(map(str.strip, lines))
-        return is_plain and len(lines) > 2 and not layout.needs_quotes
-    rows = [line.split(delimiter) for line in lines if line.strip()]
-    if len(rows) < 2 or any(len(cells) != width for cells in rows) or (len(rows) == 2 and layout.needs_quotes):
-        return False
-    # In prose a space follows each comma, and words stand where the rows have their numbers.
-    numeric = [{bool(NUMBER.fullmatch(text)) for text in cells if text.strip()} for cells in zip(*rows, strict=True)]
-    del numeric[column]
-    is_prose = not layout.dialect.spaced and f"{delimiter} " in cell
-    if any(len(kinds) > 1 for kinds in numeric):
-        return len(rows) > _MANY_ROWS and not is_prose
-    return {True} in numeric or not is_prose
 
 
 def _misfit(cells: list[str], width: int, headless: bool) -> Bad:
@@ -226,6 +170,73 @@ def _misfit(cells: list[str], width: int, headless: bool) -> Bad:
     if width == 1:
         fix = "if each line is one text, give a delimiter that the file does not hold, such as a tab"
     return Bad(f"the row {brief(cells)} has {counted(len(cells), 'cell')} and {above} has {width}; {fix}")
+
+
+class _StrayMarks:
+    """Tells a cell of several lines from rows that two stray quotation marks have merged, by a table's first rows."""
+
+    def __init__(self, window: list[str], dialect: Dialect) -> None:
+        self._delimiter, self._is_spaced = dialect.delimiter, dialect.spaced
+        text = "".join(window)
+        parsed = RowReader(Lines(window), dialect) if '"' in text else ()
+        rows = {number: row for number, row in parsed if not isinstance(row, Bad)}
+        cells = Counter((column, cell) for row in rows.values() for column, cell in enumerate(row) if cell.strip())
+        # Whether the writer encloses cells on purpose: for marks, for delimiters, or a lone column's for line ends.
+        self._encloses_cells = (
+            _ESCAPED_MARK.search(text) is not None
+            or any(self._delimiter in cell and "\n" not in cell for _, cell in cells)
+            or sum(len(row) == 1 and "\n" in row[0] for row in rows.values()) > 1
+        )
+        # A program would have enclosed a first cell that holds a mark.
+        self._has_bare_marks = any('"' in row[0] and window[number - 1][0] != '"' for number, row in rows.items())
+        self._labels = {
+            (column, cell)
+            for (column, cell), count in cells.items()
+            if len(cell) <= _LONGEST_LABEL and (count > 1 or not NUMBER.fullmatch(cell))
+        }
+
+    def merged_rows(self, row: list[str]) -> bool:
+        """Whether the first cell of the row that has several lines may hold rows."""
+        column = ["\n" in cell for cell in row].index(True)
+        cell = row[column]
+        if len(row) == 1:
+            is_plain = self._delimiter not in cell and '"' not in cell and all(map(str.strip, cell.split("\n")))
+            return is_plain and (self._has_bare_marks or (cell.count("\n") > 1 and not self._encloses_cells))
+        if column + cell.count(self._delimiter, 0, cell.find("\n")) < len(row) - 1:
+            return False
+        lines = self._delimiter.join(row).split("\n")
+        rows = [line.removesuffix("\r").split(self._delimiter) for line in lines if line.strip()]
+        if len(rows) < 2 or any(len(cells) < len(row) for cells in rows):
+            return False
+        return self._have_labels_or_ids(rows, row, column) or self._have_the_shape(rows, row, column)
+
+    def _have_labels_or_ids(self, rows: list[list[str]], row: list[str], column: int) -> bool:
+        """Whether the lines have, in some other column, the table's labels or numbers that count up."""
+        # In a table of two columns, one number such as 4,5 could be all that looks so.
+        if '"' in row[column] or (len(row) == 2 and re.search(rf"\d{re.escape(self._delimiter)}\d", row[column])):
+            return False
+        for other in set(range(len(row))) - {column}:
+            values = [cells[other if other < column else other - len(row)] for cells in rows]
+            are_ids = all(value.isdecimal() and len(value) <= _LONGEST_LABEL for value in values)
+            if are_ids and all(int(second) - int(first) == 1 for first, second in pairwise(values)):
+                return True
+            if self._labels.issuperset((other, value) for value in values):
+                return True
+        return False
+
+    def _have_the_shape(self, rows: list[list[str]], row: list[str], column: int) -> bool:
+        """Whether each line has just a row's cells, with numbers in the same columns."""
+        if any(len(cells) != len(row) for cells in rows) or (len(rows) == 2 and self._encloses_cells):
+            return False
+        # In prose a space follows each comma, and words stand where the rows have their numbers.
+        numeric = [
+            {bool(NUMBER.fullmatch(text)) for text in texts if text.strip()} for texts in zip(*rows, strict=True)
+        ]
+        del numeric[column]
+        is_prose = not self._is_spaced and f"{self._delimiter} " in row[column]
+        if any(len(kinds) > 1 for kinds in numeric):
+            return len(rows) > _MANY_ROWS and not is_prose
+        return {True} in numeric or not is_prose
 
 
 class HeaderCheck:
@@ -244,7 +255,7 @@ class HeaderCheck:
         self.longest = 2 * sum(map(len, header)) + 24 * len(header) + 64
 
     def repeats_header(self, place: str, number: int, cells: list[str], has_mark: bool = False) -> bool:
-        """Raises at another table's header. `has_mark` says that a byte-order mark stood before the row."""
+        """Whether the row is the header again. Raises at another table's. `has_mark` tells of a byte-order mark."""
         keys = _keys(cells)
         if keys == self._keys:
             return bool(self._names)
@@ -261,7 +272,7 @@ class HeaderCheck:
         return False
 
     def as_totals(self, cells: list[str]) -> Bad | None:
-        """For a row with gaps: one of totals has its word, and numbers in the columns that can be summed."""
+        """A `Bad` if this row, which has gaps, holds only a word such as "Total" and numbers."""
         if self._seeks_totals:
             word, *sums = list(filter(None, map(str.strip, cells))) or [""]
             if sums and _TOTAL.fullmatch(word) and all(map(NUMBER.fullmatch, sums)):
@@ -282,7 +293,7 @@ def _keys(cells: list[str]) -> list[str]:
 
 
 class _RowSplitter:
-    """A pattern passes over well-formed rows. Where it stops early, the real reader decides."""
+    """Cuts between rows. A pattern passes over well-formed ones; where it stops early, the real reader decides."""
 
     def __init__(self, stream: TextStream, counters: Counters) -> None:
         self._stream, self._counters = stream, counters
@@ -329,7 +340,7 @@ class _RowSplitter:
         return rows.end() if rows else 0
 
     def _after_any_rows(self, data: bytes) -> int:
-        """A stray quotation mark makes the reader look ahead. No cut lies in what it looked at."""
+        """The end of the last row past which the reader did not look ahead, as it does at a stray mark."""
         has_ended, safe = False, 0
 
         def until_the_end() -> Iterator[str | BlankRun]:

@@ -8,50 +8,45 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
+from typing import Any
 
+from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.unused import HEADER_NAMES
 from batchwright._engine.readers.base import Bad, FileError, ReadOptions, column_key
-from batchwright._engine.readers.text import BadLine, BlankRun, utf8_size, without_end
+from batchwright._engine.readers.text import BadLine, BlankRun
 
-_INSIDE = re.compile(r'[^"]*+(?:""[^"]*+)*+')
-MOST_LINES = 1_000_000  # In one row.
 BOM = "\ufeff"
+MOST_LINES = 1_000_000  # In one row.
 MOST_COLUMNS = 100_000
-_AS_TEXT = "if quotation marks are part of the text, give quoting='none'"
-_WINDOW_LINES, _WINDOW_CHARACTERS = 1000, 1 << 20
+JUDGED_ROWS = 200
+NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/-]*\s*")
 
 _DELIMITERS = ",\t;|"
-JUDGED_ROWS = 200
+_WINDOW_LINES, _WINDOW_CHARACTERS = 1000, 1 << 20
 _MOST_TITLE_ROWS, _LONGEST_NAME, _LONGEST_LINE = 30, 64, 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*', re.I)
-NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/-]*\s*")
+_AS_TEXT = "if quotation marks are part of the text, give quoting='none'"
+# Up to a cell's closing mark or the line's end. It always matches.
+_match_inside: Any = re.compile(r'[^"]*+(?:""[^"]*+)*+').match
 
 Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """`spaced` says that a space follows each delimiter, and is no part of the cell."""
+    """How a table's cells are written, and where they begin."""
 
     delimiter: str
     quoted: bool
-    spaced: bool = False
+    spaced: bool = False  # A space follows each delimiter, and is no part of the cell.
+    first_line: int = 1  # That of the header or, without one, of the first row.
+    titles: int = 0  # The rows above it.
 
 
-@dataclass(frozen=True, slots=True)
-class TableForm:
-    """`first_line` holds the header or, without one, the first row. `titles` counts the rows above it."""
-
-    dialect: Dialect
-    first_line: int
-    titles: int = 0
-    is_guess: bool = False
-
-
-def find_form(window: list[str], default: str, options: ReadOptions) -> TableForm:
-    """With `header_line`, the window begins at that line."""
+def find_dialect(window: list[str], default: str, options: ReadOptions, counters: Counters) -> Dialect:
+    """The dialect that fits a table's first lines best. With `header_line`, they begin at that line."""
     hint = _EXCEL_HINT.fullmatch(window[0]) if window and not options.header_line else None
     if hint:
         window = ["\n", *window[1:]]
@@ -65,12 +60,15 @@ def find_form(window: list[str], default: str, options: ReadOptions) -> TableFor
         for quoted in _quotings(delimiter, options)
         for spaced in ((False, True) if delimiter not in " \t" and f"{delimiter} " in text else (False,))
     ]
-    _, form = max(candidates, key=lambda candidate: candidate[0])  # The first wins a tie.
-    if not given and options.header_line != 0:
-        form = _as_one_column(window, form) or form
-    if options.header_line == 0 and form.dialect.spaced:  # Only a header shows that the spaces are layout.
-        form = replace(form, dialect=replace(form.dialect, spaced=False))
-    return replace(form, is_guess=not given and form.dialect.delimiter != default)
+    _, best = max(candidates, key=lambda candidate: candidate[0])  # The first wins a tie.
+    if options.header_line == 0:
+        best = replace(best, spaced=False)  # Only a header shows that the spaces are layout.
+    elif not given:
+        best = _for_one_column(window[best.first_line - 1 :], best)
+    counters.count(Count.TITLE_ROWS, best.titles)
+    counters.count(Count.GUESSED_DELIMITERS, not given and best.delimiter != default)
+    counters.count(Count.SPACED_TABLES, best.spaced)
+    return best
 
 
 def _quotings(delimiter: str, options: ReadOptions) -> tuple[bool, ...]:
@@ -79,16 +77,13 @@ def _quotings(delimiter: str, options: ReadOptions) -> tuple[bool, ...]:
     return (options.quoting == "csv",)
 
 
-def _try(window: list[str], dialect: Dialect, options: ReadOptions) -> tuple[tuple[float, ...], TableForm]:
-    """The form under one dialect, and how convincing it is."""
-    rows: list[Row] = []
-    for number, row in RowReader(Lines(window), dialect):
-        if isinstance(row, Bad) or not is_blank(row):
-            rows.append((number, [] if isinstance(row, Bad) else row))
-            if len(rows) == JUDGED_ROWS:
-                break
+def _try(window: list[str], dialect: Dialect, options: ReadOptions) -> tuple[tuple[float, ...], Dialect]:
+    """A score for how well the dialect fits, and the dialect with the place of its header."""
+    parsed = RowReader(Lines(window), dialect)
+    filled = ((number, row) for number, row in parsed if isinstance(row, Bad) or not is_blank(row))
+    rows = [(number, [] if isinstance(row, Bad) else row) for number, row in islice(filled, JUDGED_ROWS)]
     if not rows:
-        return (0,), TableForm(dialect, len(window) + 1)
+        return (0,), replace(dialect, first_line=len(window) + 1)
     index = header_index(rows, options.named_columns) if options.header_line is None else 0
     (number, header), body = rows[index], [cells for _, cells in rows[index + 1 :]]
     fit = 1 - _misfits(body, len(header)) / max(len(body), 1)
@@ -96,31 +91,30 @@ def _try(window: list[str], dialect: Dialect, options: ReadOptions) -> tuple[tup
     line = window[number - 1]
     all_spaced = len(header) > 1 and line.count(f"{dialect.delimiter} ") >= len(header) - 1
     if dialect.spaced and not all_spaced:
-        return (-1,), TableForm(dialect, number)
+        return (-1,), dialect
     # A single column says nothing for a delimiter, so the usual one stays.
     score = (has_usual_name(header), is_table, -index, len(header) > 1, fit * is_table, dialect.spaced)
-    return score, TableForm(dialect, number, index)
+    return score, replace(dialect, first_line=number, titles=index)
 
 
-def _as_one_column(window: list[str], form: TableForm) -> TableForm | None:
-    """Where the delimiter is another, as in much of Europe, a lone column's commas get no quotation marks."""
-    lines = window[form.first_line - 1 :]
-    if form.dialect.delimiter != "," or not lines or "," in lines[0] or not any(", " in line for line in lines):
-        return None
+def _for_one_column(lines: list[str], dialect: Dialect) -> Dialect:
+    """Another delimiter for a lone column whose commas have no quotation marks, as Excel saves it in much of Europe."""
+    if dialect.delimiter != "," or not lines or "," in lines[0] or not any(", " in line for line in lines):
+        return dialect
 
     def widths(delimiter: str) -> set[int]:
-        rows = (row for _, row in RowReader(Lines(lines[1:]), replace(form.dialect, delimiter=delimiter)))
+        rows = (row for _, row in RowReader(Lines(lines[1:]), replace(dialect, delimiter=delimiter)))
         return {len(row) for row in rows if not isinstance(row, Bad) and not is_blank(row)}
 
-    # If all rows have as many commas, it may be the header that lacks some.
-    other = len(widths(",")) > 1 and next(
-        (mark for mark in ";\t" if mark not in lines[0] and widths(mark) == {1}), None
+    if len(widths(",")) <= 1:  # If all rows have as many commas, it may be the header that lacks some.
+        return dialect
+    return replace(
+        dialect, delimiter=next((mark for mark in ";\t" if mark not in lines[0] and widths(mark) == {1}), ",")
     )
-    return replace(form, dialect=replace(form.dialect, delimiter=other)) if other else None
 
 
 def header_index(rows: list[Row], named: Collection[str] = ()) -> int:
-    """Titles, export details and group names have fewer cells than the table, or stand apart from it."""
+    """Which row is the header. Titles and group names above it have fewer cells than the table, or stand apart."""
     width = max(Counter(len(cells) for _, cells in rows).items(), key=lambda item: item[::-1])[0]
     later = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]
     # The first column may be an unnamed index.
@@ -154,7 +148,7 @@ def _are_names(cells: list[str]) -> bool:
 
 def is_quoted(window: list[str], is_whole: bool, width: int) -> bool:
     """Whether a tab-separated table's quotation marks enclose cells. The window begins at its first such mark."""
-    literal = [cells for line in window if not is_blank(cells := without_end(line).split("\t"))]
+    literal = [cells for line in window if not is_blank(cells := _without_end(line).split("\t"))]
     lines = Lines(window)
     faults = doubled = spanning = 0
     for number, row in RowReader(lines, Dialect("\t", quoted=True)):
@@ -184,7 +178,7 @@ def is_quoted(window: list[str], is_whole: bool, width: int) -> bool:
 
 
 def _quotes_are_a_habit(rows: list[list[str]]) -> bool:
-    """Some programs quote all text or the empty cell, and Excel quotes whatever holds a comma."""
+    """Whether all text is quoted, or else, as by Excel, just the empty cells and those that hold a comma."""
     cells = [cell for row in rows for cell in row if cell and not NUMBER.fullmatch(cell)]
     quoted = [len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells]
     excel = all(has_marks == ("," in cell) or cell == '""' for cell, has_marks in zip(cells, quoted, strict=True))
@@ -217,7 +211,7 @@ class Lines:
         if not line:
             self._blanks = None
             if isinstance(following := next(self._rest, None), BlankRun):
-                self._blanks = io.BytesIO(following.content)
+                self._blanks = io.BytesIO(following)
                 following = self._blanks.readline().decode()
             line = following
         self.number += line is not None
@@ -282,11 +276,11 @@ class RowReader:
             if not line.startswith('"', at):
                 end = line.find(delimiter, at)
                 if end < 0:
-                    cells.append(without_end(line[at:]))
+                    cells.append(_without_end(line[at:]))
                     return cells
                 cells.append(line[at:end])
             else:
-                inside = _inside(line, at + 1)
+                inside = _match_inside(line, at + 1)
                 pieces = [inside[0]]
                 while inside.end() == len(line):
                     if len(further) == MOST_LINES:
@@ -295,32 +289,32 @@ class RowReader:
                     if following is None:
                         return self._retreat(further, f"the quotation mark in {brief(first, 40)} is never closed")
                     further.append(line := following)
-                    size = (size or utf8_size(first)) + utf8_size(line)
+                    size = (size or _utf8_size(first)) + _utf8_size(line)
                     if size > self._limit:
                         return self._pass_over(further)
-                    inside = _inside(line, 0)
+                    inside = _match_inside(line, 0)
                     pieces.append(inside[0])
                 cells.append("".join(pieces).replace('""', '"'))
                 end = inside.end() + 1
                 while delimiter != " " and line.startswith(" ", end):
                     end += 1
                 if not line.startswith(delimiter, end):
-                    if without_end(line[end : end + 3]):
-                        after = brief(without_end(line[end : end + 20]))
+                    if _without_end(line[end : end + 3]):
+                        after = brief(_without_end(line[end : end + 20]))
                         return self._retreat(further, f"a quoted cell's closing mark is followed by {after}")
                     return cells
             at = end + 1 + (spaced and line.startswith(" ", end + 1))
         return Bad(f"the row has more than {MOST_COLUMNS:,} cells, which is the limit; check delimiter")
 
     def _retreat(self, further: list[str], reason: str) -> Bad:
-        """Only the row's first line is lost: the others are read again, as rows of their own."""
+        """Give up the row's first line, and put the others back to be read as rows."""
         self._doomed_before = max(self._doomed_before, self._lines.number)
         self._lines.put_back(further)
         further.clear()
         return Bad(f"{reason}; {_AS_TEXT}")
 
     def _pass_over(self, further: list[str]) -> Bad:
-        """Pieces of a huge cell must not become rows, nor may the rest of a file pass for one bad row."""
+        """Skip to the end of a huge row, whose pieces must not become rows. Raises if that would skip all the rest."""
         first, marks = self._lines.number - len(further), 1 + sum(line.count('"') for line in further)
         further.clear()
         too_large = f"is larger than max_record_bytes ({self._limit:,})"
@@ -331,7 +325,9 @@ class RowReader:
         return Bad(f"the row, which runs to line {self._lines.number:,}, {too_large}; {_AS_TEXT}")
 
 
-def _inside(line: str, start: int) -> re.Match[str]:
-    match = _INSIDE.match(line, start)
-    assert match is not None  # The pattern matches nothing, too.
-    return match
+def _without_end(line: str) -> str:
+    return line.removesuffix("\n").removesuffix("\r")
+
+
+def _utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

@@ -5,7 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
@@ -14,20 +14,10 @@ from typing import Any
 
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import brief
-from batchwright._engine.readers.base import (
-    Bad,
-    FileError,
-    Item,
-    ReadOptions,
-    Records,
-    Span,
-    batched,
-    column_key,
-    too_large,
-)
+from batchwright._engine.readers.base import Bad, FileError, Item, Reading, ReadOptions, column_key
 from batchwright._engine.readers.csv import HeaderCheck, column_names
 from batchwright._engine.readers.dialect import JUDGED_ROWS, has_usual_name, header_index
-from batchwright._engine.readers.streams import named, unpacked_copy
+from batchwright._engine.readers.files import unpacked_copy
 
 # A row's number, and its filled cells by their positions.
 SparseRow = tuple[int, dict[int, str]]
@@ -37,10 +27,12 @@ _NOTES = re.compile(r"about|codebook|cover.*|help|info.*|legend|licen[cs]e|meta(
 _FEW_ROWS = 3
 
 
-def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, counters: Counters) -> Iterator[Records]:
-    with named(span.source), unpacked_copy(span.source, options) as path, closing(_Workbook(path)) as book:
+def read(reading: Reading) -> Iterator[Item]:
+    options, counters = reading.options, reading.counters
+    reading.consumed = reading.span.size
+    with unpacked_copy(reading.span.source, options) as path, closing(_Workbook(Path(path))) as book:
         if (sheet := _choose(book, options, counters)) is not None:
-            yield from batched(_records(book.rows(sheet), options, counters), counters, lambda: span.size)
+            yield from _records(book.rows(sheet), options, counters)
 
 
 class _Workbook:
@@ -57,7 +49,7 @@ class _Workbook:
         )
 
     def sheets(self) -> dict[str, bool]:
-        """Whether each is visible. This must be asked first."""
+        """Each sheet's name, and whether it is visible. This must be asked first."""
         return dict(self._answer("it"))
 
     def rows(self, sheet: str, most: int | None = None) -> Iterator[SparseRow]:
@@ -163,7 +155,7 @@ def _records(rows: Iterator[SparseRow], options: ReadOptions, counters: Counters
         columns = top.columns if usual.issuperset(cells) else sorted(usual.union(cells))
         row = [cells.get(position, "") for position in columns]
         if size > options.max_record_bytes:
-            yield number, Bad(too_large(options, "the row")), 0
+            yield number, Bad(options.too_large("the row")), 0
         elif size <= check.longest and check.repeats_header("row", number, row):
             counters.count(Count.REPEATED_HEADERS)
         elif size <= check.longest and "" in row and (totals := check.as_totals(row)):

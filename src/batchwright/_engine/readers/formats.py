@@ -1,26 +1,28 @@
-"""The table of file formats, and what a file's name says about it.
+"""The table of file formats, and what a file's name says: its format, whether it is data, and its split.
 
 To add a format, write its reader in this folder and give it a row in `FORMATS`. A reader is imported when a file needs
 it. Only `read` is required; without the rest, one worker reads each file whole.
 
-A reader of text (`conll.py` is a short example) may define:
-    read(stream): Batches of `Records`.
+Any reader:
+    read(reading): A generator of `Item`s, which raises `FileError` if the whole file is faulty.
+    identify(source, options): The `InputFile`, corrected by a look at its content.
+    records_before(span, options): The records that precede a span. Needed if a file is split and its unit is no line.
+
+A reader of text, whose `Reading` is a `TextStream` (`conll.py` is a short example):
     splitter(stream, counters): A `Splitter`, by which one process cuts the file into blocks for all workers.
     has_a_record_a_line(stream): Whether workers can read ranges of the file's bytes themselves.
 
-Any other reader may define:
-    read(span, options, wanted, counters): Batches of `Records`. Columns that are not `wanted` may be left out.
-    split(source, target_bytes, options): Spans that can be read independently.
-
-Both kinds may define:
-    records_before(span, options): The records that precede a span. Needed if a file is split and its unit is no line.
-    identify(source, options): The `InputFile`, corrected by a look at its content.
+Any other reader:
+    split(source, target_bytes, options): Spans that can be read independently, or none to read the file whole.
 """
 
 import re
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib import import_module
+from os.path import commonprefix
 from types import ModuleType
 
 from batchwright._engine.core.errors import is_url, without_secrets
@@ -59,7 +61,7 @@ class Format:
 FORMATS = {
     "jsonl": Format("json", ".jsonl .ndjson .jsonlines", "line", is_text=True),
     "json": Format("json", ".json", is_text=True),
-    "parquet": Format("parquet", ".parquet .pq", checks_itself=True, magic=(b"PAR1\x15", "Parquet")),
+    "parquet": Format("arrow", ".parquet .pq", checks_itself=True, magic=(b"PAR1\x15", "Parquet")),
     "csv": Format("csv", ".csv", "line", is_text=True, is_table=True),
     "tsv": Format("csv", ".tsv .tab", "line", is_text=True, is_table=True),
     "text": Format("text", ".txt", "line", is_text=True),
@@ -82,6 +84,18 @@ _LITTER = re.compile(rf"\.DS_Store|\._.*|\..*\.crc|{re.escape(LOCK)}|_SUCCESS|Th
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|contributing)(\.\w+)?|dataset_(infos?|dict)\.json", re.I
 )
+
+_TRAINING = re.compile(r"train(ing|val)?(set|data)?")
+_HELD_OUT = re.compile(r"(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|heldout|holdout)(set|data)?")
+_MAY_BE_HELD_OUT = re.compile(r"test|val|dev|h[eo]ld")
+_WORDS = re.compile(r"[Hh][eo]ld[-_ ]?[Oo]ut|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\dA-Za-z_]+")
+# Words that name no topic, so that "test_questions" says no more than "test".
+_FILLERS = re.compile(
+    r"(data|dataset|set|split|part|shard|of|answer|chat|conversation|dialog(ue)?|doc(ument)?|example|input|instruction|"
+    r"item|pair|problem|prompt|qa|question|record|row|sample|sentence|task|text)s?|corpus|query|queries|v"
+)
+# A folder with more names than this is a collection, in which one may well be called "Test pilot".
+_FEW_NAMES = 3
 
 
 def named_format(location: str, *, in_folder: bool = False) -> str | None:
@@ -107,17 +121,19 @@ def _extensions(name: str) -> tuple[str, str | None]:
 
 def without_extensions(location: str) -> str:
     """The path up to the dot before the extensions, such as those of "wiki.train.jsonl.gz"."""
-    path = without_secrets(location).partition("::")[0] if is_url(location) else location
-    return _EXTENSIONS.sub("", path)
+    return _EXTENSIONS.sub("", _path(location))
 
 
 def file_name(location: str) -> str:
-    path = without_secrets(location).partition("::")[0] if is_url(location) else location
-    return path.rstrip("/").rpartition("/")[2]
+    return _path(location).rstrip("/").rpartition("/")[2]
+
+
+def _path(location: str) -> str:
+    return without_secrets(location).partition("::")[0] if is_url(location) else location
 
 
 def is_hidden(name: str, is_folder: bool) -> bool:
-    """Spark and pyarrow also pass over names that begin with _, unless they are a partition's. Texts may have them."""
+    """Whether a name is hidden. As in Spark, one that begins with _ is, unless it is a partition's or a text's."""
     is_underscored = name.startswith("_") and "=" not in name and (is_folder or named_format(name) != "text")
     return is_underscored or name.startswith((".", "~$"))
 
@@ -128,3 +144,56 @@ def is_litter(name: str) -> bool:
 
 def describes_data(location: str) -> bool:
     return _DESCRIPTION.fullmatch(file_name(location)) is not None
+
+
+def find_held_out(paths: Collection[str], are_texts: bool) -> tuple[str, str] | None:
+    """A file or folder that is named as held out, and one beside it that is not. `paths` lack their extensions.
+
+    Texts and pictures are often named by their topics, such as "train_robbery", so their names must be clearer.
+    """
+    # The folders that all share say nothing: "~/dev/train/" is no split.
+    top = commonprefix(list(paths)).rpartition("/")[0]  # noqa: RUF071 (URLs are no paths)
+    others = [path for path in paths if not _MAY_BE_HELD_OUT.search(path[len(top) :].lower())]
+    if len(others) == len(paths):
+        return None
+    folders: defaultdict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        while len(path) > len(top):
+            path, _, name = path.rpartition("/")
+            folders[path].add(name)
+    for folder, names in sorted(folders.items()):
+        if pair := _held_out_sibling(folder, sorted(names), are_texts, is_top=folder == top):
+            return f"{folder}/{pair[0]}", f"{folder}/{pair[1]}"
+    if are_texts or not others:
+        return None
+    # A name that says nothing but "test" is as clear in another folder.
+    bare = [f"{at}/{name}" for at, names in folders.items() for name in names if _parse_name(name) == (_HELD_OUT, ())]
+    return (min(bare), min(others)) if bare else None
+
+
+def _held_out_sibling(folder: str, names: list[str], are_texts: bool, is_top: bool) -> tuple[str, str] | None:
+    """Among the names in one folder, a held-out one and the one that it was held out from."""
+    by_topic: defaultdict[object, dict[tuple[str, ...], str]] = defaultdict(dict)
+    for name in names:
+        split, topic = _parse_name(name)
+        by_topic[split].setdefault(topic, name)
+    training, plain = by_topic[_TRAINING], by_topic[None]
+    are_few = is_top and len(plain) + len(training) <= _FEW_NAMES
+    is_all_training = _parse_name(file_name(folder)) == (_TRAINING, ())
+    for topic, name in by_topic[_HELD_OUT].items():
+        other = training.get(topic)
+        if are_few or not are_texts:
+            other = other or plain.get(topic)
+            if not topic or (not are_texts and (training or (are_few and not is_all_training))):
+                other = other or next(iter((training or plain).values()), None)
+        if other:
+            return name, other
+    return None
+
+
+def _parse_name(name: str) -> tuple[re.Pattern[str] | None, tuple[str, ...]]:
+    """The split that a name tells of, and the words of its topic."""
+    words = [re.sub(r"[-_ ]", "", word).lower() for word in _WORDS.findall(name)]
+    split = next((split for split in (_TRAINING, _HELD_OUT) if any(map(split.fullmatch, words))), None)
+    topic = (word for word in words if not any(kind.fullmatch(word) for kind in (_TRAINING, _HELD_OUT, _FILLERS)))
+    return split, tuple(topic)

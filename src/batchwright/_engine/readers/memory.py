@@ -1,39 +1,37 @@
-"""Records that are Python objects already: lists, generators, data frames and `datasets`.
+"""Records that are in memory already: lists, generators, data frames, `datasets` and Arrow's batches.
 
-pandas, polars, pyarrow and datasets are never imported here: if an input is theirs, they are loaded already.
+pandas, polars, pyarrow and datasets are not imported at the start: if an input is theirs, they are loaded already.
+Cells of a column that declares its classes are given the classes' names.
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from batchwright._engine.core.counters import Counters
+from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
 from batchwright._engine.core.hashing import hash_chunks, hash_json
-from batchwright._engine.core.scalars import DeclaredClass
-from batchwright._engine.readers.arrow import (
-    UNREADABLE_VALUE,
-    as_rows,
-    category_namer,
-    namers_of,
-    restorer,
-    with_class_names,
-)
+from batchwright._engine.core.scalars import ClassName, ClassNumber, DeclaredClass
 from batchwright._engine.readers.base import Records
-from batchwright._engine.readers.json_values import as_record
+from batchwright._engine.readers.json import as_record
 
+Rows = Iterator[dict[Any, Any]]
+Convert = Callable[[Any], Any]  # Of one cell.
+
+UNREADABLE_VALUE = (ValueError, OverflowError)
 _ROWS = 256
 _SPLITS = {"train", "validation", "valid", "dev", "eval", "test"}
 
-Rows = Iterator[dict[Any, Any]]
-
 
 @dataclass(frozen=True)
-class MemoryTable:
+class _Table:
     """Records that can be read again and again."""
 
     table: Any
@@ -46,20 +44,20 @@ class MemoryTable:
 def as_records(given: Any) -> Any:
     """A table's rows. Anything that is no table stays as it is."""
     if _is(given, "pandas", "DataFrame"):
-        return MemoryTable(given, _pandas_rows)
+        return _Table(given, _pandas_rows)
     if _is(given, "polars", "LazyFrame"):
         given = given.collect()
     if _is(given, "polars", "DataFrame"):
-        return MemoryTable(given, lambda frame: _arrow_rows(frame.to_arrow().to_batches()))
+        return _Table(given, lambda frame: _arrow_rows(frame.to_arrow().to_batches()))
     if _is(given, "pyarrow", "RecordBatch"):
-        return MemoryTable([given], _arrow_rows)
+        return _Table([given], _arrow_rows)
     if _is(given, "pyarrow", "Table") or _is(given, "pyarrow.dataset", "Dataset"):
-        return MemoryTable(given, lambda table: _arrow_rows(table.to_batches()))
+        return _Table(given, lambda table: _arrow_rows(table.to_batches()))
     if _is(given, "pyarrow", "RecordBatchReader"):
         return _arrow_rows(given)
     if isinstance(given, Mapping):
         _check_columns(given)
-        return MemoryTable(given, _zipped)
+        return _Table(given, _zipped)
     return given
 
 
@@ -71,7 +69,7 @@ def identify(records: Iterable[Any]) -> str | None:
         if dataset.format["type"] == "custom":
             return None
         return hash_json([dataset._fingerprint, dataset.format["columns"], len(dataset)])
-    if isinstance(records, list | tuple | MemoryTable):
+    if isinstance(records, list | tuple | _Table):
         encoder = msgspec.msgpack.Encoder(enc_hook=_encodable)
         try:
             return hash_chunks(map(encoder.encode, records))
@@ -86,13 +84,28 @@ def _encodable(cell: Any) -> Any:
 
 def iterate(records: Iterable[Any]) -> Iterator[Any]:
     """The records one by one, with the names of the classes that a dataset declares."""
-    if not _is(records, "datasets", "Dataset") and not _is(records, "datasets", "IterableDataset"):
-        return _records_of(records)
     dataset: Any = records
-    # What a function makes of the rows on access may be numbered otherwise.
-    is_changed = _is(records, "datasets", "Dataset") and dataset.format["type"] == "custom"
-    namers = namers_of(dataset.features.to_dict()) if dataset.features and not is_changed else {}
-    return (with_class_names(record, namers) for record in _records_of(records)) if namers else _records_of(records)
+    # What a function makes of a dataset's rows on access may differ from what its features declare.
+    is_stored = _is(records, "datasets", "Dataset") and dataset.format["type"] != "custom"
+    if is_stored:
+        rows = _dataset_rows(dataset)
+    else:  # A generator may fill one dict again and again.
+        rows = (dict(record) if isinstance(record, Mapping) else as_record(record) for record in records)
+    has_features = (is_stored or _is(records, "datasets", "IterableDataset")) and dataset.features
+    namers = _class_namers(dataset.features.to_dict()) if has_features else {}
+    return (_with_class_names(row, namers) for row in rows) if namers else rows
+
+
+def _dataset_rows(dataset: Any) -> Rows:
+    # Arrays and tensors would only have to become Python's values again.
+    columns = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    dataset = dataset.with_format(None, columns) if dataset.format["type"] or columns is None else dataset
+    restorers = {field.name: _restorer(field.type, Counters(), decode_json=False) for field in dataset.data.schema}
+    for batch in dataset.iter(_ROWS):  # Row by row, a Dataset is several times slower.
+        for name in batch:
+            if restore := restorers.get(name):
+                batch[name] = list(map(restore, batch[name]))
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
 def undecoded(dataset: Any) -> Any:
@@ -130,27 +143,6 @@ def _media_in(feature: Any) -> Iterator[Any]:
         yield from _media_in(feature.feature)
     elif hasattr(feature, "decode"):
         yield feature
-
-
-def _records_of(records: Iterable[Any]) -> Iterator[Any]:
-    if _is(records, "datasets", "Dataset"):
-        dataset: Any = records
-        if dataset.format["type"] != "custom":
-            # Arrays and tensors would only have to become Python's values again.
-            columns = None if dataset.format["output_all_columns"] else dataset.format["columns"]
-            dataset = dataset.with_format(None, columns) if dataset.format["type"] or columns is None else dataset
-            restorers = {
-                field.name: restorer(field.type, Counters(), decode_json=False) for field in dataset.data.schema
-            }
-            # Row by row, a Dataset is several times slower.
-            for batch in dataset.iter(256):
-                for name in batch:
-                    if restore := restorers.get(name):
-                        batch[name] = list(map(restore, batch[name]))
-                yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
-            return
-    # A generator may fill one dict again and again.
-    yield from (dict(record) if isinstance(record, Mapping) else as_record(record) for record in records)
 
 
 def chunks(records: Iterable[Any], target_bytes: int) -> Iterator[Records]:
@@ -205,7 +197,7 @@ def _zipped(columns: Mapping[Any, Any]) -> Rows:
 
 
 def _as_python(cell: Any) -> Any:
-    """NumPy and Arrow give their own kinds of numbers and strings."""
+    """A cell of NumPy or Arrow as Python's value."""
     if hasattr(cell, "as_py"):
         return cell.as_py()
     is_halves = getattr(cell, "ndim", 0) > 0 and "float16" in str(cell.dtype)  # A list would not tell its type.
@@ -213,9 +205,8 @@ def _as_python(cell: Any) -> Any:
 
 
 def _pandas_rows(frame: Any) -> Rows:
-    """pandas has several marks for a missing cell, which all become None. An index with a name is a column."""
-    if repeated := list(frame.columns[frame.columns.duplicated()]):
-        raise ArgumentError(f"inputs has several columns named {brief(repeated[0])}; rename or drop all but one.")
+    """A frame's rows, with None for each of pandas' marks of a missing cell. An index with a name is a column."""
+    check_column_names(map(str, frame.columns), "inputs")
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     for start in range(0, len(frame), _ROWS):
         part = frame.iloc[start : start + _ROWS]
@@ -227,14 +218,153 @@ def _pandas_cells(column: Any) -> list[Any]:
     cells = column.astype(str) if column.dtype.kind in "Mm" else column
     listed = cells.tolist()
     if getattr(column.dtype, "ordered", False):
-        listed = map(category_namer(column.dtype.categories.tolist()), listed)
+        listed = map(_category_namer(column.dtype.categories.tolist()), listed)
     return [None if is_missing else cell for cell, is_missing in zip(listed, column.isna(), strict=True)]
 
 
 def _arrow_rows(batches: Any) -> Rows:
     for batch in batches:
+        check_column_names(batch.schema.names, "inputs")
         for start in range(0, batch.num_rows, _ROWS):
             try:
                 yield from as_rows(batch.slice(start, _ROWS), Counters())
             except UNREADABLE_VALUE as error:
                 raise InputError(f"A value of the table cannot be read ({brief(str(error), 120)}).") from None
+
+
+def check_column_names(names: Iterable[str], table: str) -> None:
+    """Refuse columns of one name, of which a record could hold only one."""
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ArgumentError(f"{table} has several columns named {brief(repeated[0])}; rename or drop all but one.")
+
+
+def as_rows(batch: Any, counters: Counters) -> list[dict[str, Any]]:
+    """The rows of an Arrow batch. Raises one of `UNREADABLE_VALUE`."""
+    import pyarrow
+
+    columns = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        # Python's dates have a smaller range and precision, and no schema reads them.
+        is_time = pyarrow.types.is_timestamp(field.type) or pyarrow.types.is_date(field.type)
+        columns[field.name] = (column.cast(pyarrow.string()) if is_time else column).to_pylist()
+    namers = _namers_in_batch(batch)
+    for field in batch.schema:
+        for convert in filter(None, (_restorer(field.type, counters, decode_json=True), namers.get(field.name))):
+            columns[field.name] = list(map(convert, columns[field.name]))
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _restorer(kind: Any, counters: Counters, *, decode_json: bool) -> Convert | None:
+    """A function that gives a value of this Arrow type the form in which it was written. None if it has that form.
+
+    Arrow gives every object of a column all the keys that any of them has, as nulls, which a chat template would print.
+    """
+    import pyarrow
+
+    def inner(nested: Any) -> Convert | None:
+        return _restorer(nested, counters, decode_json=decode_json)
+
+    if pyarrow.types.is_struct(kind):
+        fields = {field.name: restore for field in kind if (restore := inner(field.type))}
+
+        def restore_object(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return value
+            kept = {
+                key: fields[key](item) if key in fields else item for key, item in value.items() if item is not None
+            }
+            counters.count(Count.NULL_FIELDS, len(value) - len(kept))
+            return kept
+
+        return restore_object
+    if pyarrow.types.is_map(kind):
+        item = inner(kind.item_type) or (lambda value: value)
+        return lambda pairs: None if pairs is None else {key: item(value) for key, value in pairs}
+    leaf = kind
+    while hasattr(leaf := getattr(leaf, "storage_type", leaf), "value_type"):
+        leaf = leaf.value_type
+    if leaf is not kind and pyarrow.types.is_float16(leaf):
+        return _as_halves
+    if pyarrow.types.is_nested(kind) and hasattr(kind, "value_type") and (each := inner(kind.value_type)):
+        return lambda values: list(map(each, values)) if isinstance(values, list) else values
+    if decode_json and getattr(kind, "extension_name", None) == "arrow.json":
+        return _decode_json
+    return None
+
+
+def _as_halves(values: Any) -> Any:
+    """The values as an array, since Python's floats would not tell that they are to be stored in 16 bits."""
+    try:
+        return values if values is None else np.array(values, np.float16)
+    except ValueError:
+        return values
+
+
+def _decode_json(text: str | None) -> Any:
+    try:
+        return text and msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text
+
+
+def _class_namers(features: Any) -> dict[str, Convert]:
+    """A function for each column with classes, which makes `ClassNumber`s of a cell. `features` are in JSON's form."""
+    found = {column: _namer(feature) for column, feature in features.items()} if isinstance(features, dict) else {}
+    return {column: namer for column, namer in found.items() if namer}
+
+
+def _namers_in_batch(batch: Any) -> dict[str, Convert]:
+    """A function for each column that declares classes, in the features of `datasets` or as ordered categories."""
+    namers = dict(_declared_namers((batch.schema.metadata or {}).get(b"huggingface")))
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if getattr(field.type, "ordered", False):
+            namers[field.name] = _category_namer(column.dictionary.to_pylist())
+        elif getattr(getattr(field.type, "value_type", None), "ordered", False):
+            namers[field.name] = _category_namer(column.values.dictionary.to_pylist())
+    return namers
+
+
+def _category_namer(categories: list[Any]) -> Convert:
+    names = tuple(name for name in categories if isinstance(name, str))
+    cells = {name: ClassName(name).among(names) for name in names}
+    return lambda cell: [cells.get(item, item) for item in cell] if isinstance(cell, list) else cells.get(cell, cell)
+
+
+@lru_cache(maxsize=4)
+def _declared_namers(description: bytes | None) -> dict[str, Convert]:
+    try:
+        return _class_namers(msgspec.json.decode(description)["info"]["features"]) if description else {}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return {}  # The file's cells are whole without it.
+
+
+def _namer(feature: Any) -> Convert | None:
+    if isinstance(feature, list):
+        feature = {"_type": "List", "feature": feature[0]}
+    if not isinstance(feature, dict):
+        return None
+    if feature.get("_type") == "ClassLabel":
+        return _class_namer(tuple(map(str, feature.get("names") or ())))
+    if "_type" not in feature and (fields := _class_namers(feature)):
+        return lambda cell: _with_class_names(cell, fields) if isinstance(cell, dict) else cell
+    if "_type" in feature and (inner := _namer(feature.get("feature"))):
+        return lambda cell: list(map(inner, cell)) if isinstance(cell, list) else inner(cell)
+    return None
+
+
+def _class_namer(names: tuple[str, ...]) -> Convert | None:
+    if names == tuple(map(str, range(len(names)))):
+        return None  # As `ClassLabel(num_classes=...)` makes them up.
+    cells = {number: ClassNumber(number).among(names) for number in range(-1, len(names))}
+
+    def name(cell: Any) -> Any:
+        plain = cell.tolist() if hasattr(cell, "tolist") else cell
+        if isinstance(plain, list):
+            return list(map(name, plain))
+        return cells.get(plain, cell) if type(plain) is int else cell
+
+    return name
+
+
+def _with_class_names(record: dict[str, Any], namers: dict[str, Convert]) -> dict[str, Any]:
+    return record | {column: namer(record[column]) for column, namer in namers.items() if column in record}

@@ -24,7 +24,7 @@ _ABSENT = object()
 
 @dataclass(frozen=True, slots=True)
 class _Step:
-    """`key` is a name, an index, or empty for each item of a list. `before` is the path up to here."""
+    """A step of a path. `key` is a name, an index, or empty for each item of a list. `before` leads up to it."""
 
     key: str
     before: str
@@ -71,7 +71,7 @@ class NestedFields:
         return replace(records, values=values, numbers=numbers)
 
     def apply_to_sample(self, sample: list[Any]) -> list[Any]:
-        """Bad records are the job's business, unless there is nothing else."""
+        """The sample, flattened and without its bad records, which the job will report. Unchanged if all are bad."""
         records = Records(sample, [0] * len(sample), 0)
         return list(self.apply(records, Counters(lambda number, reason: None)).values) or sample
 
@@ -132,7 +132,7 @@ class NestedFields:
         return {name: value for name, value in fields.items() if _plain(name) not in self._taken}
 
     def _others(self, items: Sequence[Any], path: str) -> dict[str, Any]:
-        """The first item that no index has chosen. It stands for all, whose names would be without number."""
+        """The first item of a list that no path has chosen, as a column that stands for all such items."""
         for index, item in enumerate(items):
             if self._taken.isdisjoint(_plain(f"{path}[{at}]") for at in (index, index - len(items))):
                 return {f"{path}[{index}]": item}
@@ -188,7 +188,7 @@ def _matching_key(record: Mapping[Any, Any], name: str) -> Any:
 
 
 def _container(value: Any) -> Any:
-    """A table's cell holds objects as JSON text, and pandas holds lists as arrays."""
+    """The value as a dict or list, if it is JSON text in a table's cell or an array from pandas."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(value)

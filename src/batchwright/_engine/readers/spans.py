@@ -1,8 +1,9 @@
-"""Cutting files into spans that workers can read independently, and reading spans with their format's reader."""
+"""Cutting files into spans that workers can read independently, and reading spans as batches of records."""
 
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,43 +12,45 @@ from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.readers.base import (
     BATCH_BYTES,
+    Bad,
     Block,
+    Bulk,
     FileError,
     InputFile,
     InputFormat,
+    Item,
+    Reading,
     ReadOptions,
     Records,
     Span,
     Splitter,
 )
+from batchwright._engine.readers.files import can_seek, current_stamp, named, open_file
 from batchwright._engine.readers.formats import FORMATS
 from batchwright._engine.readers.memory import weight
 from batchwright._engine.readers.paths import with_roots
-from batchwright._engine.readers.selection import current_stamp
-from batchwright._engine.readers.streams import can_seek, open_file, open_text
-
-# Text usually shrinks to about a quarter.
-_USUAL_RATIO = 4
-# One process unpacks for about this many workers. A job with more files than that is faster with a worker for each.
-_FEW_FILES = 6
+from batchwright._engine.readers.text import open_text
 
 Numbers = TypeVar("Numbers", int, Array)
 
-_NUMBER_BITS = 40
+_USUAL_RATIO = 4  # Text usually shrinks to about a quarter.
+# One process unpacks for about this many workers. A job with more files than that is faster with a worker for each.
+_FEW_FILES = 6
+_LARGEST_BLOCK = 1 << 25  # Each worker holds one.
+_LARGEST_SEARCH = 1 << 26  # How far a cut is sought, behind a huge record or a quotation that never ends.
+_RECORD_OVERHEAD = 64  # Tiny records still cost memory.
 _SMALL_FILE, _FEW_BATCHES = 1 << 16, 3
-
-# Each worker holds a block.
-_LARGEST_BLOCK = 1 << 25
-# How far a cut is sought, behind a huge record or a quotation that never ends.
-_LARGEST_SEARCH = 1 << 26
+_NUMBER_BITS = 40
 
 
 def split_source(source: InputFile, target_bytes: int, options: ReadOptions, deal: bool = False) -> Iterable[Span]:
     """Spans of about `target_bytes`. With `deal`, text that cannot be read by ranges is read here, lazily."""
     file_format, whole = FORMATS[source.format], [Span(source, source.size)]
     if not file_format.is_text:
-        split = getattr(file_format.reader, "split", None)
-        return split(source, target_bytes, options) if split and source.size > target_bytes else whole
+        if source.size <= target_bytes or not hasattr(file_format.reader, "split"):
+            return whole
+        with named(source.path):
+            return file_format.reader.split(source, target_bytes, options) or whole
     if source.size > target_bytes and _has_a_record_a_line(source, options) and can_seek(source, options):
         starts = range(0, source.size, target_bytes)
         return [Span(source, min(target_bytes, source.size - at), at, at + target_bytes) for at in starts]
@@ -95,7 +98,7 @@ def _blocks(source: InputFile, target_bytes: int, options: ReadOptions) -> Itera
                         due *= 2
                         continue
                     block = Block(data[:end], lines, state)
-                    size = (stream.consumed() - stored) * end // len(held)
+                    size = (min(stream.consumed, source.size) - stored) * end // len(held)
                     yield Span(source, size, start, start + end, block)
                     start, lines, stored = start + end, lines + data.count(b"\n", 0, end), stored + size
                     del held[:end]
@@ -116,21 +119,47 @@ def _blocks(source: InputFile, target_bytes: int, options: ReadOptions) -> Itera
 def read_span(
     span: Span, options: ReadOptions, wanted: Collection[str] | None, counters: Counters
 ) -> Generator[Records, None, None]:
-    """`wanted` holds the `column_key`s that are needed; columnar formats may leave out the others."""
+    """The span's records. `wanted` holds the `column_key`s that are needed; a reader may leave out the others."""
+    file_format = FORMATS[span.source.format]
     skipped, is_empty = counters.counts[Count.SKIPPED_RECORDS], span.is_whole
-    for records in _batches(span, options, wanted, counters):
-        is_empty &= not records.values
-        yield replace(records, reached=0) if _is_numbered_from_the_top(span) else records
+    opened = open_text if file_format.is_text else partial(_open_other, wanted=wanted)
+    with opened(span, options, counters) as reading, closing(file_format.reader.read(reading)) as items:
+        for values, numbers, reached in _batched(items, counters):
+            is_empty &= not values
+            reached = 0 if _is_numbered_from_the_top(span) else reached
+            yield Records(values, numbers, reached, min(reading.consumed, span.size))
     counters.count(Count.EMPTY_FILES, is_empty and skipped == counters.counts[Count.SKIPPED_RECORDS])
 
 
-def _batches(span: Span, options: ReadOptions, wanted: Collection[str] | None, counters: Counters) -> Iterator[Records]:
-    file_format = FORMATS[span.source.format]
-    if file_format.is_text:
-        with open_text(span, options, counters) as stream:
-            yield from file_format.reader.read(stream)
-    else:
-        yield from file_format.reader.read(span, options, None if wanted is None else with_roots(wanted), counters)
+@contextmanager
+def _open_other(
+    span: Span, options: ReadOptions, counters: Counters, wanted: Collection[str] | None
+) -> Iterator[Reading]:
+    with named(span.source.path):
+        yield Reading(span, options, counters, None if wanted is None else with_roots(wanted))
+
+
+def _batched(items: Iterable[Item], counters: Counters) -> Iterator[tuple[Sequence[Any], list[int], int]]:
+    """Records, their numbers and the last number. A bad record ends its batch, so that faults come in their order."""
+    values: list[Any] = []
+    numbers: list[int] = []
+    total = number = 0
+    for number, value, size in items:
+        if type(value) not in (Bad, Bulk):
+            values.append(value)
+            numbers.append(number)
+            total += size + _RECORD_OVERHEAD
+            if total < BATCH_BYTES:
+                continue
+        if values:
+            yield values, numbers, number
+            values, numbers, total = [], [], 0
+        if type(value) is Bad:
+            counters.reject(number, value.reason)
+        elif type(value) is Bulk and value.values:
+            yield value.values, list(range(number - len(value.values) + 1, number + 1)), number
+    if number:
+        yield values, numbers, number
 
 
 def records_before(span: Span, options: ReadOptions) -> int:
@@ -139,7 +168,8 @@ def records_before(span: Span, options: ReadOptions) -> int:
         return 0
     file_format = FORMATS[span.source.format]
     if span.block is not None or not file_format.is_text:
-        return int(file_format.reader.records_before(span, options))
+        with named(span.source.path):
+            return int(file_format.reader.records_before(span, options))
     with open_file(span.source, options) as file:
         sizes = (min(BATCH_BYTES, span.start - 1 - done) for done in range(0, span.start - 1, BATCH_BYTES))
         return 1 + sum(file.read(size).count(b"\n") for size in sizes)
@@ -163,7 +193,7 @@ class SpanSeries:
         self.reached = [0] * len(spans)
 
     def __iter__(self) -> Iterator[tuple[Records, InputFormat]]:
-        """`consumed` counts the bytes of all spans so far."""
+        """Each batch with its format. `consumed` counts the bytes of all spans so far."""
         shared_values: list[Any] = []
         shared_numbers: list[int] = []
         kind, size, done = self._spans[0].source.format, 0, 0
@@ -193,7 +223,7 @@ class SpanSeries:
             raise InputError(f"{source.path} changed while it was being read. Run the same command again.")
 
     def _read_if_small(self, span: Span) -> list[Records] | None:
-        """All its batches. None for a large file, and for a faulty one, whose error must wait for earlier files'."""
+        """All batches of a small file. None for a large or faulty one, whose error must wait for earlier files'."""
         if span.size > _SMALL_FILE or not span.is_whole:
             return None
         counters, options = Counters(), replace(self._options, text_column=None)  # Its records join those of others.
@@ -209,6 +239,7 @@ class SpanSeries:
         return batches
 
     def _read(self, span: Span, first: int) -> Iterator[Records]:
+        """The span's batches, with `first` added to the numbers of its bad records."""
         on_skip = self._counters.on_skip
         counters = replace(self._counters, on_skip=on_skip and (lambda number, reason: on_skip(first + number, reason)))
         try:

@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Self
 
@@ -10,61 +10,51 @@ import numpy as np
 
 from batchwright._engine.core.counters import Counters
 from batchwright._engine.core.errors import brief
-from batchwright._engine.readers.base import (
-    BATCH_BYTES,
-    KEY,
-    Bad,
-    FileError,
-    Item,
-    ReadOptions,
-    Records,
-    Span,
-    batched,
-    column_key,
-    too_large,
-)
-from batchwright._engine.readers.decoding import decompress, undecodable
+from batchwright._engine.readers.base import BATCH_BYTES, KEY, Bad, FileError, Item, Reading, ReadOptions, column_key
+from batchwright._engine.readers.files import FETCH_AGAIN, decompress, open_file, unpacked
 from batchwright._engine.readers.formats import describes_data, extensions, is_litter, named_format
-from batchwright._engine.readers.json_values import as_record, decode_record
+from batchwright._engine.readers.json import as_record, decode_record
 from batchwright._engine.readers.picture_folders import CLIPS, PICTURES
-from batchwright._engine.readers.streams import named, open_file, unpacked
+from batchwright._engine.readers.text import undecodable
 
 # The column that a member fills, unless its name has more to say, as "0001.prompt.txt" has.
 _COLUMNS = {"txt": "text", "text": "text", "md": "text", "cls": "cls", "json": "json", "npy": "npy"}
 _PATIENCE = 100
-_FIX = "Fetch or write it again"
 
 
 class _BadMemberError(Exception):
-    """Its text is the reason to reject the record."""
+    """A member that makes its record bad. The text is the reason."""
 
 
-def read(span: Span, options: ReadOptions, wanted: Collection[str] | None, counters: Counters) -> Iterator[Records]:
-    with named(span.source), open_file(span.source, options, in_order=True) as file:
-        content = io.BufferedReader(_Chunks(unpacked(file, span.source)), BATCH_BYTES)
+def read(reading: Reading) -> Iterator[Item]:
+    with open_file(reading.span.source, reading.options, in_order=True) as file:
+        content = io.BufferedReader(_Chunks(unpacked(file, reading.span.source)), BATCH_BYTES)
         try:
             # Tars that were joined with `cat` have blocks of zeros between them.
             with _Archive.open(fileobj=content, mode="r|", ignore_zeros=True) as archive:
-                samples = _samples(archive, options, counters)
-                yield from batched(samples, counters, lambda: min(archive.offset, span.size))
+                samples = groupby(_files(archive, reading.counters), lambda member: _key_and_suffix(member.name)[0])
+                for number, (key, members) in enumerate(samples, 1):
+                    reading.consumed = archive.offset
+                    yield number, *_sample(key, members, archive, reading)
         except (tarfile.TarError, ValueError, RecursionError) as error:
-            raise FileError(f"it is damaged, or is no tar archive ({brief(str(error), 120)}). {_FIX}") from None
+            raise FileError(f"it is damaged, or is no tar archive ({brief(str(error), 120)}). {FETCH_AGAIN}") from None
 
 
-def _samples(archive: tarfile.TarFile, options: ReadOptions, counters: Counters) -> Iterator[Item]:
-    samples = groupby(_files(archive, counters), lambda member: _key_and_suffix(member.name)[0])
-    for number, (key, members) in enumerate(samples, 1):
-        record: dict[str, Any] = {KEY: key}
-        size = 0
+def _sample(key: str, members: Iterator[tarfile.TarInfo], archive: Any, reading: Reading) -> tuple[Any, int]:
+    """The record of one key's members, or a `Bad`, and its size."""
+    record: dict[str, Any] = {KEY: key}
+    size = 0
+    for member in members:
         try:
-            for member in members:
-                size += _add(record, member, archive, options.max_record_bytes - size, options, counters)
+            size += _add(record, member, archive, reading.options.max_record_bytes - size, reading)
         except _BadMemberError as error:
-            yield number, Bad(f"in {brief(member.name)}, {error}"), 0
-        else:
-            if len(record) == 2 and member.name in record.values():
-                _refuse_data_file(member.name)
-            yield number, _with_json_fields(record, options), size
+            return Bad(f"in {brief(member.name)}, {error}"), 0
+    if len(record) == 2 and member.name in record.values() and named_format(member.name, in_folder=True):
+        raise FileError(
+            f"it holds data files such as {brief(member.name)}, and not a member for each field. Unpack it, or give "
+            f"'tar://**/*.{_key_and_suffix(member.name)[1]}::' followed by its path"
+        )
+    return _with_json_fields(record, reading.options), size
 
 
 def _files(archive: Any, counters: Counters) -> Iterator[tarfile.TarInfo]:
@@ -85,11 +75,9 @@ def _key_and_suffix(name: str) -> tuple[str, str]:
     return folder + slash + stem, suffix
 
 
-def _add(
-    record: dict[str, Any], member: tarfile.TarInfo, archive: Any, room: int, options: ReadOptions, counters: Counters
-) -> int:
-    """Return the member's size."""
-    suffix = _key_and_suffix(member.name)[1]
+def _add(record: dict[str, Any], member: tarfile.TarInfo, archive: Any, room: int, reading: Reading) -> int:
+    """Put a member of at most `room` bytes into the record, and return its size."""
+    options, suffix = reading.options, _key_and_suffix(member.name)[1]
     extension, compression = extensions(f"name.{suffix}")
     kind = extension.removeprefix(".")
     medium = options.takes_media and ("image" if extension in PICTURES else extension in CLIPS and "audio")
@@ -107,11 +95,11 @@ def _add(
     if column in record and not (medium and type(record[column]) is list):
         raise _BadMemberError(f"the sample has a second {column!r}")
     if member.size > room:
-        raise _BadMemberError(too_large(options))
+        raise _BadMemberError(options.too_large())
     data = archive.extractfile(member).read()
     if compression:
         data = _expanded(data, compression, room, options)
-    record[column] = [*record.get(column, ()), data] if medium else _decoded(data, kind, options, counters)
+    record[column] = [*record.get(column, ()), data] if medium else _decoded(data, kind, options, reading.counters)
     return len(data)
 
 
@@ -121,7 +109,7 @@ def _expanded(data: bytes, compression: str, room: int, options: ReadOptions) ->
         for chunk in decompress(iter([data]), compression):
             content += chunk
             if len(content) > room:
-                raise _BadMemberError(too_large(options))
+                raise _BadMemberError(options.too_large())
     except FileError as error:
         raise _BadMemberError(str(error)) from None
     return bytes(content)
@@ -145,7 +133,7 @@ def _decoded(data: bytes, kind: str, options: ReadOptions, counters: Counters) -
 
 
 def _with_json_fields(record: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
-    """The fields of a JSON member are columns. One whose name is taken is called "json.name"."""
+    """The record with the fields of its JSON member as columns. One whose name is taken is called "json.name"."""
     fields = as_record(record.get("json"))
     if not isinstance(fields, dict) or "json" in options.named_columns:
         return record
@@ -153,15 +141,9 @@ def _with_json_fields(record: dict[str, Any], options: ReadOptions) -> dict[str,
     return record | {f"json.{name}" if name in record else name: value for name, value in fields.items()}
 
 
-def _refuse_data_file(name: str) -> None:
-    if named_format(name, in_folder=True):
-        raise FileError(
-            f"it holds data files such as {brief(name)}, and not a member for each field. Unpack it, or give "
-            f"'tar://**/*.{_key_and_suffix(name)[1]}::' followed by its path"
-        )
-
-
 class _Chunks(io.RawIOBase):
+    """Chunks of bytes as a file."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = filter(None, chunks), memoryview(b"")
         self._reads_past_the_end = 0
@@ -181,7 +163,7 @@ class _Chunks(io.RawIOBase):
 
 
 class _Header(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the archive's end."""
+    """A header that raises if it is damaged or missing. `tarfile` would take that for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
