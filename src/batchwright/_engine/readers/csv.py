@@ -196,13 +196,13 @@ class _StrayMarks:
         }
 
     def merged_rows(self, row: list[str]) -> bool:
-        """Whether the first cell of the row that has several lines may hold rows."""
-        column = ["\n" in cell for cell in row].index(True)
+        """Whether a row of several lines may be several rows."""
+        column, *others = (column for column, cell in enumerate(row) if "\n" in cell)
         cell = row[column]
         if len(row) == 1:
             is_plain = self._delimiter not in cell and '"' not in cell and all(map(str.strip, cell.split("\n")))
             return is_plain and (self._has_bare_marks or (cell.count("\n") > 1 and not self._encloses_cells))
-        if column + cell.count(self._delimiter, 0, cell.find("\n")) < len(row) - 1:
+        if others or column + cell.count(self._delimiter, 0, cell.find("\n")) < len(row) - 1:
             return False
         lines = self._delimiter.join(row).split("\n")
         rows = [line.removesuffix("\r").split(self._delimiter) for line in lines if line.strip()]
@@ -212,10 +212,11 @@ class _StrayMarks:
 
     def _have_labels_or_ids(self, rows: list[list[str]], row: list[str], column: int) -> bool:
         """Whether the lines have, in some other column, the table's labels or numbers that count up."""
-        # In a table of two columns, one number such as 4,5 could be all that looks so.
-        if '"' in row[column] or (len(row) == 2 and re.search(rf"\d{re.escape(self._delimiter)}\d", row[column])):
+        if '"' in row[column]:
             return False
-        for other in set(range(len(row))) - {column}:
+        # Next to the cell, a number of its text such as 4,5 or 1,000 would look the same.
+        has_number = re.search(rf"\d{re.escape(self._delimiter)}\d", row[column])
+        for other in (other for other in range(len(row)) if abs(other - column) > bool(has_number)):
             values = [cells[other if other < column else other - len(row)] for cells in rows]
             are_ids = all(value.isdecimal() and len(value) <= _LONGEST_LABEL for value in values)
             if are_ids and all(int(second) - int(first) == 1 for first, second in pairwise(values)):
@@ -228,6 +229,8 @@ class _StrayMarks:
         """Whether each line has just a row's cells, with numbers in the same columns."""
         if any(len(cells) != len(row) for cells in rows) or (len(rows) == 2 and self._encloses_cells):
             return False
+        if column < len(row) - 1 and row[-1].strip() and not any(cells[-1].strip() for cells in rows[:-1]):
+            return False  # Lines of verse, or of a letter, end in commas.
         # In prose a space follows each comma, and words stand where the rows have their numbers.
         numeric = [
             {bool(NUMBER.fullmatch(text)) for text in texts if text.strip()} for texts in zip(*rows, strict=True)
