@@ -103,7 +103,7 @@ def test_a_template_that_ends_replies_in_no_token_is_refused(prepare, tiny):
     with pytest.raises(bw.BatchwrightError, match=r"'<\|stop\|>', which is no token"):
         prepare(records, chat_template=template)
     assert len(prepare(records, chat_template=template, schema="prompt")) == 1
-    for ending in ("", "{{ eos_token if not loop.last }}"):
+    for ending in ("", " ", "{{ eos_token if not loop.last }}", "{{ raise_exception('') if loop.index > 2 }}"):
         with pytest.raises(bw.BatchwrightError, match="ends a reply with nothing"):
             prepare(records, chat_template=template.replace("<|stop|>\n", ending))
     template, bare = (

@@ -45,14 +45,14 @@ def test_a_completion_has_the_ids_of_its_text(prepare, hub_tokenizer, name):
 
 def test_a_span_that_ends_on_stripped_whitespace(prepare, hub_tokenizer):
     body = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}"
-    template = "{% for m in messages %}" + body + "{% endif %} {% endfor %}"
+    template = "{% for m in messages %}" + body + "{% endif %}{{ '\n' }}{% endfor %}"
     store = prepare([chat("hi", "yes ", "more words")], tokenizer=hub_tokenizer(BERT), chat_template=template)
     assert store[0]["loss_mask"].tolist() == [0, 1, 0, 0]
 
 
 def test_a_span_that_ends_at_the_first_token(prepare, hub_tokenizer):
     record = {"messages": [assistant("yes"), user("more words"), assistant("no")]}
-    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     assert prepare([record], tokenizer=hub_tokenizer(BERT), chat_template=template)[0]["loss_mask"].tolist() == [
         1,
         0,

@@ -127,7 +127,8 @@ class ChatTemplate:
         whole = self.probe(chat, {})
         opening, header, gap, last = (whole.between(*pair) for pair in ((None, 0), (0, 1), (1, 2), (3, None)))
         if opening is None or header is None or gap is None or last is None:
-            return Ending((self.probe(chat[:2], {}).between(1) or "").strip())
+            last = self.probe(chat[:2], {}).between(1)  # The template takes only one exchange, if any.
+            return Ending((last or "").strip(), closes_nothing=last is not None and not last.strip(" "))
         if last.strip() and gap.startswith(last.rstrip()):
             return Ending(last.strip(), opening)
         # The last turn ends in its own way. The others end like it, or like a user's turn, up to the next header.
@@ -138,12 +139,16 @@ class ChatTemplate:
         if not closer and (tag := LEADING_TAG.match(gap)) and tag[0].strip() not in opening:
             closer = tag[0].strip()
         rest = last.strip().removeprefix(closer).strip()
-        return Ending(closer, opening, rest if header.rstrip().endswith(rest) else "", closes_nothing=not last)
+        trailer = rest if header.rstrip().endswith(rest) else ""
+        return Ending(closer, opening, trailer, closes_nothing=not last.strip(" "))
 
 
 @dataclass(frozen=True)
 class Ending:
-    """`closer` ends a reply, `opening` precedes the first message, and `trailer` is a header that ends every text."""
+    """`closer` ends a reply, `opening` precedes the first message, and `trailer` is a header that ends every text.
+
+    A template `closes_nothing` if only spaces follow the last reply. A model can stop at a newline, but not at those.
+    """
 
     closer: str
     opening: str = ""
