@@ -38,15 +38,16 @@ def test_real_documents_and_long_ones_give_the_loaded_tokenizers_ids(name, hub_t
 
 @pytest.mark.filterwarnings("ignore::batchwright.BatchwrightWarning")
 @pytest.mark.parametrize("name", [T5, BERT, GPT2, SMOL])
-@pytest.mark.parametrize("unit", ["It's  1234567 -------\n\n x ", "日本語の、テキスト。", "1", " \u0301e\t"])
-def test_a_text_is_cut_only_where_its_ids_cannot_change(name, unit, hub_tokenizer, tmp_path, monkeypatch):
+def test_a_text_is_cut_only_where_its_ids_cannot_change(name, hub_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(reference, "_STRETCH", 4096)
-    tokenizer, text = hub_tokenizer(name), unit * (9000 // len(unit))
-    record = {"prompt": text[:4201], "completion": text[4201:] + "."}
-    expected = tokenizer(text + ".", verbose=False)["input_ids"]
-    options = {"tokenizer": tokenizer, "engine": "tokenizers", "quiet": True}
-    for number, given in enumerate([{"text": text + "."}, record]):
-        assert documents(bw.prepare([given], tmp_path / str(number), **options))[0][: len(expected)] == expected
+    units = ["It's  1234567 -------\n\n x ", "日本語の、テキスト。", "1", " \u0301e\t"]
+    texts = [unit * (9000 // len(unit)) + "." for unit in units]
+    completions = [{"prompt": text[:4201], "completion": text[4201:]} for text in texts]
+    expected = hub_tokenizer(name)(texts, verbose=False)["input_ids"]
+    options = {"tokenizer": hub_tokenizer(name), "engine": "tokenizers", "quiet": True}
+    for number, records in enumerate([[{"text": text} for text in texts], completions]):
+        stored = documents(bw.prepare(records, tmp_path / str(number), **options))
+        assert [ids[: len(wanted)] for ids, wanted in zip(stored, expected, strict=True)] == expected
 
 
 HUGE_RECORD = """
@@ -124,9 +125,10 @@ def test_unknown_tokens_are_counted_and_reported(name, text, unknown, hub_tokeni
         {"messages": [{"role": "user", "content": None}, {"role": "assistant", "content": "b"}]},
     ],
 )
-def test_a_null_prompt_is_counted(record, hub_tokenizer, tmp_path):
+def test_a_null_prompt_is_counted(record, tmp_path):
+    template = None if "prompt" in record else "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
     with pytest.warns(bw.BatchwrightWarning, match="1 prompt or user turn is null or empty"):
-        store = bw.prepare([record], tmp_path, tokenizer=hub_tokenizer(SMOL), quiet=True)
+        store = bw.prepare([record], tmp_path, tokenizer="bytes", chat_template=template, quiet=True)
     assert bw.report(store, 64)["warnings"]["empty_prompts"]["count"] == 1
 
 

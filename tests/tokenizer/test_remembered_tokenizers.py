@@ -10,8 +10,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from support import GPT2, SMOL, documents, run_python
-from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import batchwright as bw
 from batchwright._engine.io.cache import MOST_ENTRIES
@@ -29,9 +29,15 @@ def loads(monkeypatch):
     return asked
 
 
+@pytest.fixture(autouse=True)
+def empty_cache(private_cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHWRIGHT_CACHE", str(tmp_path / "cache"))
+
+
 @pytest.fixture
-def folder(hub_tokenizer, tmp_path):
-    hub_tokenizer(GPT2).save_pretrained(tmp_path / "saved")
+def folder(tmp_path):
+    backend = Tokenizer(models.BPE({"Hello": 0, "end": 1, "<|endoftext|>": 2}, []))
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(tmp_path / "saved")
     return tmp_path / "saved"
 
 
@@ -55,9 +61,9 @@ def test_a_second_job_imports_no_transformers_and_works_offline(tmp_path, monkey
 def test_a_changed_file_library_or_eos_is_noticed(folder, loads, monkeypatch):
     first = load_tokenizer(folder)
     assert (load_tokenizer(folder), len(loads)) == (first, 1)
-    assert (load_tokenizer(folder, "end").eos_id, len(loads)) == (437, 2)
+    assert (load_tokenizer(folder, "end").eos_id, len(loads)) == (1, 2)
     change_eos(folder)
-    assert (load_tokenizer(folder).eos_id, len(loads)) == (437, 3)
+    assert (load_tokenizer(folder).eos_id, len(loads)) == (1, 3)
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     assert (load_tokenizer(folder).chat_template, len(loads)) == ("{{ messages }}", 4)
     real = metadata.version
@@ -83,10 +89,10 @@ def test_a_new_commit_is_noticed_and_revision_chooses_one(folder, tmp_path, load
     change_eos(repository / "snapshots" / new)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(old)
-    assert load_tokenizer("some/model").eos_id == 50256
+    assert load_tokenizer("some/model").eos_id == 2
     (repository / "refs" / "main").write_text(new)
-    assert load_tokenizer("some/model").eos_id == 437
-    assert (load_tokenizer("some/model", revision=old).eos_id, len(loads)) == (50256, 2)
+    assert load_tokenizer("some/model").eos_id == 1
+    assert (load_tokenizer("some/model", revision=old).eos_id, len(loads)) == (2, 2)
     with pytest.raises(bw.BatchwrightError, match="at the revision 'v9'"):
         load_tokenizer("some/model", revision="v9")
     with pytest.raises(bw.BatchwrightError, match="with a hub name"):
@@ -104,18 +110,19 @@ def test_a_tokenizer_that_differs_from_its_file_on_this_data_is_warned_of(hub_to
         bw.prepare(differing, tmp_path / "gpt2", tokenizer=GPT2, quiet=True)
 
 
-def test_tables_are_built_once_and_again_if_damaged(hub_tokenizer, monkeypatch, tmp_path):
-    monkeypatch.setenv("BATCHWRIGHT_CACHE", str(tmp_path))
+def test_tables_are_built_once_and_again_if_damaged(monkeypatch, tmp_path):
     built, build = [], backends.build_tables
     monkeypatch.setattr(backends, "build_tables", lambda tree: built.append(1) or build(tree))
-    pipeline = load_tokenizer(hub_tokenizer(GPT2)).pipeline
+    tokenizer = Tokenizer(models.WordPiece({"a": 0, "##a": 1, "?": 2}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    pipeline = load_tokenizer(tokenizer).pipeline
 
     def tables():
         return [table.tobytes() for table in backends.cached_tables(pipeline)]
 
     first = tables()
     assert (tables() == first, len(built)) == (True, 1)
-    [entry] = (tmp_path / "tables").iterdir()
+    [entry] = (tmp_path / "cache" / "tables").iterdir()
     for damaged in (entry.read_bytes()[:-1] + b"x", b""):
         entry.write_bytes(damaged)
         assert tables() == first

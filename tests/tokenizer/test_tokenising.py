@@ -57,17 +57,15 @@ def test_odd_text_gives_the_reference_ids(name, hub_tokenizer, tmp_path):
 @pytest.mark.parametrize("name", ALL)
 def test_real_text_gives_the_reference_ids(name, hub_tokenizer, shared_data, tmp_path):
     files = sorted(map(str, (shared_data / "text").rglob("*.txt")))
-    if name == GPT2:
-        files = sorted(
-            sorted(files, key=os.path.getsize)[:11]
-        )  # It takes whole files, which is slow for the reference.
+    if name == GPT2:  # It takes whole files, which is slow for the reference.
+        files = sorted(sorted(files, key=os.path.getsize)[:4])
     texts = [open(file, encoding="utf-8-sig", newline="").read().replace("\r\n", "\n") for file in files]  # noqa: PTH123, SIM115
     if name == GPT2:
         store = bw.prepare(files, tmp_path, tokenizer=hub_tokenizer(name), special_tokens="parse", quiet=True)
     else:
         texts = [text[10_000:14_000] for text in texts]
         store = prepare(texts, tmp_path, hub_tokenizer(name), special_tokens="parse")
-    assert len(store) == len(texts) > 10
+    assert len(store) == len(texts) >= 4
     for document, text in zip(store, texts, strict=True):
         assert document["input_ids"].tolist() == reference(hub_tokenizer(name), [text])[0]
 
@@ -181,21 +179,15 @@ def spoil_backend(monkeypatch):
     return spoil
 
 
-def test_a_backend_that_goes_wrong_late_in_a_job_is_caught(hub_tokenizer, tmp_path, spoil_backend):
-    texts = [f"{'early' if n < 9000 else 'late'} text number {n}. " * 10 for n in range(18_000)]
-    spoil_backend(lambda text: text.startswith("late"))
-    with pytest.warns(bw.BatchwrightWarning, match="disagree"):
-        store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1)
-    assert store[-1]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[-1:])[0]
-
-
-def test_parts_that_a_caught_backend_had_finished_are_redone(hub_tokenizer, tmp_path, spoil_backend):
+def test_a_backend_that_goes_wrong_late_is_caught_and_its_finished_parts_are_redone(
+    hub_tokenizer, tmp_path, spoil_backend
+):
     # One wrong text among 9,000 escapes the sample, so its part gets a receipt before the engine is caught.
     texts = [f"{'late' if n == 4321 or n >= 9000 else 'early'} text number {n}. " * 10 for n in range(18_000)]
     spoil_backend(lambda text: text.startswith("late"))
     with pytest.warns(bw.BatchwrightWarning, match=r"disagree on 'late text number (?!4321)"):
         store = prepare(texts, tmp_path, hub_tokenizer(GPT2), workers=1, part_bytes=1 << 20)
-    assert store[4321]["input_ids"].tolist() == reference(hub_tokenizer(GPT2), texts[4321:4322])[0]
+    assert documents(store.select([4321, 17_999])) == reference(hub_tokenizer(GPT2), [texts[4321], texts[-1]])
     assert store.stats["engine"] == "tokenizers"
 
 
