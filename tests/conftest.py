@@ -46,9 +46,18 @@ def caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def private_cache(caches, monkeypatch):
     folder = Path(tempfile.mkdtemp(dir=caches))
-    (caches / "tables").mkdir(exist_ok=True)
-    (folder / "tables").symlink_to(caches / "tables")  # They are keyed by content, and slow to build.
+    for kind in ("tables", "tokenizers"):  # They are keyed by content, and slow to build.
+        (caches / kind).mkdir(exist_ok=True)
+        (folder / kind).symlink_to(caches / kind)
     monkeypatch.setenv("BATCHWRIGHT_CACHE", str(folder))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """Only a power cut could show the difference."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from support.faults import finished_shards, prepare, shards, write_corpus
 from support.web import web_server
 
 import batchwright as bw
-from batchwright._engine.prepare import config as reuse
+from batchwright._engine.prepare import job as reuse
 
 OUTDATED = r"earlier release.*overwrite=True"
 
