@@ -52,6 +52,13 @@ def test_texts_are_not_compared_with_a_number():
     assert len(STORE.select(STORE.metadata("word") == "b")) == 1
 
 
+def test_numbers_are_not_compared_with_a_text():
+    store = with_fields([[1], [2], [3]], [0, 1, 1], ("no", "yes"))
+    with pytest.raises(bw.ArgumentError, match=r"such as \[0, 1, 1\].*text 'yes'.*label_names\.index"):
+        store.select(store.metadata("label") == "yes")
+    assert len(store.select(store.metadata("label") == store.label_names.index("yes"))) == 2
+
+
 def test_a_large_whole_number_beside_fractions_is_not_rounded():
     values = [9007199254740993, 1.5, None]
     assert with_fields([[1]] * 3, size=values).metadata("size").tolist() == values

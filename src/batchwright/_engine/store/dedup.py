@@ -126,4 +126,4 @@ def replaced_documents(documents: Documents) -> Array:
     numbers = view.numbering.listed()
     table = np.column_stack([numbers.searchsorted(before, side="right") - 1, numbers.searchsorted(copies), added])
     is_in_view = numbers.take(table[:, 1], mode="clip") == copies
-    return table[is_in_view & (added < view.source.added_at(copies))]
+    return table.compress(is_in_view & (added < view.source.added_at(copies)), axis=0)

@@ -212,15 +212,20 @@ class FieldArray(np.ma.MaskedArray[Any, Any]):
                 f"The field holds texts, such as {brief(self.compressed()[:3].tolist())}, and is compared with the "
                 f"number {other}. Compare it with a text, or make numbers of it with a transform in prepare."
             )
+        if self.dtype.kind in "biuf" and isinstance(other, str) and self.count():
+            raise ArgumentError(
+                f"The field holds values such as {brief(self.compressed()[:3].tolist())}, and is compared with the "
+                f"text {brief(other)}. Compare it with such a value: for a class, store.label_names.index(name)."
+            )
         result = getattr(super(), method)(other)
         return result._as_result_of(self, other) if isinstance(result, FieldArray) else result
 
-    __eq__ = partialmethod(_compared, "__eq__")  # type: ignore[assignment]
-    __ne__ = partialmethod(_compared, "__ne__")  # type: ignore[assignment]
-    __lt__ = partialmethod(_compared, "__lt__")  # type: ignore[assignment]
-    __le__ = partialmethod(_compared, "__le__")  # type: ignore[assignment]
-    __gt__ = partialmethod(_compared, "__gt__")  # type: ignore[assignment]
-    __ge__ = partialmethod(_compared, "__ge__")  # type: ignore[assignment]
+    __eq__ = partialmethod(_compared, "__eq__")
+    __ne__ = partialmethod(_compared, "__ne__")
+    __lt__ = partialmethod(_compared, "__lt__")
+    __le__ = partialmethod(_compared, "__le__")
+    __gt__ = partialmethod(_compared, "__gt__")
+    __ge__ = partialmethod(_compared, "__ge__")
 
     def _as_result_of(self, *operands: Any) -> "FieldArray":
         # What is unknown is false for whoever ignores the mask, as `keep &= condition` on a plain array does.
