@@ -16,7 +16,7 @@ def prepare(tmp_path):
     def run(inputs, tokenizer="bytes", **options):
         with warnings.catch_warnings(record=True, action="always") as caught:
             store = bw.prepare(inputs, tmp_path / f"store{next(numbers)}", tokenizer=tokenizer, quiet=True, **options)
-        store.warnings = [str(own.message) for own in caught if own.category is bw.BatchwrightWarning]
+        store.warnings = [str(item.message) for item in caught if item.category is bw.BatchwrightWarning]
         return store
 
     return run

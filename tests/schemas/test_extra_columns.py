@@ -146,12 +146,12 @@ def test_the_type_is_the_given_one_or_follows_from_the_values(cell, column, dtyp
 )
 @pytest.mark.parametrize("record", [{"input_ids": [5, 6]}, {"text": "a"}])
 def test_a_bad_value_is_a_bad_record_with_its_place(record, name, good, bad, words, prepare):
-    rows = [record | {name: good}] * 100 + [record | {name: bad}]
+    rows = [record | {name: good}] * 100 + [record | {name: bad}] * 2
     options = {"extra_columns": ["x"] if name == "x" else None}
     with pytest.raises(bw.InputError, match=rf"Record 101 .*column '{name}' .*{words or 'float16'}"):
         prepare(rows, **options)
     store = prepare(rows, on_error="skip", **options)
-    assert len(store) == 100 and [bad.record for bad in store.skipped()] == [101]
+    assert len(store) == 100 and [bad.record for bad in store.skipped()] == [101, 102]
 
 
 def test_lists_lose_their_padding_and_are_unpacked_with_their_ids(prepare):
@@ -244,3 +244,10 @@ def test_a_weight_is_for_the_targets_whatever_those_are(prepare):
     for options in ({"metadata": ["weight"]}, {"columns": {"weight": None}}):
         store = prepare([{"text": "a", "weight": 70}], **options)
         assert list(store[0]) == ["input_ids"] and texts(store) == ["a"]
+
+
+def test_a_record_with_one_label_takes_no_list_of_weights(prepare):
+    rows = [{"input_ids": [5, 6], "label": 1, "loss_weights": [1, 0.5]}]
+    with pytest.raises(bw.ArgumentError, match=r"one weight for each record.*columns=\{'loss_weights': None\}"):
+        prepare(rows, None)
+    assert list(prepare(rows, None, columns={"loss_weights": None})[0]) == ["input_ids", "label"]

@@ -42,7 +42,7 @@ class Translating(PreTrainedTokenizerFast):
     """It opens each text with its language, as those of mBART and NLLB do."""
 
     def open_with(self, language):
-        tokens = [(own, self.convert_tokens_to_ids(own)) for own in (language, "</s>")]
+        tokens = [(token, self.convert_tokens_to_ids(token)) for token in (language, "</s>")]
         template = processors.TemplateProcessing(single=f"{language} $A </s>", special_tokens=tokens)
         self.backend_tokenizer.post_processor = template
 

@@ -58,8 +58,8 @@ def from_csv(cells, folder, prepare, **options):
 @pytest.mark.parametrize(
     ("cells", "expected", "names"),
     [
-        *((["1", blank, "0"], [1, None, 0], None) for blank in ("NA", "n/a", "NULL", "None", "nan", "-", "?", "#N/A")),
-        *((["b", blank, "a"], [1, None, 0], ("a", "b")) for blank in ("NA", "N/A", "null", "None", "NaN", "-")),
+        (["1", "0", "NA", "n/a", "NULL", "None", "nan", "-", "?", "#N/A"], [1, 0] + [None] * 8, None),
+        (["b", "a", "NA", "N/A", "null", "None", "NaN", "-"], [1, 0] + [None] * 6, ("a", "b")),
         (["none", "racism"], [0, 1], ("none", "racism")),
         (["None", "Mild"], [1, 0], ("Mild", "None")),
         (["+", "-"], [0, 1], ("+", "-")),
@@ -122,7 +122,7 @@ def batch_labels(store):
 def test_minus_one_and_one_are_not_taken_for_the_numbers_of_two_names(labelled):
     with pytest.raises(bw.InputError, match="names with a transform"):
         labelled([-1, 1], label_names=["no", "yes"])
-    spell = {"transform": lambda own: own | {"label": "yes" if own["label"] > 0 else "no"}}
+    spell = {"transform": lambda item: item | {"label": "yes" if item["label"] > 0 else "no"}}
     assert labels(labelled([-1, 1], label_names=["no", "yes"], **spell)) == [0, 1]
 
 
@@ -181,7 +181,7 @@ def test_ordered_categories_keep_their_order(form, prepare, tmp_path):
 
 def test_a_transform_sees_the_numbers_of_declared_classes(prepare):
     dataset = declared(["warm", "cold"], [0, 1])
-    store = prepare(dataset, schema="classification", transform=lambda own: own if own["label"] == 1 else None)
+    store = prepare(dataset, schema="classification", transform=lambda item: item if item["label"] == 1 else None)
     assert [document["label"] for document in store] == ["cold"] and store.label_names == ("warm", "cold")
 
 
@@ -216,7 +216,7 @@ def test_an_update_keeps_the_numbers_of_the_old_classes(tmp_path):
 
 
 def test_the_summary_lists_the_classes(tmp_path, capsys):
-    bw.prepare([{"text": "a", "label": own} for own in "ba"], tmp_path, tokenizer="bytes", schema="classification")
+    bw.prepare([{"text": "a", "label": item} for item in "ba"], tmp_path, tokenizer="bytes", schema="classification")
     assert "2 classes, ['a', 'b']" in capsys.readouterr().err
 
 

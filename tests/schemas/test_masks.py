@@ -15,9 +15,8 @@ def marked(document, track=""):
     return bytes(document[f"{track}input_ids"][document[f"{track}noise_mask"]].tolist()).decode()
 
 
-@pytest.mark.parametrize(
-    ("cell", "expected"),
-    [
+def test_spans_are_read_in_each_spelling(prepare):
+    cases = [
         ([[0, 3], [8, 11]], "AnnBob"),
         ("[[0, 3], [8, 11]]", "AnnBob"),
         (np.array([[0, 3]]), "Ann"),
@@ -29,11 +28,9 @@ def marked(document, track=""):
         ([[3, 3]], ""),
         (None, ""),
         ("", ""),
-    ],
-)
-def test_spans_are_read_in_each_spelling(cell, expected, prepare):
-    store = prepare([{"text": TEXT, "spans": cell}], masks=MASKS)
-    assert marked(store[0]) == expected and "ignored" not in store.stats
+    ]
+    store = prepare([{"text": TEXT, "spans": cell} for cell, _ in cases], masks=MASKS)
+    assert list(map(marked, store)) == [expected for _, expected in cases] and "ignored" not in store.stats
 
 
 @pytest.mark.parametrize(
@@ -81,6 +78,8 @@ def test_a_mask_changes_no_id_and_no_count(byte_level, prepare):
         ({"spans": []}, {"masks": {"labels": "spans"}}, "batches use already"),
         ({"spans": []}, {"masks": {"token_type_ids": "spans"}}, "batches use already"),
         ({"spans": []}, {"schema": "texts"}, "no one text"),
+        ({"spans": [], "input_ids": [5], "label": 1}, {}, "no one text"),
+        ({"meta": {"spans": ["Ann"]}}, {}, "no column 'spans'"),
     ],
 )
 def test_spans_that_cannot_work_are_refused(record, options, message, prepare):
@@ -113,6 +112,13 @@ TEMPLATE = "{% for m in messages %}<user Ann 9 {{ m.role }}>{{ m.content | trim 
 def test_a_mask_is_the_union_of_its_parts_and_leaves_the_template_out(mask, expected, prepare):
     store = prepare([{"messages": CHAT}], masks={"noise_mask": mask}, chat_template=TEMPLATE, columns={"names": None})
     assert marked(store[0]) == expected
+
+
+@pytest.mark.parametrize("schema", ["unpaired_preference", "classification"])
+def test_a_chat_with_a_label_is_masked_by_role_and_by_a_key_in_any_case(schema, prepare):
+    masks = {"noise_mask": bw.Mask(roles="system", field="Names", whole_words=True)}
+    store = prepare([{"messages": CHAT, "label": True}], schema=schema, masks=masks, chat_template=TEMPLATE)
+    assert marked(store[0]) == "Be brief.AnnAnnAnn"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ TURNS = [
 
 def hidden(document):
     ids, mask = document["input_ids"].tolist(), document["noise_mask"]
-    return "".join("#" if masked else chr(own) for own, masked in zip(ids, mask, strict=True) if own < 256)
+    return "".join("#" if masked else chr(item) for item, masked in zip(ids, mask, strict=True) if item < 256)
 
 
 def shown(data, **options):
@@ -55,7 +55,7 @@ def test_both_texts_of_a_pair_are_masked(prepare, hub_tokenizer):
     pairs = [("ann left", "bob saw ann"), ("a longer text of bob", "ann")]
     records = [{"text": a, "text_pair": b, "label": 0, "private": ["ann", "bob"]} for a, b in pairs]
     store = prepare(records, tokenizer, schema="classification", masks=MASKS)
-    assert [tokenizer.decode(own["input_ids"][own["noise_mask"]]) for own in store] == ["ann bob ann", "bob ann"]
+    assert [tokenizer.decode(item["input_ids"][item["noise_mask"]]) for item in store] == ["ann bob ann", "bob ann"]
 
 
 @pytest.mark.parametrize(

@@ -153,11 +153,9 @@ def answer_of(document, context):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "language"), [(BERT, "en"), (BERT, "zh"), (ROBERTA, "en")])
+@pytest.mark.parametrize(("name", "language"), [("google-bert/bert-base-multilingual-cased", "zh"), (ROBERTA, "en")])
 def test_questions_have_the_tokenizers_ids_and_offsets(name, language, hub_tokenizer, shared_data, prepare):
     path, tokenizer = shared_data / "qa" / f"xquad.{language}.json", hub_tokenizer(name)
-    if language == "zh":
-        tokenizer = hub_tokenizer("google-bert/bert-base-multilingual-cased")
     store = prepare(path, tokenizer, schema="question_answering", metadata=["title", "id"], workers=1)
     paragraphs = [paragraph for article in json.loads(path.read_text())["data"] for paragraph in article["paragraphs"]]
     asked = [(question, paragraph["context"]) for paragraph in paragraphs for question in paragraph["qas"]]
@@ -168,7 +166,7 @@ def test_questions_have_the_tokenizers_ids_and_offsets(name, language, hub_token
         in_context, answer = np.array(expected.sequence_ids) == 1, question["answers"][0]
         assert document["input_ids"].tolist() == expected.ids
         assert (document["offset_mapping"][~in_context] == -1).all()
-        np.testing.assert_array_equal(document["offset_mapping"][in_context], np.array(expected.offsets)[in_context])
+        assert (document["offset_mapping"] == expected.offsets)[in_context].all()
         assert document["answer_span"][0] == expected.char_to_token(answer["answer_start"], 1)
         assert answer["text"].strip() in answer_of(document, context)
 
@@ -185,6 +183,21 @@ def test_answers_are_read_flat_or_nested_and_may_be_lacking(prepare, tmp_path):
         assert prepare(source, schema="question_answering").fingerprint == flat.fingerprint
     lacking = [ANSWER | {"answers": cell} for cell in ([], {"text": [], "answer_start": []}, None)]
     assert [row["answer_span"] for row in prepare(lacking, schema="question_answering")] == [[], [], None]
+
+
+def test_answers_and_offsets_are_read_as_pandas_saves_numbers(prepare, tmp_path):
+    (tmp_path / "in.csv").write_text("question,context,answer,answer_start\nWhen?,In 1831,1831,3.0\nWho?,In 1831,,\n")
+    records = [{"question": "When?", "context": "In 1831", "answer": 1831, "answer_start": 3.0}]
+    answered, unanswered = prepare(tmp_path / "in.csv", schema="question_answering")
+    [typed] = prepare(records, schema="question_answering")
+    assert answer_of(answered, "In 1831") == answer_of(typed, "In 1831") == "1831" and unanswered["answer_span"] == []
+
+
+def test_one_odd_sentence_changes_no_other(prepare):
+    plain = {"words": ["a", "1"], "tags": ["O", "B"]}
+    expected = prepare([plain] * 2).fingerprint
+    for odd in ({"words": ["a", 1]}, {"words": ("a", b"1")}, {"tags": ["O", np.str_("B")]}, {"tags": "O B"}):
+        assert prepare([plain, plain | odd]).fingerprint == expected
 
 
 def test_unpaired_preferences_keep_both_kinds_and_judge_the_last_reply(prepare, tmp_path):

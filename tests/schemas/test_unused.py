@@ -86,7 +86,7 @@ def test_a_loss_is_refused_and_each_step_works(record, extra, prepare):
     *ways, accepting = steps_in(message)
     store = prepare(records, **accepting)
     assert store.fingerprint == prepare([record] * 3).fingerprint and not store.warnings
-    assert named(store) == {name: sum(name in own for own in records)}
+    assert named(store) == {name: sum(name in item for item in records)}
     assert ways or record is not IDS or name in ("tags", "start_positions")
     for way in ways:
         kept = prepare(records, **way)
@@ -231,7 +231,9 @@ def test_real_files_with_labels_and_images(byte_level, shared_data, prepare):
     assert "record 1: column 'images'" in refusal(prepare, shared_data / "layouts" / "mllm_demo.json", tokenizer)
 
 
-@pytest.mark.parametrize("borders", [{"seq_lengths": [3, 2]}, {"position_ids": [0, 1, 2, 0, 1]}])
+@pytest.mark.parametrize(
+    "borders", [{"seq_lengths": [3, 2]}, {"position_ids": [0, 1, 2, 0, 1]}, {"position_ids": [1, 2, 3, 0, 1]}]
+)
 def test_ids_that_were_packed_elsewhere_are_cut_into_their_documents(borders, prepare):
     record = {"input_ids": [5, 6, 7, 8, 9], "loss_mask": [0, 1, 1, 0, 1], "id": "a"} | borders
     store = prepare([record], None, metadata=["id"])
@@ -246,7 +248,7 @@ def test_a_mask_beside_the_starts_of_packed_documents_marks_the_token_before_eac
     record = {"input_ids": [11, 12, 13, 2, 21, 22, 2], "loss_mask": [0, 1, 1, 0, 1, 1, 0], "seq_start_id": [0, 4]}
     store = prepare([record], None)
     assert documents(store) == [[11, 12, 13, 2], [21, 22, 2]] and not store.warnings
-    assert [own["input_ids"][own["loss_mask"]].tolist() for own in store] == [[13, 2], [22, 2]]
+    assert [item["input_ids"][item["loss_mask"]].tolist() for item in store] == [[13, 2], [22, 2]]
     assert "marks the last" in refusal(prepare, [record | {"loss_mask": [0, 0, 1, 1, 0, 1, 1]}], None)
 
 

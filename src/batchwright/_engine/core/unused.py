@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 # In place of a filled cell that was not worth reading, or sending to a worker.
 UNREAD = ...
@@ -112,16 +112,16 @@ _PROSE_WORDS, _SENTENCE_WORDS, _UNSPACED_PROSE_CHARACTERS, _LOOKED_AT, _MEDIA_BY
 
 @dataclass(frozen=True)
 class Kept:
-    """What is made of a record. It uses `cells`, and the user may have `chosen` the columns of its targets."""
+    """What a record's document keeps, against which an unused cell is judged."""
 
     beside: Beside
-    cells: Sequence[Any]
-    chosen: bool = False
+    cells: Sequence[Any]  # Those that are used, the main one first.
+    chosen: bool = False  # Whether the user named the columns of the targets.
     record: Mapping[Any, Any] | None = None
 
 
 def kind_of(name: str, cells: Sequence[Any], beside: Beside) -> Kind | None:
-    """What these filled cells of a column hold."""
+    """What a column holds, judged by its name and some of its filled cells."""
     named, words = kind_of_name(name), _words(name)
 
     def share(test: Any) -> float:
@@ -134,9 +134,7 @@ def kind_of(name: str, cells: Sequence[Any], beside: Beside) -> Kind | None:
         return "media"
     if share(lambda cell: side_of(cell) is not None) > 0.5 and named != "label":
         return "split"
-    if share(_is_speaker) > 0.5 and (
-        named == "speaker" or any(cell == "assistant" for cell in cells if _is_speaker(cell))
-    ):
+    if share(_is_speaker) > 0.5 and (named == "speaker" or "assistant" in filter(_is_speaker, cells)):
         return "speaker"
     if beside == "ids" and named not in ("mark", "weight", "label", "media", "border"):
         is_derived = stem(name) in ("specialtokensmask", "offsetmapping", "tokens", "embedding", "embeddings")
@@ -158,7 +156,7 @@ def in_words(kind: Kind | None) -> str:
 
 
 def is_lost(kind: Kind | None, name: str, cell: Any, kept: Kept) -> bool:
-    """Whether leaving out this filled cell, of a column of this kind, gives a wrong document. Splits are told apart."""
+    """Whether leaving out a filled cell, of a column of this kind, gives a wrong document. Not for splits."""
     if cell is UNREAD or not may_be_lost(kind, kept.beside):
         return False
     if isinstance(cell, str) and len(cell) < _LOOKED_AT and cell.strip().casefold() in _NOTHING:
@@ -180,13 +178,13 @@ def is_lost(kind: Kind | None, name: str, cell: Any, kept: Kept) -> bool:
         case "signal":
             return _is_signal(name, cell, kept)
         case "border":
-            return _is_numbers(cell) or (kept.beside == "ids" and number not in (None, _length(kept)))
+            return _is_numbers(cell) or (kept.beside == "ids" and number not in (None, _count_ids(kept)))
     return number is None and _is_lost_text(kind, name, cell, kept)
 
 
 @lru_cache(maxsize=4096)
 def kind_of_name(name: str) -> Kind | None:
-    """None if only the values can tell."""
+    """What a column of this name holds, or None if only its values can tell."""
     if kind := KINDS.get(stem(name.rpartition(".")[2])):
         return kind
     if not (words := _words(name)):
@@ -207,7 +205,7 @@ def stem(name: str) -> str:
 
 
 def is_filled(cell: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
+    """Whether a cell holds anything. pandas writes NaN for an empty one."""
     if type(cell) is str:
         return cell != ""
     if isinstance(cell, float):
@@ -230,7 +228,7 @@ def side_of(cell: Any) -> bool | None:
 
 
 def is_prose(cell: Any, depth: int = 2) -> bool:
-    """Whether it holds a sentence or more, and not just a name, a tag or an address."""
+    """Whether a cell holds a sentence or more, and not just a name, a tag or an address."""
     if isinstance(cell, str):
         start = cell[:_LOOKED_AT]
         if len(start.split()) >= _PROSE_WORDS:
@@ -243,7 +241,7 @@ def is_prose(cell: Any, depth: int = 2) -> bool:
 
 
 def is_media(cell: Any, depth: int = 3) -> bool:
-    """Whether it is a picture, a sound or a film, or the path of one."""
+    """Whether a cell is a picture, a sound or a film, or the path of one."""
     if isinstance(cell, str):
         is_path = len(cell) < 8 * _LOOKED_AT and not is_prose(cell)
         return bool(_MEDIA.fullmatch(cell.strip() if is_path else cell[:_LOOKED_AT].partition(" ")[0]))
@@ -305,11 +303,11 @@ def _is_signal(name: str, cell: Any, kept: Kept) -> bool:
         return not is_score and _as_number(cell) not in (None, 1 if "reward" in stem(name) else None)
     if stem(name) == "tokentypeids":
         return any(digit in str(list(cell)) for digit in "123456789")  # Models take zeros where there are none.
-    return _is_numbers(cell) or (kept.beside == "ids" and len(cell) == _length(kept))
+    return _is_numbers(cell) or (kept.beside == "ids" and len(cell) == _count_ids(kept))
 
 
 def _illustrates_a_page(name: str, cell: Any, kept: Kept) -> bool:
-    """Rows of a web corpus link to their pictures and films. A caption has its picture's address, and no other."""
+    """Whether a cell is a web page's link to its picture. A caption has its picture's address, and no other."""
     first = cell[0] if isinstance(cell, list | tuple) else cell
     if kept.beside != "text" or not is_address(first):
         return False
@@ -351,27 +349,27 @@ def _is_list(cell: Any) -> bool:
 
 
 def _is_numbers(cell: Any) -> bool:
-    """Whether it is a list of numbers, or of lists or objects of them."""
-    if not _is_list(cell):
-        return False
-    return isinstance(cell, str) or not any(isinstance(item, str) for item in cell[:4])
+    """Whether a cell is a list of numbers, or of lists or objects of them."""
+    return _is_list(cell) and (isinstance(cell, str) or not any(isinstance(item, str) for item in cell[:4]))
 
 
 def _normal(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _length(kept: Kept) -> int:
-    """That of the ids, which are the first cell."""
+def _count_ids(kept: Kept) -> int:
+    """The number of ids, which are the first cell."""
     ids = next(iter(kept.cells), None)
-    return ids.count(",") + 1 if isinstance(ids, str) else len(ids) if isinstance(ids, Sized) else 0
+    if isinstance(ids, str):
+        return ids.count(",") + 1
+    return len(ids) if isinstance(ids, Sized) else 0
 
 
 def _as_number(cell: Any) -> float | None:
     if isinstance(cell, str):
         return float(cell.replace(",", ".")) if len(cell) < _LOOKED_AT and _NUMBER.fullmatch(cell) else None
     cell = cell.item() if getattr(cell, "shape", None) == () else cell
-    return cell if isinstance(cell, int | float) else float(cell) if isinstance(cell, Real) else None
+    return cast(float, cell) if isinstance(cell, Real) else None
 
 
 def _texts(value: Any, depth: int = 32) -> Iterator[str]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -37,7 +37,7 @@ Supervise = Literal["assistant", "last_turn", "all"]
 Names = Mapping[str, Sequence[str]]  # For each role, the names of columns that it is recognised by.
 Roles = dict[str, str]  # For each role, its column.
 Unnest = Callable[[Any], list[Any]]
-_Item = TypeVar("_Item")
+Row = TypeVar("Row")
 
 IMAGES = "images"  # The role of the pictures of a chat.
 _TRIED_RECORDS = 100
@@ -199,9 +199,6 @@ class Encoded:
         return Encoded(self.chunk.take(np.array(indices, np.int64)), [self.numbers[index] for index in indices])
 
 
-NO_DOCUMENTS = Encoded(Chunk({}), [])
-
-
 @dataclass(frozen=True)
 class Schema(ABC):
     """How records become documents that have `features`. It is built once for a job, and pickled to its workers."""
@@ -304,9 +301,25 @@ class Schema(ABC):
         return bool(self._convert_with_extras(Records(ends, list(range(len(ends))), 0), skipping).numbers)
 
 
+class RowSchema(Schema, Generic[Row]):
+    """The usual schema, which reads one record at a time, and then tokenises all that it has read together."""
+
+    @abstractmethod
+    def read(self, record: Record, context: Context) -> Row | None:
+        """What a record's document is made from, or None if it is empty. Raises a ValueError to reject it."""
+
+    @abstractmethod
+    def assemble(self, rows: list[Row], numbers: list[int], context: Context) -> Encoded:
+        """Make the documents of one or more rows, whose records have these numbers."""
+
+    def convert(self, records: Records, context: Context) -> Encoded:
+        rows, numbers = read_each(records, context.counters, lambda record: self.read(record, context))
+        return self.assemble(rows, numbers, context) if rows else Encoded(Chunk({}), [])
+
+
 def read_each(
-    records: Records, counters: Counters, read: Callable[[Record], _Item | None]
-) -> tuple[list[_Item], list[int]]:
+    records: Records, counters: Counters, read: Callable[[Record], Row | None]
+) -> tuple[list[Row], list[int]]:
     """What `read` makes of each record, with those records' numbers.
 
     `read` returns None for an empty record, which is counted, and raises a ValueError to reject a bad one.

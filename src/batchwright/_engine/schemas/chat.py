@@ -16,7 +16,7 @@ from batchwright._engine.chat.encoder import ChatEncoder, ChatText
 from batchwright._engine.chat.formats import Message
 from batchwright._engine.chat.messages import Conversation, text_of
 from batchwright._engine.chat.reading import as_messages
-from batchwright._engine.chat.renderer import Renderer, ToolCallError
+from batchwright._engine.chat.renderer import ToolCallError
 from batchwright._engine.chat.template import ChatTemplate, variables_read
 from batchwright._engine.core.columns import LOSS_WEIGHTS, Column, document_value
 from batchwright._engine.core.counters import Count, Counters
@@ -31,7 +31,7 @@ from batchwright._engine.schemas.base import Context, Detected, Roles, Schema, S
 from batchwright._engine.schemas.cells import Record, Sample, optional_field, parse_cell
 from batchwright._engine.schemas.conversations import RESERVED_VARIABLES, read_chat, read_pair
 from batchwright._engine.schemas.extras import is_weight
-from batchwright._engine.schemas.masks import find_excerpts
+from batchwright._engine.schemas.masks import chat_excerpts
 from batchwright._engine.schemas.supervised import DraftedSchema, without_echoes
 from batchwright._engine.schemas.text import TokenColumns
 from batchwright._engine.tokenizer.spec import TokenizerSpec
@@ -126,7 +126,7 @@ class ChatSchema(DraftedSchema[ChatDraft]):
         if self.masks:
             prompt = optional_field(record, roles.get("instruction") or roles.get("prompt"))
             question = prompt if as_messages(prompt) is None else None
-            excerpts = [find_excerpts(record, mask, conversation, question) for mask in self.masks.values()]
+            excerpts = [chat_excerpts(record, mask, conversation, question) for mask in self.masks.values()]
         weights = self._take_weights(conversation) if conversation.findings.leftovers and self.supervise else {}
         try:
             chat = self._encoder(context).render(conversation, counters, prompt=self.name == "prompt", masks=excerpts)
@@ -247,7 +247,7 @@ def _checked_args(given: dict[str, Any], templates: dict[str, str]) -> dict[str,
 def _check_turn_tokens(source: str, args: dict[str, Any], tokenizer: TokenizerSpec) -> None:
     """Refuse a template that ends a reply without a token to stop at, as one for another tokenizer may."""
     variables = tokenizer.named_tokens | args
-    ending = Renderer(ChatTemplate(source, variables, datetime.now())).ending
+    ending = ChatTemplate(source, variables, datetime.now()).ending
     has_control = any(token in ending.closer for token in tokenizer.control_tokens.values())
     if not has_control and "eos_token" in variables_read(source) and not variables.get("eos_token"):
         raise ArgumentError(

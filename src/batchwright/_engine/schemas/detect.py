@@ -262,12 +262,8 @@ class Adviser:
     """Finds options that work on a detector's records. It guesses them from the columns of `sample`."""
 
     def __init__(self, detector: Detector, sample: Sample) -> None:
-        self.detector, self.sample, self.options, self.tokenizer = (
-            detector,
-            sample,
-            detector.options,
-            detector.tokenizer,
-        )
+        self.detector, self.sample = detector, sample
+        self.options, self.tokenizer = detector.options, detector.tokenizer
 
     def explain_failure(self, layouts: list[Layout]) -> str:
         """Why none of the layouts fits, and what to do."""
@@ -356,12 +352,10 @@ class Adviser:
         return next(filter(self._works, ways), None)
 
     def _missing(self, layout: Layout) -> list[str]:
-        return [
-            role
-            for role, names in layout.required.items()
-            if role not in self.options.columns
-            and not any(map(self.sample.find, [*names, *layout.vague.get(role, ())]))
-        ]
+        """The required roles that neither the user nor the columns' names give a column."""
+        names = {role: [*usual, *layout.vague.get(role, ())] for role, usual in layout.required.items()}
+        found = {*self.options.columns, *(role for role in names if any(map(self.sample.find, names[role])))}
+        return [role for role in names if role not in found]
 
     def _works(self, advice: Suggestion) -> bool:
         """Whether following the advice makes documents of most of the first records, and loses nothing."""

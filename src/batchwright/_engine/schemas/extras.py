@@ -191,6 +191,11 @@ def _describe(name: str, source: str, given: Column | None, schema: Schema, samp
         column = described(name, column, cells)
     except ValueError as error:
         raise ArgumentError(f"The column {source!r} {error}.") from None
+    if name == LOSS_WEIGHTS and column.shape:
+        raise ArgumentError(
+            f"The column {source!r} holds lists, but these documents take one weight for each "
+            f"{'token' if tracks else 'record'}. To leave it out, give columns={{{source!r}: None}}."
+        )
     is_text = bool(texts) and not is_numeric
     is_optional = name in WELL_KNOWN or (column.aligns_with == "document" and (given is not None or is_text))
     if name != LOSS_WEIGHTS and column.aligns_with != "document":
@@ -205,11 +210,8 @@ def _weighted_tracks(schema: Schema) -> tuple[str, ...]:
     """The tracks whose tokens are targets. There are none where a whole row is one target."""
     features = schema.features
     values = {value.name for value in features.values}
-    if (
-        schema.name == "texts"
-        or ANSWER_SPAN in values
-        or (LABEL in values and WORD_STARTS not in features.column_types)
-    ):
+    has_class = LABEL in values and WORD_STARTS not in features.column_types
+    if has_class or ANSWER_SPAN in values or schema.name == "texts":
         return ()
     return tuple(track.name for track in features.tracks if track.has_loss_mask or track.name in (MAIN, TARGET))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -24,19 +25,16 @@ from batchwright._engine.core.features import (
 from batchwright._engine.core.ragged import Ragged, offsets_of
 from batchwright._engine.core.unused import kind_of, kind_of_name
 from batchwright._engine.objectives.table import objective_of
-from batchwright._engine.readers.base import Records
 from batchwright._engine.schemas import tokens
 from batchwright._engine.schemas.base import (
-    NO_DOCUMENTS,
     Context,
     Detected,
     Encoded,
     Layout,
-    Names,
+    RowSchema,
     Schema,
     SchemaOptions,
     SchemaType,
-    read_each,
 )
 from batchwright._engine.schemas.cells import Record, Sample, as_list, as_text, get_field
 from batchwright._engine.schemas.labels import Labels
@@ -56,13 +54,13 @@ TARGETS = ("target", "tgt", "trg", "target_text", "targets")
 ARTICLES = ("article", "document", "dialogue", "text")
 SUMMARIES = ("summary", "highlights", "abstract")
 
-_CLASSIFIED: tuple[Names, ...] = (
+_CLASSIFIED = (
     {"text": ("text",), "text_pair": ("text_pair",)},
     {"text": FIRST_TEXTS, "text_pair": SECOND_TEXTS},
     {"text": ("question",), "text_pair": ("sentence", "passage")},
     {"text": ("text", "sentence", "content", "review", "tweet", "comment_text", "comment", "utterance")},
 )
-_PADDED: Names = {"attention_mask": ("attention_mask",)}
+_PADDED = {"attention_mask": ("attention_mask",)}
 
 
 def _build_classification(detected: Detected) -> Schema:
@@ -127,11 +125,9 @@ def _any_texts(options: SchemaOptions, sample: Sample) -> Layout:
     if unfit := [role for role in roles if not COLUMN_NAME.fullmatch(role)]:
         raise ArgumentError(f"columns names the role {brief(unfit[0])}; use letters, digits and underscores.")
     if not roles:
-        free = sample.without(
-            [*options.columns.values(), *options.kept, *options.extra_columns, *options.absent, *LABELS]
-        )
-        roles = {_as_role(name): name for name in free.names if _holds_texts(sample, name)}
-    required: Names = {role: (column,) for role, column in roles.items()} or {"text": ()}
+        taken = [*options.columns.values(), *options.kept, *options.extra_columns, *options.absent, *LABELS]
+        roles = {_as_role(name): name for name in sample.without(taken).names if _holds_texts(sample, name)}
+    required = {role: [column] for role, column in roles.items()} or {"text": []}
     return Layout(required, vague={LABEL: (*LABELS, "score", "scores")})
 
 
@@ -206,8 +202,11 @@ class Side:
         return tokenise_bare(texts, spans, encoder, context.counters)
 
 
+_Row = tuple[list[Any], list[Spans], Any]  # The text or texts of each role, the spans in the first side, and the label.
+
+
 @dataclass(frozen=True)
-class FramedSchema(Schema):
+class FramedSchema(RowSchema[_Row]):
     """A track for each side, and perhaps a label. Sides that hold lists come last, and `masks` cover the first."""
 
     sides: tuple[Side, ...]
@@ -224,30 +223,35 @@ class FramedSchema(Schema):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"framings": [side.framing for side in self.sides]}
 
-    def convert(self, records: Records, context: Context) -> Encoded:
-        counters, first = context.counters, self.sides[0]
-        single = [role for side in self.sides if not side.is_list for role in side.roles]
-        listed = [side.track for side in self.sides if side.is_list]
+    def read(self, record: Record, context: Context) -> _Row | None:
+        counters, columns = context.counters, self._single_columns
+        cells = [get_field(record, column) for column in columns.values()]
+        texts = [as_text(cell, column, numbers=True) for cell, column in zip(cells, columns.values(), strict=True)]
+        if not any(texts):
+            return None
+        if not all(texts):
+            # One track of two texts still has tokens if one is empty, and GLUE has such pairs.
+            if len(self.sides) > 1 or None in cells:
+                missing = cells.index(None) if None in cells else texts.index("")
+                role, column = list(columns.items())[missing]
+                raise ValueError(f"column {column!r} holds {brief(cells[missing])}, so the {role} is missing")
+            counters.count(Count.HALF_EMPTY_PAIRS)
+        texts = [repair_surrogates(text, counters) for text in texts]
+        spans = find_spans(record, self.masks, texts[: len(self.sides[0].roles)]) if self.masks else []
+        lists = [_read_list(record, self.columns.roles[side.track], counters) for side in self.sides if side.is_list]
+        return [*texts, *lists], spans, self.labels and self.labels.of_record(record, self.columns, counters)
 
-        def read(record: Record) -> tuple[list[Any], list[Spans], Any] | None:
-            if (texts := self._read_texts(record, single, counters)) is None:
-                return None
-            spans = find_spans(record, self.masks, texts[: len(first.roles)]) if self.masks else []
-            lists = [_read_list(record, self.columns.roles[role], counters) for role in listed]
-            return [*texts, *lists], spans, self.labels and self.labels.of_record(record, self.columns, counters)
-
-        rows, numbers = read_each(records, counters, read)
-        if not rows:
-            return NO_DOCUMENTS
+    def assemble(self, rows: list[_Row], numbers: list[int], context: Context) -> Encoded:
         texts, spans, labels = zip(*rows, strict=True)
-        texts_of = dict(zip(single + listed, zip(*texts, strict=True), strict=True))
-        spans_of = dict(zip(first.roles, zip(*spans, strict=True), strict=False))
+        texts_of = dict(
+            zip((role for side in self.sides for role in side.roles), zip(*texts, strict=True), strict=True)
+        )
+        spans_of = dict(zip(self.sides[0].roles, zip(*spans, strict=True), strict=False))
         tracks, values = {}, {LABEL: encode_values(labels)} if self.labels else {}
         for side in self.sides:
             if side.is_list:
-                tracks[side.track], values[f"{side.track}_lengths"] = _tokenise_lists(
-                    side, texts_of[side.track], context
-                )
+                tracks[side.track], lengths = _tokenise_lists(side, texts_of[side.track], context)
+                values[f"{side.track}_lengths"] = encode_values(lengths)
                 continue
             bodies = [side.tokenise(texts_of[role], spans_of.get(role, ()), context) for role in side.roles]
             tracks[side.track] = framed(side.framing, bodies)
@@ -255,21 +259,10 @@ class FramedSchema(Schema):
                 values[FIRST_LENGTH] = encode_values(bodies[0][IDS].lengths.tolist())
         return Encoded(Chunk(tracks, values), numbers)
 
-    def _read_texts(self, record: Record, roles: list[str], counters: Counters) -> list[str] | None:
-        """The text of each role, or None if all are empty."""
-        columns = [self.columns.roles[role] for role in roles]
-        cells = [get_field(record, column) for column in columns]
-        texts = [as_text(cell, column, numbers=True) for cell, column in zip(cells, columns, strict=True)]
-        if not all(texts):
-            if not any(texts):
-                return None
-            # One track of two texts still has tokens if one is empty, and GLUE has such pairs.
-            if len(self.sides) > 1 or None in cells:
-                missing = cells.index(None) if None in cells else texts.index("")
-                role = roles[missing]
-                raise ValueError(f"column {columns[missing]!r} holds {brief(cells[missing])}, so the {role} is missing")
-            counters.count(Count.HALF_EMPTY_PAIRS)
-        return [repair_surrogates(text, counters) for text in texts]
+    @cached_property
+    def _single_columns(self) -> dict[str, str]:
+        """The column of each role that holds one text."""
+        return {role: self.columns.roles[role] for side in self.sides if not side.is_list for role in side.roles}
 
 
 def _read_list(record: Record, column: str, counters: Counters) -> list[str]:
@@ -280,9 +273,8 @@ def _read_list(record: Record, column: str, counters: Counters) -> list[str]:
     return [repair_surrogates(text, counters) for text in texts]
 
 
-def _tokenise_lists(side: Side, lists: Sequence[list[str]], context: Context) -> tuple[TokenColumns, Ragged]:
+def _tokenise_lists(side: Side, lists: Sequence[list[str]], context: Context) -> tuple[TokenColumns, list[list[int]]]:
     """Each document's framed texts one after another, and the lengths that part them."""
     ids = side.framing.ids([side.tokenise(list(chain.from_iterable(lists)), (), context)[IDS]])
     firsts, lengths = offsets_of(list(map(len, lists))), ids.lengths.tolist()
-    parts = [lengths[start:stop] for start, stop in pairwise(firsts)]
-    return {IDS: Ragged(ids.values, ids.offsets[firsts])}, encode_values(parts)
+    return {IDS: Ragged(ids.values, ids.offsets[firsts])}, [lengths[start:stop] for start, stop in pairwise(firsts)]

@@ -140,7 +140,7 @@ def find_spans(
     return found
 
 
-def find_excerpts(record: Record, mask: Mask, conversation: Conversation, question: Any) -> list[Excerpt]:
+def chat_excerpts(record: Record, mask: Mask, conversation: Conversation, question: Any) -> list[Excerpt]:
     """One mask's places in a chat, whose prompt is all that precedes the last reply.
 
     `question` is the record's prompt, if that is plain text. The offsets in a column count within it.

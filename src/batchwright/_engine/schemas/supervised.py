@@ -28,7 +28,6 @@ from batchwright._engine.core.unused import VERDICTS, is_filled
 from batchwright._engine.objectives.causal import count_targets
 from batchwright._engine.readers.base import Records, column_key
 from batchwright._engine.schemas.base import (
-    NO_DOCUMENTS,
     Context,
     Detected,
     Encoded,
@@ -259,7 +258,7 @@ class DraftedSchema(Schema, Generic[Draft]):
 
         rows, numbers = read_each(records, counters, read)
         if not rows:
-            return NO_DOCUMENTS
+            return Encoded(Chunk({}), [])
         drafts, labels, counts = zip(*rows, strict=True)
         tracks, has_targets = {}, np.ones(len(rows), bool)
         for side, track in enumerate(self.features.tracks):
@@ -330,17 +329,15 @@ class CompletionSchema(DraftedSchema[Joined]):
         # An instruction would run into its answer, and here there is no template to part them.
         system = _text(record, roles, "system", counters) if is_instruction else ""
         addition = _text(record, roles, "input", counters)
-        in_asked, in_system, in_addition = find_spans(
-            record, self.masks, [asked, system, addition], ("user", "system", "user")
-        )
-        sections = ("System", system, in_system), ("Instruction", asked, in_asked), ("Input", addition, in_addition)
+        found = find_spans(record, self.masks, [asked, system, addition], ["user", "system", "user"])
+        sections = ("System", system, found[1]), ("Instruction", asked, found[0]), ("Input", addition, found[2])
         prompt = ""
         spans: Spans = {name: [] for name in self.masks}
-        for title, body, found in sections:
+        for title, body, in_body in sections:
             if body:
                 prompt += f"### {title}:\n"
-                for name in found:
-                    spans[name] += [(len(prompt) + start, len(prompt) + stop) for start, stop in found[name]]
+                for name in spans:
+                    spans[name] += [(len(prompt) + start, len(prompt) + stop) for start, stop in in_body[name]]
                 prompt += f"{body}\n\n"
         return prompt and f"{prompt}### Response:\n", spans
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, count
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -42,17 +42,7 @@ from batchwright._engine.core.features import (
 )
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of, ranges
 from batchwright._engine.readers.base import Records
-from batchwright._engine.schemas.base import (
-    NO_DOCUMENTS,
-    Context,
-    Detected,
-    Encoded,
-    Layout,
-    Roles,
-    Schema,
-    SchemaType,
-    read_each,
-)
+from batchwright._engine.schemas.base import Context, Detected, Encoded, Layout, Roles, RowSchema, Schema, SchemaType
 from batchwright._engine.schemas.cells import Record, Sample, as_list, as_text, get_field, optional_field
 from batchwright._engine.schemas.labels import Labels
 from batchwright._engine.schemas.text import find_framing, framed, framed_track
@@ -60,6 +50,11 @@ from batchwright._engine.tokenizer.encoder import repair_surrogates
 from batchwright._engine.tokenizer.load import framing_for
 from batchwright._engine.tokenizer.reference import Reference, literal_reference
 from batchwright._engine.tokenizer.spec import Framing, TokenizerSpec, kinds_of
+
+Row = TypeVar("Row")
+_Sentence = tuple[list[str], list[Any] | None]  # Its words, and their tags if it has any.
+_Span = tuple[int, int, str]  # Its start, stop and label.
+_Spanned = tuple[str, list[_Span] | None]
 
 _WORDS = ("words", "tokens")
 _TAGS = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos", "word_labels")
@@ -189,7 +184,7 @@ class Tags(Labels):
 
 
 @dataclass(frozen=True)
-class _OneTrackSchema(Schema):
+class _OneTrackSchema(RowSchema[Row]):
     framing: Framing
 
     def describe(self) -> dict[str, Any]:
@@ -212,37 +207,18 @@ class _Sentences(NamedTuple):
 
 
 @dataclass(frozen=True)
-class WordsSchema(_OneTrackSchema):
+class WordsSchema(_OneTrackSchema[_Sentence]):
     """Each word is tokenised alone, as with `is_split_into_words`. With `adds_space`, it follows a space."""
 
     tags: Tags
     adds_space: bool
 
     def convert(self, records: Records, context: Context) -> Encoded:
-        sentences, numbers = self._read_plain(records.values), list(records.numbers)
-        if sentences is None:
-            rows, numbers = read_each(records, context.counters, self._read)
-            if not rows:
-                return NO_DOCUMENTS
-            context.counters.count(Count.UNLABELLED_RECORDS, sum(tags is None for _, tags in rows))
-            sentences = _Sentences.of(*zip(*rows, strict=True))
-        words = self._tokenise(sentences, context)
-        bodies = Ragged(words.values, words.offsets[sentences.words.offsets])
-        word_ids = ranges(0, sentences.words.lengths).repeat(words.lengths)
-        return Encoded(_tagged(self.framing, bodies, word_ids, sentences.tags), numbers)
+        if sentences := self._read_plain(records.values):
+            return Encoded(self._documents(sentences, context), list(records.numbers))
+        return super().convert(records, context)
 
-    def _read_plain(self, records: Sequence[Any]) -> _Sentences | None:
-        """All records at once, if `_read` would leave each as it is. Only distinct words and tags are checked."""
-        roles = self.columns.roles
-        with suppress(KeyError, TypeError):  # A record lacks a column, or holds what is no list, word or name.
-            words, tags = ([record[roles[role]] for record in records] for role in ("words", "tags"))
-            are_lists = set(map(type, words + tags)) == {list} and all(words)
-            if are_lists and list(map(len, words)) == list(map(len, tags)) and self.tags.are_plain(set().union(*tags)):
-                sentences = _Sentences.of(words, tags)
-                return sentences if set(map(type, sentences.distinct)) == {str} else None
-        return None
-
-    def _read(self, record: Record) -> tuple[list[str], list[Any] | None] | None:
+    def read(self, record: Record, context: Context) -> _Sentence | None:
         roles = self.columns.of(record)
         words = as_list(cell := get_field(record, roles["words"]), split=True) or []
         if not isinstance(words, list):
@@ -252,8 +228,24 @@ class WordsSchema(_OneTrackSchema):
         tags = self.tags.of_words(optional_field(record, roles.get("tags")), len(words))
         return (words, tags) if words else None
 
-    def _tokenise(self, sentences: _Sentences, context: Context) -> Ragged:
-        """The ids of every word. One that gives no token gets the unknown one, to carry its tag."""
+    def assemble(self, rows: list[_Sentence], numbers: list[int], context: Context) -> Encoded:
+        words, tags = zip(*rows, strict=True)
+        context.counters.count(Count.UNLABELLED_RECORDS, tags.count(None))
+        return Encoded(self._documents(_Sentences.of(words, tags), context), numbers)
+
+    def _read_plain(self, records: Sequence[Any]) -> _Sentences | None:
+        """All records at once, if `read` would leave each as it is. Only distinct words and tags are checked."""
+        roles = self.columns.roles
+        with suppress(KeyError, TypeError):  # A record lacks a column, or holds what is no list, word or name.
+            words, tags = ([record[roles[role]] for record in records] for role in ("words", "tags"))
+            are_lists = set(map(type, words + tags)) == {list} and all(words)
+            if are_lists and list(map(len, words)) == list(map(len, tags)) and self.tags.are_plain(set().union(*tags)):
+                sentences = _Sentences.of(words, tags)
+                return sentences if set(map(type, sentences.distinct)) == {str} else None
+        return None
+
+    def _documents(self, sentences: _Sentences, context: Context) -> Chunk:
+        """Tokenise the words. One that gives no token gets the unknown one, to carry its tag."""
         encoder, counters, spec = context.encoder, context.counters, context.encoder.spec
         texts, joined = sentences.distinct, "".join(sentences.distinct)
         if repair_surrogates(joined, Counters()) is not joined:
@@ -265,7 +257,9 @@ class WordsSchema(_OneTrackSchema):
             counters.count(Count.WORDS_WITHOUT_TOKENS, int(is_empty[sentences.words.values].sum()))
             unknown = spec.pad_id if spec.unknown_id is None else spec.unknown_id
             ids = Ragged(np.insert(ids.values, ids.offsets[:-1][is_empty], unknown), ids.offsets + offsets_of(is_empty))
-        return ids.take(sentences.words.values)
+        words = ids.take(sentences.words.values)
+        bodies = Ragged(words.values, words.offsets[sentences.words.offsets])
+        return _tagged(self.framing, bodies, ranges(0, sentences.words.lengths).repeat(words.lengths), sentences.tags)
 
 
 def _parts_words_by_spaces(tokenizer: TokenizerSpec) -> bool:
@@ -281,47 +275,41 @@ def _tagged(framing: Framing, bodies: Ragged, word_ids: Array, tags: Ragged) -> 
     columns = framed(framing, [{IDS: bodies, WORD_IDS: Ragged(word_ids.astype(np.int32), bodies.offsets)}], pad=-1)
     words, offsets = columns[WORD_IDS].values, columns[IDS].offsets
     starts = words != np.roll(words, 1)
-    starts[offsets[:-1]] = True
+    starts[offsets[:-1][columns[IDS].lengths > 0]] = True
     return Chunk({MAIN: columns | {WORD_STARTS: Ragged(starts & (words >= 0), offsets)}}, {LABEL: tags})
 
 
-class SpansSchema(_OneTrackSchema):
+class SpansSchema(_OneTrackSchema[_Spanned]):
     """The words are the tokenizer's, cut where a span begins or ends. Their tags are `B-label`, `I-label` and `O`."""
 
-    def convert(self, records: Records, context: Context) -> Encoded:
-        counters = context.counters
-        rows, numbers = read_each(records, counters, lambda record: self._read(record, counters))
-        if not rows:
-            return NO_DOCUMENTS
-        tokens = _place_tokens([text for text, _ in rows], context)
-        word_ids, tags, good = [], [], []
-        for index, (text, spans) in enumerate(rows):
-            try:
-                words, tagged = _tag_words(tokens.offsets[index], tokens.words[index], text, spans)
-            except ValueError as error:
-                counters.reject(numbers[index], f"column {self.columns.roles['spans']!r} {error}")
-                continue
-            if tagged:
-                word_ids.append(words)
-                tags.append(None if spans is None else tagged)
-                good.append(index)
-            counters.count(Count.EMPTY_RECORDS, not tagged)
-            counters.count(Count.UNLABELLED_RECORDS, bool(tagged) and spans is None)
-        if not good:
-            return NO_DOCUMENTS
-        chunk = _tagged(self.framing, tokens.ids.take(np.array(good)), np.concatenate(word_ids), encode_values(tags))
-        return Encoded(chunk, [numbers[index] for index in good])
-
-    def _read(self, record: Record, counters: Counters) -> tuple[str, list[tuple[int, int, str]] | None] | None:
+    def read(self, record: Record, context: Context) -> _Spanned | None:
         roles = self.columns.roles
         text = as_text(get_field(record, roles["text"]), roles["text"])
         if not isinstance(items := as_list(optional_field(record, roles["spans"])), list | None):
             raise ValueError(f"column {roles['spans']!r} holds {brief(items)}, not a list of spans")
         spans = None if items is None else sorted({_read_span(item, text, roles["spans"]) for item in items})
-        return (repair_surrogates(text, counters), spans) if text else None
+        return (repair_surrogates(text, context.counters), spans) if text else None
+
+    def assemble(self, rows: list[_Spanned], numbers: list[int], context: Context) -> Encoded:
+        counters, tokens = context.counters, _place_tokens([text for text, _ in rows], context)
+        word_ids, good = Ragged(np.zeros_like(tokens.words.values), tokens.words.offsets), []
+        tags: list[list[str] | None] = [None] * len(rows)
+        for index, (text, spans) in enumerate(rows):
+            try:
+                word_ids[index][:], tagged = _tag_words(tokens.offsets[index], tokens.words[index], text, spans)
+            except ValueError as error:
+                counters.reject(numbers[index], f"column {self.columns.roles['spans']!r} {error}")
+                continue
+            if not tagged:
+                counters.count(Count.EMPTY_RECORDS)
+                continue
+            counters.count(Count.UNLABELLED_RECORDS, spans is None)
+            tags[index] = None if spans is None else tagged
+            good.append(index)
+        return Encoded(_tagged(self.framing, tokens.ids, word_ids.values, encode_values(tags)), numbers).keep(good)
 
 
-def _read_span(item: Any, text: str, column: str) -> tuple[int, int, str]:
+def _read_span(item: Any, text: str, column: str) -> _Span:
     """Read `[start, end, label]`, or an object with those, as annotation tools write it."""
     parts = item
     if isinstance(item, Mapping):
@@ -342,9 +330,7 @@ def _read_span(item: Any, text: str, column: str) -> tuple[int, int, str]:
     raise ValueError(f"column {column!r} holds {brief(item)}; give each span a start, an end and a label")
 
 
-def _tag_words(
-    offsets: Array, words: Array, text: str, spans: list[tuple[int, int, str]] | None
-) -> tuple[Array, list[str]]:
+def _tag_words(offsets: Array, words: Array, text: str, spans: list[_Span] | None) -> tuple[Array, list[str]]:
     """Each token's word, and each word's tag."""
     is_start = np.diff(words, prepend=-1) != 0
     tags, done = np.full(len(words), _OUTSIDE, object), 0
@@ -372,14 +358,28 @@ class _Question(NamedTuple):
         return self.id, self.context, self.answers and [text for _, text in self.answers]
 
 
-class QuestionsSchema(_OneTrackSchema):
+class QuestionsSchema(_OneTrackSchema[_Question]):
     """The first answer is the target. The texts of all are kept as metadata, for scoring."""
 
-    def convert(self, records: Records, context: Context) -> Encoded:
-        counters = context.counters
-        questions, numbers = read_each(records, counters, lambda record: self._read(record, counters))
-        if not questions:
-            return NO_DOCUMENTS
+    def read(self, record: Record, context: Context) -> _Question | None:
+        counters, roles = context.counters, self.columns.of(record)
+        given = optional_field(record, roles.get("id"))
+        name = None if given is None else repair_surrogates(str(given), counters)
+        try:
+            text, passage = (as_text(get_field(record, roles[role]), roles[role]) for role in ("question", "context"))
+            if not text.strip() and not passage:
+                return None
+            if not text.strip() or not passage.strip():
+                raise ValueError(f"column {roles['context' if text.strip() else 'question']!r} is empty")
+            passage = repair_surrogates(passage, counters)
+            cell = optional_field(record, self.columns.roles.get("answers") or roles.get("answers"))
+            answers = _read_answers(cell, optional_field(record, roles.get("answer_start")), passage)
+        except ValueError as error:
+            raise ValueError(f"{_named(name)}{error}") from None
+        return _Question(repair_surrogates(text, counters), passage, answers, name)
+
+    def assemble(self, rows: list[_Question], numbers: list[int], context: Context) -> Encoded:
+        questions, counters = rows, context.counters
         # Several questions share a context.
         places = {text: place for place, text in enumerate(dict.fromkeys(question.context for question in questions))}
         tokens, chosen = _place_tokens(list(places), context), np.array([places[each.context] for each in questions])
@@ -403,23 +403,6 @@ class QuestionsSchema(_OneTrackSchema):
         metadata = dict(zip(_QUESTION_METADATA, map(encode_values, kept), strict=True))
         return Encoded(Chunk({MAIN: columns}, values, metadata), numbers).keep(good)
 
-    def _read(self, record: Record, counters: Counters) -> _Question | None:
-        roles = self.columns.of(record)
-        given = optional_field(record, roles.get("id"))
-        name = None if given is None else repair_surrogates(str(given), counters)
-        try:
-            text, context = (as_text(get_field(record, roles[role]), roles[role]) for role in ("question", "context"))
-            if not text.strip() and not context:
-                return None
-            if not text.strip() or not context.strip():
-                raise ValueError(f"column {roles['context' if text.strip() else 'question']!r} is empty")
-            context = repair_surrogates(context, counters)
-            cell = optional_field(record, self.columns.roles.get("answers") or roles.get("answers"))
-            answers = _read_answers(cell, optional_field(record, roles.get("answer_start")), context)
-        except ValueError as error:
-            raise ValueError(f"{_named(name)}{error}") from None
-        return _Question(repair_surrogates(text, counters), context, answers, name)
-
 
 def _named(question_id: str | None) -> str:
     """An article of SQuAD is one record, so its number alone would not lead to the question."""
@@ -427,13 +410,15 @@ def _named(question_id: str | None) -> str:
 
 
 def _read_answers(cell: Any, starts: Any, context: str) -> list[tuple[int, str]] | None:
-    """SQuAD has a list of objects, datasets an object of lists, and a table may have texts beside their offsets."""
+    """Each answer's offset and text, from SQuAD's list of objects, an object of lists, or texts beside `starts`."""
     given: Any = cell if isinstance(cell, str) and cell in context else as_list(cell)
     if given is None:
         return None
     if isinstance(given, Mapping):
         given, starts = as_list(given.get("text")) or [], given.get("answer_start")
-    items: list[Any] = given if isinstance(given, list) else [given] if given != "" else []
+    if given == "":
+        return []
+    items: list[Any] = given if isinstance(given, list) else [given]
     starts = as_list(starts)
     starts = starts if isinstance(starts, list) else [starts] * len(items)
     if len(starts) != len(items):

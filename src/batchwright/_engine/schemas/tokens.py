@@ -36,18 +36,8 @@ from batchwright._engine.core.features import (
 )
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.core.unused import is_filled
-from batchwright._engine.readers.base import Records, column_key
-from batchwright._engine.schemas.base import (
-    NO_DOCUMENTS,
-    Context,
-    Detected,
-    Encoded,
-    Layout,
-    Roles,
-    Schema,
-    SchemaType,
-    read_each,
-)
+from batchwright._engine.readers.base import column_key
+from batchwright._engine.schemas.base import Context, Detected, Encoded, Layout, Roles, RowSchema, Schema, SchemaType
 from batchwright._engine.schemas.cells import Record, Sample, as_list, get_field, keys_of, optional_field
 from batchwright._engine.schemas.extras import Extra
 from batchwright._engine.schemas.labels import Labels
@@ -62,6 +52,7 @@ _BORDER_COLUMNS = ("seq_lengths", "seq_start_id", "position_ids")
 _MASK, _NUMBERS = Column(dtype="bool", shape=()), Column(dtype="int32", shape=())
 
 _Document = dict[str, Array]
+_Row = tuple[list[_Document], dict[str, Any]]  # A record's documents, several if it was packed, and their values.
 
 
 @dataclass(frozen=True)
@@ -114,7 +105,7 @@ TOKENS = SchemaType(
 
 
 @dataclass(frozen=True)
-class TokensSchema(Schema):
+class TokensSchema(RowSchema[_Row]):
     """Stores given ids, without the padding that an `attention_mask` marks. `labels` become the loss mask."""
 
     tokenises = False
@@ -125,11 +116,9 @@ class TokensSchema(Schema):
     @classmethod
     def of(cls, detected: Detected, features: Features, used: Iterable[str], **others: Any) -> "TokensSchema":
         """The columns `used` have no role, but are read. The `others` are fields of the schema."""
-        tokenizer, columns = (
-            detected.tokenizer,
-            replace(detected.columns, settled=detected.columns.settled | keys_of(used)),
-        )
+        tokenizer, settled = detected.tokenizer, detected.columns.settled | keys_of(used)
         eos_id = tokenizer.eos_id if tokenizer and tokenizer.eos_is_given else None
+        columns = replace(detected.columns, settled=settled)
         return cls(columns, features, _id_limit(detected), eos_id, beside="ids", **others)
 
     def describe(self) -> dict[str, Any]:
@@ -139,10 +128,23 @@ class TokensSchema(Schema):
         """Lists follow the ids as the record has them, with their padding, and so are read with them."""
         return [extra for extra in self.extras if not extra.tracks]
 
-    def convert(self, records: Records, context: Context) -> Encoded:
-        rows, numbers = read_each(records, context.counters, lambda record: self._read(record, context.counters))
-        if not rows:
-            return NO_DOCUMENTS
+    def read(self, record: Record, context: Context) -> _Row | None:
+        counters, roles = context.counters, self.columns.of(record)
+        document, is_real = self._read_columns(record, roles)
+        border_column, borders = self._read_borders(record, is_real, len(document[IDS]))
+        parts = [document]
+        if len(borders):
+            pieces = zip(*(np.split(values, borders) for values in document.values()), strict=True)
+            parts = [dict(zip(document, piece, strict=True)) for piece in pieces]
+        if border_column == "seq_start_id" and LOSS_MASK in roles:
+            parts = [part | {LOSS_MASK: _unshifted(part[LOSS_MASK])} for part in parts]
+        names = (field.name for field in self.features.values if not field.column)
+        values = {name: self._read_value(name, record, counters) for name in names}
+        counters.count(Count.PADDING_TOKENS_REMOVED, 0 if is_real is None else int((~is_real).sum()))
+        counters.count(Count.UNPACKED_RECORDS, len(parts) > 1)
+        return (list(map(self._with_eos, parts)), values) if len(document[IDS]) else None
+
+    def assemble(self, rows: list[_Row], numbers: list[int], context: Context) -> Encoded:
         documents = [document for parts, _ in rows for document in parts]
         columns = {
             name: Ragged.from_arrays([document[name] for document in documents], np.dtype(kind).base)
@@ -151,25 +153,6 @@ class TokensSchema(Schema):
         values = {name: encode_values([row[name] for parts, row in rows for _ in parts]) for name in rows[0][1]}
         numbers = [number for number, (parts, _) in zip(numbers, rows, strict=True) for _ in parts]
         return Encoded(Chunk({MAIN: columns}, values), numbers)
-
-    def _read(self, record: Record, counters: Counters) -> tuple[list[_Document], dict[str, Any]] | None:
-        """A record's documents, which are several if it was packed, and the values that each of them has."""
-        document, is_real = self._read_columns(record, roles := self.columns.of(record))
-        border_column, borders = self._read_borders(record, is_real, len(document[IDS]))
-        parts = [document]
-        if len(borders):
-            pieces = zip(*(np.split(values, borders) for values in document.values()), strict=True)
-            parts = [dict(zip(document, piece, strict=True)) for piece in pieces]
-        if border_column == "seq_start_id" and LOSS_MASK in roles:
-            parts = [part | {LOSS_MASK: _unshifted(part[LOSS_MASK])} for part in parts]
-        values = {
-            field.name: self._read_value(field.name, record, counters)
-            for field in self.features.values
-            if not field.column
-        }
-        counters.count(Count.PADDING_TOKENS_REMOVED, 0 if is_real is None else int((~is_real).sum()))
-        counters.count(Count.UNPACKED_RECORDS, len(parts) > 1)
-        return (list(map(self._with_eos, parts)), values) if len(document[IDS]) else None
 
     def _read_columns(self, record: Record, roles: Roles) -> tuple[_Document, Array | None]:
         """The stored columns, and which of the record's tokens are no padding, if it says so."""
@@ -231,7 +214,8 @@ class TokensSchema(Schema):
                 if name == "position_ids":
                     values = values[is_real] if is_real is not None and len(is_real) == len(values) else values
                     values = token_values(name, _NUMBERS, values, tokens)
-                    return name, np.flatnonzero(values[1:] == values[:1]) + 1
+                    # The first document may go on from an earlier record, and so need not begin at the lowest.
+                    return name, np.flatnonzero(values[1:] == values.min(initial=ID_LIMIT - 1)) + 1
                 # The starts may be followed by the end.
                 lengths = values if name == "seq_lengths" else np.diff(np.append(values[values != tokens], tokens))
                 if values.dtype.kind == "f" or (lengths <= 0).any() or lengths.sum() != tokens:
@@ -249,9 +233,8 @@ class TokensSchema(Schema):
         ended = {IDS: np.append(document[IDS], self.eos_id)}
         for name in document.keys() - {IDS}:
             last, pad = document[name][-1:], self.features.tracks[0].column(name).pad_value
-            ended[name] = np.concatenate(
-                [document[name], last if name in (LOSS_MASK, LOSS_WEIGHTS) else np.full_like(last, pad)]
-            )
+            added = last if name in (LOSS_MASK, LOSS_WEIGHTS) else np.full_like(last, pad)
+            ended[name] = np.concatenate([document[name], added])
         return ended
 
 
@@ -285,9 +268,5 @@ def _find_frame(detected: Detected, is_pair: bool) -> Frame | None:
         return None
     opening, closing = list(framing.added[0]), set(framing.added[-1])
     rows = map(as_list, detected.sample.column(detected.columns.roles[IDS]))
-    fits = all(
-        ids[: len(opening)] == opening and closing <= set(ids)
-        for ids in rows
-        if isinstance(ids, list) and ids and type(ids[0]) is int
-    )
-    return framing.frame if fits else None
+    readable = (ids for ids in rows if isinstance(ids, list) and ids and type(ids[0]) is int)
+    return framing.frame if all(ids[: len(opening)] == opening and closing <= set(ids) for ids in readable) else None

@@ -165,9 +165,8 @@ class Usage:
         also = f", and so would {brief(names[1:], 400)}" if names[1:] else ""
         is_verdict = kind == "label" and self._beside == "answers"
         purpose = "Only if it does not judge the answer" if is_verdict else "To accept the loss"
-        return (
-            f"column {name!r} holds {brief(cell)}: {what}. It would be left out{also}. {advice}{purpose}, {accepting}"
-        )
+        problem = f"column {name!r} holds {brief(cell)}: {what}. It would be left out{also}"
+        return f"{problem}. {advice}{purpose}, {accepting}"
 
 
 @dataclass(frozen=True)
