@@ -68,8 +68,6 @@ class SchemaOptions:
     extra_columns: Mapping[str, Column | None] = field(default_factory=dict)
     processor: "Processor | None" = None
 
-    def refuse_chat_options(self, schema: str) -> None: ...  # TRANSITION
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -158,8 +156,6 @@ class Detected:
     options: SchemaOptions
     tokenizer: TokenizerSpec | None
     sample: Sample
-
-    records = property(lambda self: self.sample.records)  # TRANSITION
 
     def required_tokenizer(self) -> TokenizerSpec:
         if self.tokenizer is None:

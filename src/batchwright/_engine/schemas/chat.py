@@ -187,9 +187,6 @@ class ChatSchema(DraftedSchema[ChatDraft]):
         return ChatEncoder
 
 
-ChatPairSchema = ChatPromptSchema = LabelledChatSchema = ChatSchema  # TRANSITION
-
-
 def _is_blank(message: Message) -> bool:
     return "tool_calls" not in message and not text_of(message).strip()
 
