@@ -126,6 +126,10 @@ def test_a_fuzzed_loader_state_loads_soundly_or_moves_nothing(steps, data):
         assert loader.state_dict() == before
         return
     start = loader.state_dict()["step"]
-    length, batches = len(loader), list(loader)
+    try:
+        length, batches = len(loader), list(loader)
+    except bw.ArgumentError as error:  # A sound state may stand before a growth, after `seek`.
+        assert "a pass before the source '' grew" in str(error)
+        return
     assert start + len(batches) == length
     assert all(batch["segment_ids"].any() for batch in batches)

@@ -173,7 +173,14 @@ def test_a_truncated_or_missing_half_is_refused(tmp_path, suffix):
 @pytest.mark.parametrize("bad", [-1, 2**31, 2**32 + 1])
 def test_ids_outside_int32_are_refused(tmp_path, bad):
     pair = bw.open(write_pair(tmp_path / "pair", [[1, bad]], [0, 1], "int64"))
-    for action in (pair.verify, lambda: bw.pack(pair, 4), lambda: pair[0], lambda: bw.copy(pair, tmp_path / "copy")):
+    for action in (
+        pair.verify,
+        lambda: pair[0],
+        lambda: bw.copy(pair, tmp_path / "copy"),
+        lambda: bw.Loader(bw.pack(pair, 4), 1)[0],
+        lambda: bw.Loader(bw.pack(pair, 4, method="concat"), 1)[0],
+        lambda: bw.Loader(bw.pad(pair), 1)[0],
+    ):
         with pytest.raises(bw.BatchwrightError, match=f"holds the id {bad}"):
             action()
 

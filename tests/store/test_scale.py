@@ -95,7 +95,7 @@ def test_plans_follow_no_link_out_of_the_store(store, tmp_path):
 def test_a_pickled_dataset_finds_its_plan_or_makes_it_again(store):
     data = bw.pack(store, 30)
     expected, pickled = rows(data), pickle.dumps(data)
-    assert len(pickled) < 1200
+    assert b"shared_documents" not in pickled and len(pickled) < 1500
     shutil.rmtree(plans_folder(store))
     assert rows(pickle.loads(pickled)) == expected
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from batchwright._engine.core.columns import ID_LIMIT, check_ids
 from batchwright._engine.core.counters import Count, Summary
-from batchwright._engine.core.documents import Documents, Origin, Selection, numbers_of
+from batchwright._engine.core.documents import Documents, Fetched, Origin, PieceReader, Pieces, Selection, numbers_of
 from batchwright._engine.core.errors import ArgumentError, StoreError, brief, check_choice, check_integer
 from batchwright._engine.core.features import IDS, LOSS_MASK, MAIN, Features, Track
 from batchwright._engine.core.hashing import hash_json
@@ -121,6 +121,13 @@ class MappedDocuments(ShardedDocuments):
 
     def plan_folders(self) -> list[Path]:
         return [cache_folder() / PLANS]
+
+    def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
+        fetched, kind = super().fetch(pieces, track, columns, scattered=scattered), self.features.column_types[IDS]
+        # Taking the fingerprint checks all ids.
+        if IDS in columns and not np.can_cast(kind, "uint16") and "fingerprint" not in vars(self):
+            self._check_ids(PieceReader(fetched, IDS, pieces.lengths, kind).read())
+        return fetched
 
     def read_track(self, documents: Selection, track: str, columns: Collection[str]) -> dict[str, Ragged]:
         found = super().read_track(documents, track, columns)
