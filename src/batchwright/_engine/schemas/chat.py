@@ -228,7 +228,7 @@ def _checked_args(given: dict[str, Any], templates: dict[str, str]) -> dict[str,
     if reserved := RESERVED_VARIABLES & given.keys():
         raise ArgumentError(f"template_args sets {min(reserved)!r}, which each record decides; leave it out.")
     try:
-        args = json.loads(json.dumps(given))
+        args: dict[str, Any] = json.loads(json.dumps(given))
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"template_args is {brief(given)}: {error}. Give JSON values.") from None
     if unread := sorted(args.keys() - read):

@@ -411,7 +411,7 @@ def _readings(fields: _Fields, tokenizer: TokenizerSpec | None) -> Iterator[Sugg
     def wordy(*names: str) -> str | None:
         return _named(fields.wordy, names)
 
-    def reading(schema: str, required: dict[str, Any], **optional: str | None) -> Iterator[Suggestion]:
+    def reading(schema: str, required: dict[str, Any], **optional: Any) -> Iterator[Suggestion]:
         """A suggestion, if each required role has a column of its own."""
         taken = {None, *required.values()}
         if len(taken) > len(required):
