@@ -26,6 +26,11 @@ def on_files(files, config):
     return files
 
 
+def on_post_page(html, page, config):
+    """The engine's name for `open` is none of the user's."""
+    return html.replace("open_store", "open") if page.file.src_uri == "api/batchwright.md" else html
+
+
 def _with_site_links(text):
     text = text.replace("](docs/", "](").replace("](CONTRIBUTING.md", "](contributing.md")
     text = text.replace("](CHANGELOG.md", "](changelog.md")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import NoneType
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 import yaml
 
@@ -22,8 +22,7 @@ from batchwright._engine.objectives.denoising import MaskedLM, SpanCorruption
 from batchwright._engine.order.mixture import Mixture, Stage, mix
 from batchwright._engine.order.shuffle import BlockShuffle
 from batchwright._engine.prepare.prepare import prepare
-from batchwright._engine.rows.dataset import Dataset, PlannedRows, rows_of
-from batchwright._engine.rows.overflow import Overflow
+from batchwright._engine.rows.dataset import Dataset, rows_of
 from batchwright._engine.rows.pack import pack
 from batchwright._engine.rows.pad import pad, windows
 from batchwright._engine.store.open import open_store
@@ -215,7 +214,7 @@ def _joined(datasets: list[Dataset], calls: list[_Call]) -> Dataset:
         (call, choice)
         for choice, count in (("split", "split_documents"), ("truncate", "truncated_documents"))
         for dataset, call in zip(datasets, calls, strict=True)
-        if dataset.stats[count] and _overflow_of(dataset).choice == choice and call.function is not windows
+        if dataset.stats[count] and rows_of(dataset).overflow.choice == choice and call.function is not windows
     ]
     call, choice = cutting[0] if cutting else (calls[0], None)
     arguments = call.arguments | ({"overflow": choice} if choice else {})
@@ -229,14 +228,8 @@ def _joined(datasets: list[Dataset], calls: list[_Call]) -> Dataset:
 def _not_dropped(dataset: Dataset) -> Store:
     if not dataset.stats["dropped_documents"]:
         return dataset.store
-    overflow = _overflow_of(dataset)
-    return dataset.store.select(
-        overflow.measure(documents_of(dataset.store), range(len(dataset.store))) <= overflow.length
-    )
-
-
-def _overflow_of(dataset: Dataset) -> Overflow:
-    return cast(PlannedRows, rows_of(dataset)).overflow
+    overflow, store = rows_of(dataset).overflow, dataset.store
+    return store.select(overflow.measure(documents_of(store), range(len(store))) <= overflow.length)
 
 
 class _Section(dict[str, Any]):

@@ -65,10 +65,6 @@ class Renderer:
         self._scaffolds: dict[Hashable, Scaffold] = {}
         self._cached_characters = 0
 
-    @property
-    def ending(self) -> Any:
-        return self.template.ending
-
     def render(self, conversation: Conversation, *, everything: bool = False, prompt: bool = False) -> Rendered:
         """With `everything` the whole text is one span, and no turn is looked for. A `prompt` needs that too."""
         messages, text = self.template.render_fitted(conversation.messages, conversation.variables, prompt=prompt)
