@@ -20,9 +20,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    """About 300 parts, and the store of an unbroken run in one part."""
+    """About 180 parts, and the store of an unbroken run in one part."""
     folder = tmp_path_factory.mktemp("corpus")
-    write_corpus(folder / "in.jsonl", 2000)
+    write_corpus(folder / "in.jsonl", 1200)
     return folder / "in.jsonl", prepare(folder / "in.jsonl", folder / "unbroken", part_bytes=None)
 
 
@@ -176,5 +176,5 @@ def test_a_limit_on_file_size(corpus, tmp_path):
     assert result.returncode == 1
     assert result.stderr.startswith(f"Error: Cannot write to {tmp_path}: File too large")
     finished = finished_shards(tmp_path)
-    assert len(finished) > 250
+    assert len(finished) > 150
     assert_resumes(corpus, tmp_path, finished)

@@ -166,7 +166,7 @@ def test_two_jobs_never_publish_a_mixed_or_broken_store(words, memory, monkeypat
                 waiting[number] = False
                 turn.notify_all()
         assert is_whole and texts_at(url) in [[word] * 2 for word in words], seed
-        succeeded = [own.result() is not None for own in jobs]
+        succeeded = [ended.result() is not None for ended in jobs]
         assert all(succeeded) if words[0] == words[1] else any(succeeded), seed
 
 

@@ -134,8 +134,8 @@ def test_a_flipped_byte_raises_and_does_not_stay_in_the_cache(local, server, end
     server.files[name] = flipped(sound, len(sound) // 2 if ending == "sums" else len(sound) - 1)
     store = bw.open(server.url, stream=True)
 
-    def everything(own):
-        return documents(own), list(documents_of(own).origins(range(len(own)))), own[1:].fingerprint
+    def everything(store):
+        return documents(store), list(documents_of(store).origins(range(len(store)))), store[1:].fingerprint
 
     with pytest.raises(bw.BatchwrightError, match=r"is damaged: \S+ does not match its checksum"):
         everything(store)

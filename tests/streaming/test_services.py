@@ -75,7 +75,7 @@ def test_a_released_store_on_s3_is_pinned_and_gains_checksums_in_place(url, s3_o
     s3.pipe_file(name, files[name])
     bw.copy(store, url, storage_options=s3_options)
     assert documents(bw.open(url, storage_options=s3_options, stream=True)) == documents(local)
-    assert not [own for own in recwarn if own.category is bw.BatchwrightWarning]
+    assert not [caught for caught in recwarn if caught.category is bw.BatchwrightWarning]
 
 
 def test_web_credentials_reach_the_server_and_nothing_else(local, server):

@@ -60,8 +60,8 @@ def shards(store):
 
 def litter(store):
     """What lies in a store's folder without being part of it."""
-    own = {"manifest.json", ".batchwright.lock", manifest(store)["folder"], *data_files(store)}
-    return {str(path.relative_to(store.path)) for path in store.path.rglob("*")} - own
+    listed = {"manifest.json", ".batchwright.lock", manifest(store)["folder"], *data_files(store)}
+    return {str(path.relative_to(store.path)) for path in store.path.rglob("*")} - listed
 
 
 def wait_until(condition, seconds=120):

@@ -13,7 +13,7 @@ from batchwright._engine.core.documents import RemoteStore
 from batchwright._engine.core.errors import StoreError, warn
 from batchwright._engine.core.kernels import Buffers
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
-from batchwright._engine.io import cache as disk
+from batchwright._engine.io import cache
 from batchwright._engine.io.arrays import (
     BLOCK_BYTES,
     INDEX,
@@ -75,7 +75,7 @@ class RemoteArrays(Arrays):
         self, reader: "RemoteReader", files: Sequence[RemoteFile], dtype: np.dtype[Any], *, is_lookup: bool
     ) -> None:
         self._reader, self._files, self._is_lookup, self.dtype = reader, files, is_lookup, dtype
-        self._chunk_bytes = disk.LOOKUP_CHUNK_BYTES if is_lookup else disk.CHUNK_BYTES
+        self._chunk_bytes = cache.LOOKUP_CHUNK_BYTES if is_lookup else cache.CHUNK_BYTES
         self.counts = np.array([file.size for file in files], np.int64) // dtype.itemsize
         self._firsts = offsets_of(self.counts)
         self._kept: Array | None = None
@@ -168,9 +168,9 @@ class RemoteArrays(Arrays):
 class RemoteReader:
     """Reads one store's files. With `keeps_lookups`, the cache has room for all of its offsets, plans and checksums."""
 
-    def __init__(self, client: RangeClient, cache: ChunkCache, store: RemoteStore, keeps_lookups: bool) -> None:
-        self.client, self._cache, self._store, self._keeps_lookups = client, cache, store, keeps_lookups
-        self._allowance = cache.limit  # The bytes of chunks that may still be downloaded.
+    def __init__(self, client: RangeClient, chunks: ChunkCache, store: RemoteStore, keeps_lookups: bool) -> None:
+        self.client, self._cache, self._store, self._keeps_lookups = client, chunks, store, keeps_lookups
+        self._allowance = chunks.limit  # The bytes of chunks that may still be downloaded.
 
     def is_chunked(self) -> bool:
         """Whether the caller is a loop that reads this store in whole chunks."""
@@ -221,7 +221,7 @@ class RemoteReader:
     def _cached(self, chunks: Chunks) -> Iterator[dict[str, Content]]:
         contents = ((name, self._cache.get(name, size)) for name, (_, _, size) in chunks.items())
         found = ((name, content) for name, content in contents if content is not None)
-        while some := dict(islice(found, disk.CHUNKS_AT_ONCE)):
+        while some := dict(islice(found, cache.CHUNKS_AT_ONCE)):
             yield some
 
     def _through_cache(self, files: Sequence[RemoteFile], chunks: Chunks, used: int) -> Iterator[dict[str, Content]]:

@@ -140,7 +140,7 @@ def read_options_of(given: Arguments) -> ReadOptions:
 def _schema_options_of(given: Arguments) -> SchemaOptions:
     columns = {role: column for role, column in given["columns"].items() if column}
     absent, kept = frozenset(given["columns"].keys() - columns), frozenset(given["metadata"])
-    return SchemaOptions(**_fields_of(SchemaOptions, given) | {"columns": columns}, absent=absent, kept=kept)
+    return SchemaOptions(**_fields_of(SchemaOptions, given | {"columns": columns}), absent=absent, kept=kept)
 
 
 def _fields_of(options: Any, given: Arguments) -> Arguments:
@@ -173,7 +173,7 @@ def plan_job(given: Arguments, inputs: Inputs) -> "Job":
         on_error=given["on_error"],
         media_roots=given["media_roots"] or (),
     )
-    return Job(**_fields_of(Job, given) | {"inputs": inputs}, recipe=recipe, options=options)
+    return Job(**_fields_of(Job, given | {"inputs": inputs}), recipe=recipe, options=options)
 
 
 @dataclasses.dataclass(frozen=True)
