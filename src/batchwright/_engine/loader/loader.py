@@ -381,9 +381,7 @@ class Loader:
         document = document if isinstance(document, Hit) else operator.index(document)
         return stats.steps_holding(self._cursor.place, document, source)
 
-    def _loop(
-        self, together: int | None = None, _old: object = None, *, goes_on: bool = False
-    ) -> Generator[Any, None, None]:
+    def _loop(self, together: int | None = None, *, goes_on: bool = False) -> Generator[Any, None, None]:
         """Batches, lists of micro-batches or, with `together`, lists of so many batches. The cursor follows them."""
         refuse_a_dataloader(self._made_in)
         return self._cursor.loop(partial(self._deliver, together), together or 1, goes_on=goes_on)
@@ -524,11 +522,3 @@ def restarted(loader: Loader, *, in_order: bool = False, **settings: Any) -> Loa
     rows = RowStream(loader.data, copied.seed, copied.shuffle, group_by_length=stream.is_grouped and not in_order)
     copied.steps, copied._cursor = current.steps, Cursor(Place(rows.with_history(stream.history), current, 0))
     return copied
-
-
-def for_inspection(loader: Loader) -> tuple[Loader]:  # Until its callers use numpy_copy.
-    return (numpy_copy(loader),)
-
-
-def in_order(loader: Loader) -> Loader:  # Until its caller uses restarted.
-    return restarted(loader, in_order=True)

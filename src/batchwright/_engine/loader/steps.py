@@ -69,9 +69,6 @@ class BatchSizes:
     def at(self, step: int) -> Span:
         return self.spans[self._index(step)]
 
-    def up_to(self, step: int) -> Sequence[Span]:
-        return self.spans[: self._index(step) + 1]
-
     def rows_before(self, step: int) -> int:
         return self.at(step).rows_before(step)
 
@@ -259,7 +256,7 @@ class Pass:
 
     def saved_sizes(self, step: int) -> list[Span]:
         """The spans up to that of batch `step`, for a state. A run's end follows, with the size 0."""
-        sizes, row = list(self.sizes.up_to(step)), self.position(step).row
+        sizes, row = [span for span in self.sizes.spans if span.step <= step], self.position(step).row
         if self.steps is None:
             return sizes
         if sizes[-1].rows_before(step) != row:  # The last batch was short.

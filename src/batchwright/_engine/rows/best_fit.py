@@ -56,7 +56,7 @@ class BestFitRows(PlannedRows):
         self._first_whole, self._first_shared = offsets_of(self._whole), offsets_of(shared)
         sizes, which = np.unique(self._sizes, return_inverse=True)
         self._strides = np.array([_stride(size) for size in sizes.tolist()], np.int64)[which]
-        self._account = Account.total(self._arrays.whole("accounts").reshape(-1, len(Account._fields)))
+        self.account = Account.total(self._arrays.whole("accounts").reshape(-1, len(Account._fields)))
         self.neighbourhood = len(documents) / (len(self._sizes) if block_tokens or seed is None else 1)
         if block_tokens:
             self.blocks = np.unique(self._first_rows)
@@ -67,10 +67,6 @@ class BestFitRows(PlannedRows):
     def __getstate__(self) -> dict[str, Any]:
         # Another machine may have another cache, so a saved plan is looked up again there, or made again.
         return {name: value for name, value in vars(self).items() if name != "_arrays" or not self._folders()}
-
-    @property
-    def account(self) -> Account:
-        return self._account
 
     def locate(self, rows: Array, track: str) -> RowPieces:
         length = self.overflow.length

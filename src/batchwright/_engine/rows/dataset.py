@@ -83,6 +83,7 @@ class PlannedRows(ABC):
     """Says which pieces of which documents each row holds. `options` are a subclass's arguments that were given."""
 
     kind: ClassVar[str]
+    account: "Account"
     blocks: Array | None = None  # With `block_tokens`: the first row of each block, and then their end.
     neighbourhood: float = 1  # Neighbouring rows draw on about so many consecutive documents.
 
@@ -95,10 +96,6 @@ class PlannedRows(ABC):
 
     @abstractmethod
     def locate(self, rows: Array, track: str) -> RowPieces: ...
-
-    @property
-    @abstractmethod
-    def account(self) -> "Account": ...
 
     def rows_holding(self, document: int) -> Array:
         """Find a document's rows by bisection, which needs rows that keep the documents in order."""

@@ -153,7 +153,7 @@ class ConcatenatedRows(PlannedRows):
         return RowPieces(np.bincount(owners[real], minlength=len(rows)), pieces, (reached < kept.lengths)[real])
 
     @cached_property
-    def account(self) -> Account:
+    def account(self) -> Account:  # type: ignore[override]
         accounts, before = [], 0
         for group, lengths in groups(self.documents):
             borders = before + offsets_of(self.overflow.kept(lengths))

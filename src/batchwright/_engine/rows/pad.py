@@ -153,7 +153,7 @@ class PaddedRows(PlannedRows):
         extra_rows = offsets_of(self._odd_rows - 1) + 1
         self._odd_first_rows = self._odd_documents + extra_rows[:-1]
         self._length = len(documents) + int(extra_rows[-1])
-        self._account = Account.total(accounts)
+        self.account = Account.total(accounts)
 
     def __len__(self) -> int:
         return self._length
@@ -192,10 +192,6 @@ class PaddedRows(PlannedRows):
                 listed = listed_lengths(store, group, track)
                 most[track] = max(most[track], int(listed.lengths.max()) if listed else 0)
         return super().stats | ({"most_texts": dict(most)} if most else {})
-
-    @property
-    def account(self) -> Account:
-        return self._account
 
 
 class WindowRows(PaddedRows):
