@@ -11,7 +11,7 @@ import msgspec
 
 from batchwright._engine.core.counters import Counters
 from batchwright._engine.readers.base import ReadOptions, Span
-from batchwright._engine.readers.selection import find_sources
+from batchwright._engine.readers.discover import find_sources
 from batchwright._engine.readers.spans import read_span
 from benchmarks.harness import SMOKE, WORK, Result, best_seconds
 

@@ -23,9 +23,8 @@ from batchwright._engine.core.errors import ArgumentError, brief, check_choice, 
 from batchwright._engine.core.features import IGNORE
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.schemas.masks import read_spans
-from batchwright._engine.tokenizer.encoder import Encoder, SpecialTokens
+from batchwright._engine.tokenizer.encoder import CharacterSpan, Encoder, SpecialTokens
 from batchwright._engine.tokenizer.load import load_tokenizer
-from batchwright._engine.tokenizer.offsets import CharacterSpan
 
 __all__ = [
     "DataCollatorForStainedGlassSeq2Seq",

@@ -7,7 +7,7 @@ import numpy as np
 import batchwright as bw
 from batchwright._engine.core.features import Chunk, Features, Field, Frame, Track, encode_values
 from batchwright._engine.core.ragged import Ragged
-from batchwright._engine.store.memory import MemoryDocuments
+from batchwright._engine.store.shards import MemoryDocuments
 from batchwright._engine.store.store import documents_of
 
 VOCABULARY = 60

@@ -36,18 +36,17 @@ from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.loader.loader import Loader, cursor_of, recipe_of
 from batchwright._engine.loader.recipe import batch_at
 from batchwright._engine.media.processors import INPUT_FEATURES, MEDIA_KEYS, QwenVL
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.objectives.base import LABEL_MASK
 from batchwright._engine.objectives.causal import count_targets
-from batchwright._engine.objectives.media import SpanReader, has_image_tokens
+from batchwright._engine.objectives.media import SpanReader, check_images_are_whole, has_image_tokens
 from batchwright._engine.objectives.segments import Block
-from batchwright._engine.objectives.table import objective_of
 from batchwright._engine.order.mixture import fixed_schedule
-from batchwright._engine.rows.overflow import Keep, Overflow, check_frames_fit, frame_of
+from batchwright._engine.rows.dataset import Keep, Overflow, check_frames_fit, frame_of
 from batchwright._engine.rows.pack import ConcatenatedRows
 from batchwright._engine.rows.pad import NO_LIMIT, PaddedRows, pad
-from batchwright._engine.rows.whole_images import check_images_are_whole
 from batchwright._engine.store.joined import check_same_tokenizer
-from batchwright._engine.store.memory import MemoryDocuments
+from batchwright._engine.store.shards import MemoryDocuments
 from batchwright._engine.store.store import Store, concat, documents_of
 
 ATTENTION, TOKEN_MASK = "attention_mask", "token_mask"

@@ -25,13 +25,12 @@ from batchwright._engine.core.errors import (
     without_secrets,
 )
 from batchwright._engine.export import ExportFormat
-from batchwright._engine.inspect.decoding import Decoder, in_one_line
 from batchwright._engine.inspect.report import length_statistics
+from batchwright._engine.inspect.show import Decoder, in_one_line
 from batchwright._engine.order.mixture import datasets_of
-from batchwright._engine.rows.overflow import Keep, OverflowChoice
-from batchwright._engine.store.dedup import find_overlap
+from batchwright._engine.rows.dataset import Keep, OverflowChoice
 from batchwright._engine.store.directory import directory_at
-from batchwright._engine.store.find import Hit, hit_at
+from batchwright._engine.store.search import Hit, find_overlap, hit_at
 from batchwright._engine.store.store import Store, documents_of
 from batchwright.cli.options import parse_storage_options
 

@@ -16,7 +16,7 @@ from typer import Argument, BadParameter, Option
 
 import batchwright
 from batchwright._engine.core.errors import ArgumentError, brief
-from batchwright._engine.prepare.arguments import types_in
+from batchwright._engine.prepare.job import types_in
 
 _SIZE = re.compile(r"(?P<number>\d[\d_]*(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.I | re.A)
 _DOCSTRING_ENTRY = re.compile(r"^    (\w+): (.+(?:\n        .+)*)", re.MULTILINE)

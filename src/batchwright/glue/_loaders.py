@@ -25,8 +25,7 @@ from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.io.cache import entry_path, read_entry, write_entry
 from batchwright._engine.prepare.prepare import prepare
 from batchwright._engine.prepare.shard_task import OnError
-from batchwright._engine.store.memory import from_tokens
-from batchwright._engine.store.store import Store
+from batchwright._engine.store.store import Store, from_tokens
 from batchwright._engine.tokenizer.encoder import SpecialTokens
 from batchwright._engine.tokenizer.truncate import fit
 from batchwright.glue._sources import BasePath, Split, find_split, find_splits, load_from_anywhere, logger

@@ -21,7 +21,7 @@ from batchwright._engine.core.errors import ArgumentError, InputError, brief, ch
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.prepare.shard_task import OnError
 from batchwright._engine.readers.base import ReadOptions, Span, column_key
-from batchwright._engine.readers.selection import find_sources
+from batchwright._engine.readers.discover import find_sources
 from batchwright._engine.readers.spans import read_span
 from batchwright.glue._tasks import (
     CLASSES,

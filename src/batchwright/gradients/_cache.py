@@ -25,7 +25,7 @@ from torch import nn
 
 from batchwright._engine.core.errors import ArgumentError, brief, warn
 from batchwright._engine.core.hashing import hash_chunks, hash_json
-from batchwright._engine.io.local import TEMPORARY_SUFFIX, atomic_file
+from batchwright._engine.io.files import TEMPORARY_SUFFIX, atomic_file
 from batchwright.gradients._model import ModelGradients, autocasts
 from batchwright.gradients._state import Captured, Route, WeightTracker, checksum, describe, describe_callable
 

@@ -23,14 +23,12 @@ from batchwright._engine.core.errors import (
 )
 from batchwright._engine.core.hashing import hash_json, make_key, permute
 from batchwright._engine.core.ragged import Array, group_indices, offsets_of
-from batchwright._engine.loader.cursor import Place
-from batchwright._engine.loader.delivery import check_ranks_agree
 from batchwright._engine.loader.loader import Loader, cursor_of
 from batchwright._engine.loader.prefetch import prefetched
-from batchwright._engine.loader.ranks import Ranks, refuse_a_dataloader
-from batchwright._engine.loader.steps import Pass
+from batchwright._engine.loader.ranks import Ranks, check_ranks_agree, refuse_a_dataloader
+from batchwright._engine.loader.steps import Pass, Place
 from batchwright._engine.rows.pad import pad
-from batchwright._engine.store.memory import from_tokens
+from batchwright._engine.store.store import from_tokens
 from batchwright.gradients._dataset import GradientTrainingDataset
 from batchwright.gradients._model import autocasts
 from batchwright.gradients._pairs import Pairs, StoredPairs, labels_of

@@ -29,7 +29,7 @@ from batchwright._engine.core.features import (
     widened,
 )
 from batchwright._engine.core.ragged import Ragged
-from batchwright._engine.store.memory import MemoryDocuments
+from batchwright._engine.store.shards import MemoryDocuments
 from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.tokenizer.spec import BYTES
 

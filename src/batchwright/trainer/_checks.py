@@ -10,8 +10,8 @@ from batchwright._engine.core.columns import LOSS_WEIGHTS
 from batchwright._engine.core.errors import ArgumentError, MissingExtraError, brief, warn
 from batchwright._engine.loader.loader import Loader, cursor_of, recipe_of, set_recipe
 from batchwright._engine.objectives.base import Objective
+from batchwright._engine.objectives.causal import Preference, UnpairedPreference
 from batchwright._engine.objectives.model import is_pretrained, named_keywords, unwrapped
-from batchwright._engine.objectives.preference import Preference, UnpairedPreference
 from batchwright._engine.order.mixture import Mixture
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.dataset import Dataset, groups

@@ -19,9 +19,9 @@ from batchwright._engine.core.errors import ArgumentError
 from batchwright._engine.core.features import IDS, IGNORE
 from batchwright._engine.loader.loss import forward_inputs, loss_from_outputs, reaching_all_weights, share_of
 from batchwright._engine.objectives.base import LABELS, SHIFT_LABELS, Objective
+from batchwright._engine.objectives.causal import COMPLETION_MASK
 from batchwright._engine.objectives.layout import ATTENTION_MASK
 from batchwright._engine.objectives.model import is_pretrained, keywords_of, unwrapped
-from batchwright._engine.objectives.preference import COMPLETION_MASK
 from batchwright._engine.objectives.supervised import Texts
 from batchwright.trainer._checks import overrides_compute_loss, trl_trainer
 from batchwright.trainer._feed import FedBatch, MicroBatches

@@ -6,7 +6,7 @@ import random
 import msgspec
 import pytest
 
-from batchwright._engine.readers.text_records import from_json_lines
+from batchwright._engine.readers.json import from_json_lines
 
 RECORDS = [
     {"text": 'plain, "quoted", a \\ and a /\n\t\r\b\f\0\x1f\x7f' + "and more than eight plain bytes"},

@@ -441,6 +441,3 @@ class Rows(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """Kind, algorithm version, settings and children, as JSON."""
-
-
-from batchwright._engine.core.documents import Natural as Count  # MOVED # noqa

@@ -22,14 +22,14 @@ from batchwright._engine.core.features import IDS, LOSS_MASK
 from batchwright._engine.core.hashing import make_key, permute
 from batchwright._engine.core.ragged import Array, Ragged
 from batchwright._engine.inspect.show import BatchViewer, Decoder, RowView, row_views
-from batchwright._engine.io.local import local_path, write_atomically
+from batchwright._engine.io.files import local_path, write_atomically
 from batchwright._engine.loader.loader import Loader, cursor_of
 from batchwright._engine.loader.stats import describe_unreached_stages
 from batchwright._engine.media.decode import decode_image
 from batchwright._engine.objectives import objective_of
 from batchwright._engine.objectives.causal import Causal, target_mask
 from batchwright._engine.rows.best_fit import best_fit
-from batchwright._engine.rows.overflow import groups
+from batchwright._engine.rows.dataset import groups
 from batchwright._engine.rows.pack import pack
 from batchwright._engine.rows.pad import pad
 from batchwright._engine.store.dedup import count_duplicates

@@ -25,8 +25,7 @@ from batchwright._engine.objectives.tagging import QuestionAnswering
 from batchwright._engine.rows.dataset import Dataset
 from batchwright._engine.rows.pack import pack
 from batchwright._engine.rows.pad import pad
-from batchwright._engine.store.memory import from_tokens
-from batchwright._engine.store.store import Store, documents_of
+from batchwright._engine.store.store import Store, documents_of, from_tokens
 from batchwright._engine.tokenizer.encoder import Encoder, SpecialTokens, repair_surrogates
 from batchwright._engine.tokenizer.load import load_tokenizer
 from batchwright._engine.tokenizer.spec import TokenizerSpec

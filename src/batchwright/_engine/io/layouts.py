@@ -9,7 +9,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from batchwright._engine.core.documents import Count
+from batchwright._engine.core.documents import Natural
 from batchwright._engine.core.errors import InputError, public_name
 from batchwright._engine.core.hashing import checksum_file, new_checksum
 from batchwright._engine.io.files import HELD_SUFFIX, TEMPORARY_SUFFIX
@@ -46,7 +46,7 @@ _MARK = re.compile("/(?:" + "|".join(f"({mark})" for mark in _LAYOUTS) + r")(?=\
 class FileEntry(Struct, frozen=True):
     """What a manifest or an index says of a file."""
 
-    size: Count
+    size: Natural
     checksum: str
 
     @classmethod

@@ -20,7 +20,7 @@ from batchwright._engine.core.features import Track
 from batchwright._engine.core.hashing import derive_keys, make_key
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.io.arrays import SavedArrays
-from batchwright._engine.io.chunk_cache import Access, access
+from batchwright._engine.io.cache import Access, access
 from batchwright._engine.loader.steps import Steps
 from batchwright._engine.loader.streaming import Streaming
 from batchwright._engine.objectives.base import Objective

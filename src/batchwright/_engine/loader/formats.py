@@ -12,8 +12,13 @@ from batchwright._engine.core.features import MAIN, TOKEN_TYPES
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.loader.batches import Batch
 from batchwright._engine.media.processors import MEDIA_KEYS
-from batchwright._engine.objectives.attention import block_diagonal_mask
-from batchwright._engine.objectives.layout import ATTENTION_MASK, POSITION_IDS, SEGMENT_IDS, cumulative_lengths
+from batchwright._engine.objectives.layout import (
+    ATTENTION_MASK,
+    POSITION_IDS,
+    SEGMENT_IDS,
+    block_diagonal_mask,
+    cumulative_lengths,
+)
 from batchwright._engine.objectives.media import BatchMedia
 from batchwright._engine.objectives.model import ModelFacts
 

@@ -35,7 +35,7 @@ from batchwright._engine.order.mixture import Mixture, check_names, check_weight
 from batchwright._engine.order.shuffle import Shuffle
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.rows.dataset import Dataset
-from batchwright._engine.store.find import Hit
+from batchwright._engine.store.search import Hit
 from batchwright._engine.store.store import Store
 
 T = TypeVar("T")

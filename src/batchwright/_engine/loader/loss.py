@@ -13,9 +13,9 @@ from batchwright._engine.core.errors import ArgumentError, brief
 from batchwright._engine.loader.formats import with_mask_dtype
 from batchwright._engine.loader.recipe import Recipe
 from batchwright._engine.objectives.base import LABELS, NUM_ITEMS, SHIFT_LABELS, Objective, Tensors
+from batchwright._engine.objectives.causal import COMPLETION_MASK
 from batchwright._engine.objectives.layout import DOCUMENT_IDS, SOURCE_IDS
 from batchwright._engine.objectives.model import dtype_of, is_pretrained, keywords_of, named_keywords, unwrapped
-from batchwright._engine.objectives.preference import COMPLETION_MASK
 
 
 def batch_loss(recipe: Recipe, model: Any, batch: Tensors, world_size: int) -> Any:

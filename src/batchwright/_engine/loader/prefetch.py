@@ -18,9 +18,9 @@ import cloudpickle
 import numpy as np
 
 from batchwright._engine.core.errors import BatchwrightError
-from batchwright._engine.core.processes import Worker, portable
+from batchwright._engine.core.jobs import Worker, portable
 from batchwright._engine.core.ragged import Array
-from batchwright._engine.io.transports import Address
+from batchwright._engine.io.remote import Address
 from batchwright._engine.loader.batches import Batch, BatchBuilder
 from batchwright._engine.loader.steps import Steps
 from batchwright._engine.order.stream import RowStream

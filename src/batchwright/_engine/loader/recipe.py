@@ -15,6 +15,7 @@ from batchwright._engine.core.ragged import Array
 from batchwright._engine.loader.batches import Batch, BatchBuilder, Counting
 from batchwright._engine.loader.formats import Format, FormatName, Inputs, Separation
 from batchwright._engine.loader.model_trial import Verdict, judge
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.objectives.base import (
     LABEL_MASK,
     LABELS,
@@ -43,7 +44,6 @@ from batchwright._engine.objectives.model import (
     check_vocabulary,
     has_virtual_tokens,
 )
-from batchwright._engine.objectives.table import objective_of
 from batchwright._engine.order.stream import RowStream
 from batchwright._engine.tokenizer.vocabulary import Vocabulary
 

@@ -13,7 +13,7 @@ from batchwright._engine.core.ragged import Array
 from batchwright._engine.loader.steps import Place, Position
 from batchwright._engine.order.mixture import Mixture, Stage, stages_from
 from batchwright._engine.order.stream import RowStream
-from batchwright._engine.store.find import Hit, numbers_of_hit
+from batchwright._engine.store.search import Hit, numbers_of_hit
 from batchwright._engine.store.store import Store, documents_of
 from batchwright._engine.store.views import view_of
 

@@ -16,8 +16,8 @@ from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from batchwright._engine.core.errors import InputError, as_url, brief, is_url, is_web, without_secrets
+from batchwright._engine.io.http import retried, silence_seconds
 from batchwright._engine.io.remote import Remote
-from batchwright._engine.io.retries import retried, silence_seconds
 from batchwright._engine.media.decode import encode_audio, encode_image
 
 # Where an object holds its content, or else its place: in datasets' columns and in the makers' messages.

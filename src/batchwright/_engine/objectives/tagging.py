@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from batchwright._engine.core.collector import collecting_rarely
 from batchwright._engine.core.columns import ANSWER_SPAN, OFFSETS, WORD_IDS, WORD_STARTS
 from batchwright._engine.core.documents import Documents, Rows
 from batchwright._engine.core.errors import ArgumentError
@@ -22,6 +21,7 @@ from batchwright._engine.core.features import (
     decode_values,
     spelled_out,
 )
+from batchwright._engine.core.jobs import collecting_rarely
 from batchwright._engine.core.ragged import Array, offsets_of
 from batchwright._engine.objectives.base import LABEL_MASK, LABELS, Objective, Shown, Tensors
 from batchwright._engine.objectives.layout import ATTENTION_MASK

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from batchwright._engine.core.columns import NO_VALUE, Notation, as_truth, is_no_number, is_number
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import InputError, brief
 from batchwright._engine.core.features import (
@@ -28,7 +29,6 @@ from batchwright._engine.core.features import (
     shallow,
     widened,
 )
-from batchwright._engine.core.scalars import NO_VALUE, Notation, as_truth, is_no_number, is_number
 from batchwright._engine.readers.base import Records
 from batchwright._engine.readers.spans import span_and_number
 from batchwright._engine.schemas.base import Encoded, by_index

@@ -21,11 +21,11 @@ from batchwright._engine.core.unused import UNREAD, is_filled
 from batchwright._engine.prepare.transform import Transform
 from batchwright._engine.readers import memory, text
 from batchwright._engine.readers.base import BATCH_BYTES, InputFile, ReadOptions, Records, Span, column_key
+from batchwright._engine.readers.discover import find_sources
+from batchwright._engine.readers.files import change_times, explained
 from batchwright._engine.readers.formats import FORMATS
 from batchwright._engine.readers.paths import with_roots
-from batchwright._engine.readers.selection import change_times, find_sources
 from batchwright._engine.readers.spans import is_large_share, read_span, records_before, split_source
-from batchwright._engine.readers.streams import explained
 
 MEMORY = "<records>"
 _SAMPLE_RECORDS, _HOPELESS_RECORDS = 100, 10_000

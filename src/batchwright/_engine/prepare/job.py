@@ -33,7 +33,7 @@ from batchwright._engine.readers.base import ReadOptions, column_key
 from batchwright._engine.readers.paths import NestedFields, root_of
 from batchwright._engine.schemas.base import SchemaOptions
 from batchwright._engine.schemas.detect import choose_schema
-from batchwright._engine.schemas.mask_rules import describe_masks, parse_masks
+from batchwright._engine.schemas.masks import describe_masks, parse_masks
 from batchwright._engine.tokenizer.load import load_tokenizer
 
 Arguments = dict[str, Any]  # Those of `prepare`, by name.

@@ -14,7 +14,7 @@ from batchwright._engine.core.counters import Counters
 from batchwright._engine.core.errors import StoreError, brief, is_url
 from batchwright._engine.core.features import MEDIA, Features
 from batchwright._engine.media.sources import Medium, Sources, content_or_place, folder_of
-from batchwright._engine.prepare.build import Build, MediaFiles, files_of
+from batchwright._engine.prepare.output import Build, MediaFiles, files_of
 from batchwright._engine.readers.base import Records, Span
 from batchwright._engine.readers.picture_folders import FORMAT, LEVELS
 from batchwright._engine.readers.spans import span_and_number

@@ -22,9 +22,9 @@ from batchwright._engine.io.files import local_path
 from batchwright._engine.io.layouts import MANIFEST, FileEntry, new_build_name
 from batchwright._engine.prepare.fields import FieldNotes
 from batchwright._engine.store.directory import Directory, LocalDirectory, RemoteDirectory
-from batchwright._engine.store.folder import FolderDocuments, check_files
 from batchwright._engine.store.manifest import PLANS, Manifest, PackEntry, ShardEntry, damaged, decode_manifest
-from batchwright._engine.tokenizer.verify import Sample
+from batchwright._engine.store.shards import FolderDocuments, check_files
+from batchwright._engine.tokenizer.reference import Sample
 
 if TYPE_CHECKING:
     from batchwright._engine.prepare.job import Job

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
 from batchwright._engine.core.errors import BatchwrightError, InputError
-from batchwright._engine.core.processes import Worker, portable
+from batchwright._engine.core.jobs import Worker, portable
 from batchwright._engine.prepare.inputs import Part
 from batchwright._engine.prepare.output import ShardResult
 from batchwright._engine.prepare.shard_task import Task

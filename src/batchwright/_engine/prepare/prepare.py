@@ -27,8 +27,8 @@ from batchwright._engine.prepare.shards import make_manifest, write_shards
 from batchwright._engine.prepare.transform import RecordFunction
 from batchwright._engine.readers.base import MAX_RECORD_BYTES, InputFormat, Quoting, RecordType, TextSplit
 from batchwright._engine.schemas.base import Supervise
-from batchwright._engine.schemas.mask_rules import Masks
-from batchwright._engine.schemas.table import SchemaName
+from batchwright._engine.schemas.detect import SchemaName
+from batchwright._engine.schemas.masks import Masks
 from batchwright._engine.store.manifest import Manifest
 from batchwright._engine.store.store import Store
 from batchwright._engine.tokenizer.encoder import SpecialTokens

@@ -19,13 +19,13 @@ from ray.exceptions import NodeDiedError, RayError, TaskUnschedulableError, Work
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchwright._engine.core.errors import BatchwrightError, brief
-from batchwright._engine.core.processes import portable
+from batchwright._engine.core.jobs import portable
 from batchwright._engine.prepare.inputs import Part
 from batchwright._engine.prepare.output import ShardResult
 from batchwright._engine.prepare.pool import Advance, Results, thread_limits
 from batchwright._engine.prepare.shard_task import Task
 from batchwright._engine.readers.base import InputFile
-from batchwright._engine.readers.selection import current_stamp
+from batchwright._engine.readers.files import current_stamp
 
 _RETRIES = 3
 _CHECKED_SOURCES = 16

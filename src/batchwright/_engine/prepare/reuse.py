@@ -11,8 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from batchwright._engine.core.counters import Count
+from batchwright._engine.core.documents import HASH_BYTES
 from batchwright._engine.core.errors import StoreError, brief, counted, is_web, warn
-from batchwright._engine.core.fingerprint import HASH_BYTES
 from batchwright._engine.core.hashing import hash_chunks, hash_json, make_key
 from batchwright._engine.core.ragged import Array
 from batchwright._engine.core.unused import may_be_lost
@@ -25,7 +25,7 @@ from batchwright._engine.prepare.output import Build, MediaFiles, Output, ShardR
 from batchwright._engine.store.legacy import first_revision
 from batchwright._engine.store.manifest import HASHES, LINES, Manifest, ShardEntry, additions_of, series_of
 from batchwright._engine.store.writer import encodable
-from batchwright._engine.tokenizer.verify import fast_backends_in
+from batchwright._engine.tokenizer.reference import fast_backends_in
 
 STATES_FILE, PARTS_FILE = "inputs.json", "parts.json"
 

@@ -10,10 +10,10 @@ from typing import Literal
 
 import numpy as np
 
-from batchwright._engine.core.collector import collecting_rarely
 from batchwright._engine.core.counters import Count, Counters, RecordError
 from batchwright._engine.core.errors import InputError
 from batchwright._engine.core.features import IDS, Features
+from batchwright._engine.core.jobs import collecting_rarely
 from batchwright._engine.media.sources import Sources
 from batchwright._engine.prepare.fields import FieldTracker, Metadata
 from batchwright._engine.prepare.inputs import MEMORY, Part
@@ -28,8 +28,8 @@ from batchwright._engine.schemas.base import Context, Encoded, Schema
 from batchwright._engine.store.media import PackWriter
 from batchwright._engine.store.writer import ShardWriter
 from batchwright._engine.tokenizer.encoder import Encoder, SpecialTokens
+from batchwright._engine.tokenizer.reference import fast_backends_in
 from batchwright._engine.tokenizer.spec import BYTES, TokenizerSpec
-from batchwright._engine.tokenizer.verify import fast_backends_in
 
 OnError = Literal["raise", "skip"]
 _FIX = "Fix it, or use on_error='skip' to count and list such records."

@@ -15,8 +15,8 @@ from batchwright._engine.core.counters import Count, Counters, SkippedRecord, Su
 from batchwright._engine.core.documents import TokenizerEntry
 from batchwright._engine.core.errors import BatchwrightError, InputError, brief, counted, warn
 from batchwright._engine.core.features import Features
+from batchwright._engine.core.jobs import is_watched
 from batchwright._engine.core.kernels import warn_if_not_compiled
-from batchwright._engine.core.progress import is_watched
 from batchwright._engine.io.layouts import FileEntry
 from batchwright._engine.prepare.fields import FieldTypes
 from batchwright._engine.prepare.inputs import FileInputs, FileStates, Part
@@ -34,8 +34,8 @@ from batchwright._engine.prepare.reuse import (
 )
 from batchwright._engine.prepare.shard_task import Recipe, Task
 from batchwright._engine.store.manifest import SKIPPED, TOKENIZER_FILE, Manifest, ShardEntry, fingerprint_of
+from batchwright._engine.tokenizer.reference import BackendMismatchError, Verifier
 from batchwright._engine.tokenizer.spec import TokenizerSpec
-from batchwright._engine.tokenizer.verify import BackendMismatchError, Verifier
 
 _LISTED_SKIPS = 20
 

@@ -15,10 +15,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchwright._engine.core.columns import ClassName, ClassNumber, DeclaredClass
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
 from batchwright._engine.core.hashing import hash_chunks, hash_json
-from batchwright._engine.core.scalars import ClassName, ClassNumber, DeclaredClass
 from batchwright._engine.readers.base import Records
 from batchwright._engine.readers.json import as_record
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from batchwright._engine.core.columns import ClassName
 from batchwright._engine.core.errors import brief, is_url, public_name, warn
-from batchwright._engine.core.scalars import ClassName
 from batchwright._engine.readers.base import FileError, InputFile, Item, Reading
 from batchwright._engine.readers.formats import extensions
 

@@ -26,8 +26,7 @@ from batchwright._engine.core.features import FIRST_LENGTH, IDS, LOSS_MASK, MAIN
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.objectives.causal import count_targets
-from batchwright._engine.objectives.media import has_image_tokens
-from batchwright._engine.rows.whole_images import check_images_are_whole, without_cut_images
+from batchwright._engine.objectives.media import check_images_are_whole, has_image_tokens, without_cut_images
 from batchwright._engine.store.store import Store, documents_of
 
 Keep = Literal["start", "end"]

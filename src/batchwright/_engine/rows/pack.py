@@ -9,7 +9,7 @@ from batchwright._engine.core.documents import Documents, Pieces, RowPieces, Row
 from batchwright._engine.core.errors import ArgumentError, check_choice, check_integer, counted, warn
 from batchwright._engine.core.features import MAIN, Features, Frame
 from batchwright._engine.core.ragged import Array, offsets_of, ranges
-from batchwright._engine.objectives.table import objective_of
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.rows.best_fit import BestFitRows
 from batchwright._engine.rows.dataset import (
     Account,

@@ -11,7 +11,7 @@ from batchwright._engine.core.documents import Documents, Parts, Pieces, RowPiec
 from batchwright._engine.core.errors import ArgumentError, check_choice, check_integer
 from batchwright._engine.core.features import FIRST_LENGTH, MAIN, Frame, decode_values
 from batchwright._engine.core.ragged import Array, offsets_of
-from batchwright._engine.objectives.table import objective_of
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.rows.dataset import (
     Account,
     Dataset,

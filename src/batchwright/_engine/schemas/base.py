@@ -19,8 +19,7 @@ from batchwright._engine.core.counters import Count, Counters, RecordError
 from batchwright._engine.core.errors import ArgumentError, InputError, brief
 from batchwright._engine.core.features import IDS, Chunk, Features, Track
 from batchwright._engine.core.unused import Beside, is_filled
-from batchwright._engine.readers.base import Records, column_key
-from batchwright._engine.readers.text_records import without_texts
+from batchwright._engine.readers.base import Records, column_key, without_texts
 from batchwright._engine.schemas.cells import Record, Sample, keys_of
 from batchwright._engine.schemas.extras import Extra, add_extras
 from batchwright._engine.schemas.masks import Mask, Masks

@@ -16,8 +16,7 @@ from batchwright._engine.chat.encoder import ChatEncoder, ChatText
 from batchwright._engine.chat.formats import Message
 from batchwright._engine.chat.messages import Conversation, text_of
 from batchwright._engine.chat.reading import as_messages
-from batchwright._engine.chat.renderer import ToolCallError
-from batchwright._engine.chat.template import ChatTemplate, variables_read
+from batchwright._engine.chat.template import ChatTemplate, ToolCallError, variables_read
 from batchwright._engine.core.columns import LOSS_WEIGHTS, Column, document_value
 from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import ArgumentError, brief

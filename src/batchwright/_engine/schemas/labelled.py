@@ -24,7 +24,7 @@ from batchwright._engine.core.features import (
 )
 from batchwright._engine.core.ragged import Ragged, offsets_of
 from batchwright._engine.core.unused import kind_of, kind_of_name
-from batchwright._engine.objectives.table import objective_of
+from batchwright._engine.objectives import objective_of
 from batchwright._engine.schemas import tokens
 from batchwright._engine.schemas.base import (
     Context,

@@ -20,7 +20,7 @@ from batchwright._engine.core.features import FIRST_LENGTH, LABEL, SOURCE, TOKEN
 from batchwright._engine.core.unused import is_filled
 from batchwright._engine.readers.base import column_key
 from batchwright._engine.schemas.cells import Record, Sample, find_column, optional_field, parse_cell
-from batchwright._engine.tokenizer.offsets import CharacterSpan
+from batchwright._engine.tokenizer.encoder import CharacterSpan
 
 if TYPE_CHECKING:
     from batchwright._engine.schemas.base import Schema

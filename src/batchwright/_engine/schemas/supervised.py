@@ -50,8 +50,7 @@ from batchwright._engine.schemas.text import (
     without_doubled_bos,
 )
 from batchwright._engine.schemas.unused import read_verdict
-from batchwright._engine.tokenizer.encoder import repair_surrogates
-from batchwright._engine.tokenizer.offsets import shared_length
+from batchwright._engine.tokenizer.encoder import repair_surrogates, shared_length
 from batchwright._engine.tokenizer.spec import Framing
 
 Draft = TypeVar("Draft")

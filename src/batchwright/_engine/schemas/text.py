@@ -8,8 +8,7 @@ from batchwright._engine.core.counters import Count, Counters
 from batchwright._engine.core.errors import warn
 from batchwright._engine.core.features import IDS, LOSS_MASK, MAIN, TOKEN_TYPES, Chunk, Features, Track
 from batchwright._engine.core.ragged import Array, Ragged, Texts, ranges
-from batchwright._engine.readers.base import Records
-from batchwright._engine.readers.text_records import TextRecords
+from batchwright._engine.readers.base import Records, TextRecords
 from batchwright._engine.schemas.base import Context, Detected, Encoded, Layout, Schema, SchemaType, read_each
 from batchwright._engine.schemas.cells import Record, as_text, get_field
 from batchwright._engine.schemas.masks import Spans, find_spans

@@ -17,8 +17,7 @@ from batchwright._engine.core.counters import Count, Counters, RecordError
 from batchwright._engine.core.errors import brief
 from batchwright._engine.core.features import IDS, LABEL, TOKEN_TYPES, Field
 from batchwright._engine.core.unused import FORBIDS, LOSS_SCALES, PERMITS, VERDICTS, WEIGHTS, Kind, as_truth, is_filled
-from batchwright._engine.readers.base import Records, column_key
-from batchwright._engine.readers.text_records import without_texts
+from batchwright._engine.readers.base import Records, column_key, without_texts
 from batchwright._engine.schemas.cells import Record, keys_of
 
 if TYPE_CHECKING:

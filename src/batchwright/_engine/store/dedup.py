@@ -6,7 +6,6 @@ from batchwright._engine.core.counters import Count
 from batchwright._engine.core.documents import Documents
 from batchwright._engine.core.jobs import progress
 from batchwright._engine.core.ragged import Array, Ragged
-from batchwright._engine.store.search import find_overlap  # MOVED # noqa
 from batchwright._engine.store.shards import PreparedDocuments
 from batchwright._engine.store.views import Numbering, ViewDocuments, as_view, groups_of, view_without
 

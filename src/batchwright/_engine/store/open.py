@@ -14,11 +14,16 @@ from batchwright._engine.io.cache import cache_folder
 from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, refuse_foreign_layout_at
 from batchwright._engine.store.copy import copy_build
 from batchwright._engine.store.directory import LocalDirectory, RemoteDirectory, directory_at
-from batchwright._engine.store.folder import FolderDocuments
 from batchwright._engine.store.manifest import Manifest, decode_manifest
-from batchwright._engine.store.megatron import MegatronDocuments, pair_paths
+from batchwright._engine.store.shards import FolderDocuments
 from batchwright._engine.store.store import Store
-from batchwright._engine.store.token_files import Reading, TokenFileDocuments, describes_itself
+from batchwright._engine.store.token_files import (
+    MegatronDocuments,
+    Reading,
+    TokenFileDocuments,
+    describes_itself,
+    pair_paths,
+)
 
 
 def open_store(

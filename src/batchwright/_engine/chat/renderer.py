@@ -1,3 +1,0 @@
-# ruff: noqa
-# fmt: off
-from batchwright._engine.chat.template import ToolCallError  # MOVED # noqa

@@ -1,4 +1,0 @@
-# ruff: noqa
-# fmt: off
-from batchwright._engine.core.jobs import is_watched  # MOVED # noqa
-from batchwright._engine.core.jobs import progress  # MOVED # noqa

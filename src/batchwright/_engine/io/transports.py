@@ -1,3 +1,0 @@
-# ruff: noqa
-# fmt: off
-from batchwright._engine.io.remote import Address  # MOVED # noqa

@@ -1,3 +1,0 @@
-# ruff: noqa
-# fmt: off
-from batchwright._engine.loader.steps import Place  # MOVED # noqa

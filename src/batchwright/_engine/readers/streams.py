@@ -1,3 +1,0 @@
-# ruff: noqa
-# fmt: off
-from batchwright._engine.readers.files import explained  # MOVED # noqa

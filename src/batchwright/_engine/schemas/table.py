@@ -1,3 +1,0 @@
-# ruff: noqa
-# fmt: off
-from batchwright._engine.schemas.detect import SchemaName  # MOVED # noqa
