@@ -4,7 +4,7 @@ import ast as _ast
 from importlib import import_module as _import_module
 from pathlib import Path as _Path
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Every command and every worker imports the package and needs only a part of the engine, so names are imported on first
 # use. `__init__.pyi` says from where.
