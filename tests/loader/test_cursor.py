@@ -114,6 +114,14 @@ def test_ranks_that_are_not_known_yet_are_resolved_when_they_are_used(monkeypatc
     assert pickle.loads(pickled).rank == 2
 
 
+def test_a_step_of_micro_batches_that_late_ranks_cannot_share_is_refused(monkeypatch):
+    loader = bw.Loader(numbered(12), 6, micro_batch_size=1)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("RANK", "2")
+    with pytest.raises(bw.ArgumentError, match="multiple of the world size, 4"):
+        loader[0]
+
+
 @pytest.mark.parametrize(
     ("variable", "launcher"),
     [("SLURM_STEP_NUM_TASKS", "srun"), ("OMPI_COMM_WORLD_SIZE", "mpirun"), ("PMI_SIZE", "mpi")],

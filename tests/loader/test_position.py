@@ -3,9 +3,11 @@
 import copy
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from itertools import islice
 
@@ -15,8 +17,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loader.test_loader import numbered, rows, saved
+from support.streaming import served
 
 import batchwright as bw
+from batchwright._engine.io.cache import cache_folder
 
 LENGTH = 6
 DATA = numbered(2 * LENGTH)
@@ -230,3 +234,38 @@ def test_workers_end_with_a_parent_that_is_killed():
         os.kill(parent.pid, signal.SIGKILL)
         assert parent.stdout.read() == b""  # The workers hold this pipe open until they end.
     assert len(workers) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_copies_at_once_pickles_and_forks_never_take_each_others_batches_from_workers():
+    loader, expected = bw.Loader(DATA, 2, steps=9, workers=1), SEQUENCE[:9]
+    assert [rows([batch]) for batch in islice(loader, 2)] == expected[:2]
+    if (child := os.fork()) == 0:
+        try:
+            os._exit([rows([batch]) for batch in loader] != expected[2:])
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    at_once = zip(loader, copy.copy(loader), pickle.loads(pickle.dumps(loader)), strict=True)
+    assert [[rows([batch]) for batch in batches] for batches in at_once] == [[step] * 3 for step in expected[2:]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="psutil lists a process's maps on Linux")
+def test_idle_workers_keep_no_chunk_of_a_streamed_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    bw.copy(bw.from_tokens(np.arange(2**18).reshape(64, -1) % 999), tmp_path / "store")
+    with served(tmp_path / "store") as server:
+        loader, others = bw.Loader(bw.pad(bw.open(server.url, stream=True)), 2, workers=1), psutil.Process().children()
+
+        def holds_chunks():
+            [worker] = set(psutil.Process().children()) - set(others)
+            return any(str(cache_folder()) in mapped.path for mapped in worker.memory_maps())
+
+        list(loader)  # It fills the cache.
+        assert any([holds_chunks() for _ in loader])
+        deadline = time.monotonic() + 60
+        while holds_chunks():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)

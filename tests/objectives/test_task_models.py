@@ -6,6 +6,7 @@ import torch
 from support.tasks import (
     MASKED,
     SPANS,
+    extra_value,
     on_ranks,
     preference_store,
     question_store,
@@ -13,6 +14,7 @@ from support.tasks import (
     sequences,
     task_store,
     tiny,
+    with_signals,
 )
 
 import batchwright as bw
@@ -57,6 +59,15 @@ def test_a_rank_without_a_labelled_row_has_no_score_to_learn():
     assert [batch["labels"].tolist() for batch in batches[:2]] == [[0.5], [1.5]]
     assert "labels" not in batches[2] and batches[2]["source_ids"].tolist() == [-1]
     assert tiny("AutoModelForSequenceClassification", num_labels=1)(**batches[2]).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("problem_type", [None, "regression", "multi_label_classification"])
+def test_weights_keep_the_kind_of_loss_of_a_classifier_with_one_output(problem_type):
+    model = tiny("AutoModelForSequenceClassification", num_labels=1, problem_type=problem_type)
+    store = task_store({"": TEXTS}, [[1.0], [0.0], [0.0], [1.0], [1.0]], kind="float", is_list=True)
+    doubled = with_signals(store, values={extra_value("loss_weights", "float"): [2.0] * 5})
+    plain, weighted = (bw.Loader(bw.pad(data), 5, model=model) for data in (store, doubled))
+    torch.testing.assert_close(weighted.loss(model, weighted[0]), 2 * plain.loss(model, plain[0]))
 
 
 def test_the_loss_of_answers_is_that_of_each_row_alone_at_any_width():

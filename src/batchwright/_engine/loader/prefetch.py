@@ -30,7 +30,7 @@ T = TypeVar("T")
 _END = object()
 _SECONDS_AT_EXIT = 30
 _BATCHES_AHEAD = 2  # For each worker.
-_NEXT = b""
+_NEXT, _END_JOB = b"", b"end"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # Or each worker would take every core.
 
 
@@ -109,6 +109,7 @@ class Workers:
         except BaseException:
             pool.stop()
             raise
+        pool.end_job()
         self._idle.append(pool)
 
     def _take(self, count: int, stream: RowStream) -> "_Pool":
@@ -146,6 +147,12 @@ class _Pool:
                 raise reply
             self._ask(turns, 1)
             yield reply
+
+    def end_job(self) -> None:
+        """An open job would keep chunks of a streamed store mapped, and so on the disk, even once they are evicted."""
+        for worker in self.workers:
+            if worker.is_ours:
+                _send(worker, _END_JOB)
 
     def _ask(self, turns: Iterator[Worker], batches: int) -> None:
         for worker in islice(turns, batches):
@@ -192,7 +199,7 @@ def serve(connection: Connection) -> None:
     replies: Iterator[tuple[Batch, list[list[int]]]] = iter(())
     while True:
         if (message := connection.recv_bytes()) != _NEXT:
-            replies = _with_traffic(*_Unpickler(message, shared).load())
+            replies = iter(()) if message == _END_JOB else _with_traffic(*_Unpickler(message, shared).load())
             continue
         try:
             connection.send(next(replies))
