@@ -264,7 +264,7 @@ def test_idle_workers_keep_no_chunk_of_a_streamed_store(tmp_path, monkeypatch):
             return any(str(cache_folder()) in mapped.path for mapped in worker.memory_maps())
 
         list(loader)  # It fills the cache.
-        assert any([holds_chunks() for _ in loader])
+        assert sum(holds_chunks() for _ in loader) > 0
         deadline = time.monotonic() + 60
         while holds_chunks():
             assert time.monotonic() < deadline
