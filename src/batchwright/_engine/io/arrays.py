@@ -212,13 +212,14 @@ class SavedArrays:
                 return arrays
         for folder in self._folders:
             with suppress(OSError), file_lock(folder.with_name(f".{folder.name}.lock")):
-                if arrays := _load(folder, self._names, thorough):
-                    return arrays
-                remove_path(folder)
-                remove_leftovers(folder)
-                _save(folder, self._names, self._make())
-                evict_beside(folder)
-                if arrays := _load(folder, self._names, thorough):
+                if not (arrays := _load(folder, self._names, thorough)):
+                    remove_path(folder)
+                    remove_leftovers(folder)
+                    _save(folder, self._names, self._make())
+                    evict_beside(folder)
+                    arrays = _load(folder, self._names, thorough)
+                if arrays:
+                    mark_used(folder)
                     return arrays
         stretches = list(self._make())
         return {

@@ -3,7 +3,7 @@
 The cache has a folder for each kind of entry. An entry is named by a hash of all that it depends on, so a stale one is
 never found. It is either a file that ends with its checksum, or a folder whose files have checksums of their own.
 
-Most kinds are evicted when they have long been idle. `stores`, which are whole downloads, never are, because running
+Most kinds are evicted when they have long been idle. Downloads (`stores`, `tokenizer-files`) never are, because
 jobs know them by their path. `chunks` have a `ChunkCache`, whose locks the other kinds can do without: many ranks want
 the same chunk at the same moment, the limit is in bytes, and the run's order says what to evict.
 """
@@ -32,10 +32,12 @@ from batchwright._engine.io.files import atomic_file, map_open_file, remove_path
 
 # The kinds that are evicted when idle, and how many entries each may have.
 MOST_ENTRIES = {"tokenizers": 64, "tables": 64} | dict.fromkeys(
-    ("tokenizer-files", "plans", "megatron", "glue", "same-inputs", "scratch"), math.inf
+    ("plans", "megatron", "glue", "same-inputs", "scratch"), math.inf
 )
-_MOST_IDLE_SECONDS = 30 * 24 * 3600
+_MOST_IDLE_SECONDS, _RENEWAL_SECONDS = 30 * 24 * 3600, 24 * 3600
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}")
+# A streamed store's plans, an entry's lock, and what a killed writer left.
+_OTHER_NAME = re.compile(r"of-[0-9a-f]{32}|\.[0-9a-f]{32}[a-z-]*\.(lock|[0-9a-f]{12}\.partial)")
 _CHECKSUM_BYTES = 8
 
 # Smaller chunks would cost more requests, and larger ones more bytes at the ends of a block of documents.
@@ -58,6 +60,9 @@ Download = Callable[[list[str]], Iterable[Content]]  # From the names of chunks.
 # How soon each chunk is needed again, for those that are. Smaller is sooner.
 Needs = Callable[[], Mapping[str, float]]
 
+_used_here: set[Path] = set()
+_renewed_at = time.time()
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("BATCHWRIGHT_CACHE"):
@@ -72,16 +77,19 @@ def entry_path(kind: str, key: object) -> Path:
 
 def read_entry(path: Path) -> memoryview | None:
     """Map an entry's content. Returns None if it is missing or damaged."""
+    if (content := _checked_content(path)) is not None:
+        mark_used(path)
+    return content
+
+
+def _checked_content(path: Path) -> memoryview | None:
     try:
         with path.open("rb", buffering=0) as file:
             mapped = map_open_file(file, os.fstat(file.fileno()).st_size)
     except OSError:
         return None
     content = mapped[:-_CHECKSUM_BYTES]
-    if _checksum(path.name, content) != mapped[-_CHECKSUM_BYTES:]:
-        return None
-    mark_used(path)
-    return content
+    return content if _checksum(path.name, content) == mapped[-_CHECKSUM_BYTES:] else None
 
 
 def write_entry(path: Path, content: bytes | memoryview) -> None:
@@ -101,8 +109,18 @@ def _checksum(name: str, content: bytes | memoryview) -> bytes:
 def mark_used(path: Path) -> None:
     """Put off the eviction of the entry that holds `path`, if there is one."""
     if entry := _entry_holding(path):
+        _used_here.add(entry)
         with suppress(OSError):  # It may be another user's.
             os.utime(entry)
+
+
+def renew_used() -> None:
+    """Mark this process's entries again once a day. On NFS, a map does not outlive its eviction by another machine."""
+    global _renewed_at
+    if time.time() > _renewed_at + _RENEWAL_SECONDS:
+        _renewed_at = time.time()
+        for entry in _used_here.copy():
+            mark_used(entry)
 
 
 def evict_beside(path: Path) -> None:
@@ -110,12 +128,19 @@ def evict_beside(path: Path) -> None:
     if (added := _entry_holding(path)) is None:
         return
     with suppress(OSError):
-        # The folder may be the user's, so only names that we could have given are touched.
         others = [entry for entry in added.parent.iterdir() if _ENTRY_NAME.search(entry.name) and entry != added]
         newest_first = sorted(((entry.lstat().st_mtime, entry) for entry in others), reverse=True)
         for count, (used, entry) in enumerate(newest_first, 2):
-            if count > MOST_ENTRIES[added.parent.name] or used < time.time() - _MOST_IDLE_SECONDS:
+            is_due = count > MOST_ENTRIES[added.parent.name] or used < time.time() - _MOST_IDLE_SECONDS
+            if is_due and _is_ours(entry):
                 remove_path(entry)
+
+
+def _is_ours(entry: Path) -> bool:
+    """The folder may be the user's, and other tools name things by hashes too. So an entry must show its checksums."""
+    if not _ENTRY_NAME.match(entry.name):
+        return _OTHER_NAME.fullmatch(entry.name) is not None
+    return _checked_content(entry) is not None if entry.is_file() else any(entry.glob("*.sums"))
 
 
 def _entry_holding(path: Path) -> Path | None:

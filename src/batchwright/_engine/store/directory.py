@@ -5,7 +5,6 @@ which names that build. So a store is whole or absent, and an old one stays usab
 """
 
 import os
-import secrets
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -335,7 +334,7 @@ class RemoteDirectory(Directory):
 @contextmanager
 def scratch_directory() -> Iterator[LocalDirectory]:
     """A temporary directory in the cache, which has more room than the system's may have."""
-    path = entry_path("scratch", secrets.token_hex())
+    path = files.temporary_beside(entry_path("scratch", None))
     path.mkdir(mode=0o700, parents=True)
     try:
         evict_beside(path)  # What killed jobs left.

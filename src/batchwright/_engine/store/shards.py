@@ -22,7 +22,7 @@ from batchwright._engine.core.features import MEDIA, Chunk, Features, decode_val
 from batchwright._engine.core.hashing import checksum_file
 from batchwright._engine.core.ragged import Array, Ragged, offsets_of
 from batchwright._engine.io.arrays import Arrays, LocalArrays, MappedArrays, Stretch, verify_arrays
-from batchwright._engine.io.cache import cache_folder
+from batchwright._engine.io.cache import cache_folder, renew_used
 from batchwright._engine.io.files import map_file
 from batchwright._engine.io.layouts import BUILD_PREFIX, MANIFEST, FileEntry
 from batchwright._engine.store.manifest import (
@@ -89,6 +89,7 @@ class ShardedDocuments(Documents):
         return lengths
 
     def fetch(self, pieces: Pieces, track: str, columns: Collection[str], *, scattered: bool) -> Fetched:
+        renew_used()  # Every run's batches pass here.
         series = self._series["track", track]
         shards, starts, stops = self._extents(pieces.documents, series)
         starts = starts + pieces.starts

@@ -11,7 +11,7 @@ from batchwright._engine.core.documents import PlanFolder, RemoteStore
 from batchwright._engine.core.errors import StoreError
 from batchwright._engine.core.hashing import checksum_file, hash_json
 from batchwright._engine.io.arrays import Arrays, count_blocks
-from batchwright._engine.io.cache import PAGE_BYTES, ChunkCache, cache_folder, entry_path, evict_beside, mark_used
+from batchwright._engine.io.cache import PAGE_BYTES, ChunkCache, cache_folder, entry_path
 from batchwright._engine.io.files import write_atomically
 from batchwright._engine.io.layouts import FileEntry
 from batchwright._engine.io.ranges import RangeClient
@@ -97,12 +97,10 @@ class StreamedDocuments(PreparedDocuments):
             if not path.is_file() or checksum_file(path) != entry.checksum:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, self._read_whole(TOKENIZER_FILE, entry))
-                evict_beside(path)
         except OSError as error:
             raise StoreError(
                 f"Cannot write {path}: {error.strerror}. Set BATCHWRIGHT_CACHE to another folder."
             ) from None
-        mark_used(path)
         return path
 
     def plan_folders(self) -> list[PlanFolder]:
