@@ -178,8 +178,10 @@ def test_parquet_gives_the_columns_that_no_schema_wants(tmp_path):
 
 
 def test_numpys_times_are_dates_and_no_numbers(tmp_path):
-    records = [{"text": "a", "at": np.datetime64(time, "ns")} for time in ("2020-01-02T03:04", "NaT")]
-    assert listed(prepare(records, tmp_path, metadata=["at"]), "at") == ["2020-01-02T03:04:00", None]
+    texts = ["2020-01-02T03:04:00", "2020-01-02T03:04:00.000000001", None]
+    times = np.array(texts, "datetime64[ns]")
+    store = prepare([{"text": "a", "at": time, "all": times[:2]} for time in times], tmp_path, metadata=["at", "all"])
+    assert (listed(store, "at"), listed(store, "all")[0]) == (texts, texts[:2])
 
 
 @pytest.mark.parametrize("part_bytes", [100, None])

@@ -164,7 +164,11 @@ def _plain(cell: Any, counters: Counters, *, is_item: bool = False) -> Any:
     if hasattr(cell, "isoformat"):
         return cell.isoformat() if cell == cell else None  # A missing time in pandas is unequal to itself.
     if isinstance(cell, np.generic | np.ndarray) and cell.dtype == "datetime64[ns]":
-        cell = cell.astype("datetime64[us]")  # Or it would become a count of nanoseconds.
+        # `tolist` would give counts of nanoseconds, and Python's times cannot hold them.
+        if cell.ndim:
+            return _plain(list(np.asarray(cell)), counters, is_item=is_item)
+        rounded = cell.astype("datetime64[us]")
+        return str(cell) if rounded < cell else _plain(rounded, counters)
     if hasattr(cell, "tolist"):
         return _plain(cell.tolist(), counters, is_item=is_item)
     if not isinstance(cell, list | tuple | dict):
