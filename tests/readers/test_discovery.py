@@ -69,6 +69,8 @@ def advised_glob(error):
         ("corpus.txt", "eval_prompts_v2.txt"),
         ("wiki/a.parquet", "more/ValidationPairs.parquet"),
         ("web/corpus.csv", "web/dev_matched.csv"),
+        ("web_train.jsonl", "web_dev.jsonl"),
+        ("web/corpus.jsonl", "web/dev_tokenized.jsonl"),
     ],
 )
 def test_held_out_splits_beside_other_data_are_refused(tmp_path, kept, held_out):
@@ -89,6 +91,10 @@ def test_held_out_splits_beside_other_data_are_refused(tmp_path, kept, held_out)
         ["train/a.jsonl", "train/test_cases.jsonl"],
         ["train_robbery.txt", "test_pilot.txt"],
         ["art.jsonl", "cooking.jsonl", "game_dev.jsonl", "law.jsonl", "music.jsonl"],
+        ["cooking.jsonl", "game_dev.jsonl"],
+        ["DevOps.csv", "code_review.csv", "unit_testing.csv"],
+        ["auth.jsonl", "input_validation.jsonl"],
+        ["eval/gsm8k_test.jsonl", "eval/mmlu.jsonl"],
         ["Test.txt", "Tea.txt", "Tin.txt", "Toad.txt", "Tuba.txt"],
         ["a.xlsx", "day=1/b.xlsx"],
         ["_intro.txt", "notes.txt"],

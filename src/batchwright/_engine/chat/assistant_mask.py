@@ -300,9 +300,8 @@ class TurnFinder:
         previous = self._marked.numbers[first - 1] if first else None
         reply = [self._template.probe_message("assistant", _SPARE)]
         if self._users and self._users[-1] >= index:
-            reply.append(
-                self._template.probe_message("user", _SPARE + 1)
-            )  # Many templates print earlier turns differently.
+            # Many templates print earlier turns differently.
+            reply.append(self._template.probe_message("user", _SPARE + 1))
         start = self._marked.places[first] - len(gap)
         for history in self._histories(index):
             ended = probe(history, variables).between(previous)

@@ -179,7 +179,12 @@ class _StrayMarks:
         self._delimiter, self._is_spaced = dialect.delimiter, dialect.spaced
         text = "".join(window)
         parsed = RowReader(Lines(window), dialect) if '"' in text else ()
-        rows = {number: row for number, row in parsed if not isinstance(row, Bad)}
+        rows: dict[int, list[str]] = {}
+        for number, row in parsed:
+            if not isinstance(row, Bad):
+                rows[number] = row
+            elif "never closed" in row.reason:
+                break  # The window may end inside a cell, whose lines are no rows.
         cells = Counter((column, cell) for row in rows.values() for column, cell in enumerate(row) if cell.strip())
         # Whether the writer encloses cells on purpose: for marks, for delimiters, or a lone column's for line ends.
         self._encloses_cells = (
@@ -187,6 +192,9 @@ class _StrayMarks:
             or any(self._delimiter in cell and "\n" not in cell for _, cell in cells)
             or sum(len(row) == 1 and "\n" in row[0] for row in rows.values()) > 1
         )
+        # Whether it encloses line ends: some cells have lines that are too short for rows.
+        joined = ((self._delimiter.join(row), len(row)) for row in rows.values())
+        self._encloses_lines = sum(self._as_rows(lines, width) is None for lines, width in joined if "\n" in lines) > 1
         # A program would have enclosed a first cell that holds a mark.
         self._has_bare_marks = any('"' in row[0] and window[number - 1][0] != '"' for number, row in rows.items())
         self._labels = {
@@ -204,11 +212,14 @@ class _StrayMarks:
             return is_plain and (self._has_bare_marks or (cell.count("\n") > 1 and not self._encloses_cells))
         if others or column + cell.count(self._delimiter, 0, cell.find("\n")) < len(row) - 1:
             return False
-        lines = self._delimiter.join(row).split("\n")
-        rows = [line.removesuffix("\r").split(self._delimiter) for line in lines if line.strip()]
-        if len(rows) < 2 or any(len(cells) < len(row) for cells in rows):
+        if (rows := self._as_rows(self._delimiter.join(row), len(row))) is None:
             return False
         return self._have_labels_or_ids(rows, row, column) or self._have_the_shape(rows, row, column)
+
+    def _as_rows(self, lines: str, width: int) -> list[list[str]] | None:
+        """The cells of each line. None unless there are several lines, each with at least `width` cells."""
+        rows = [line.removesuffix("\r").split(self._delimiter) for line in lines.split("\n") if line.strip()]
+        return rows if len(rows) > 1 and all(len(cells) >= width for cells in rows) else None
 
     def _have_labels_or_ids(self, rows: list[list[str]], row: list[str], column: int) -> bool:
         """Whether the lines have, in some other column, the table's labels or numbers that count up."""
@@ -217,6 +228,8 @@ class _StrayMarks:
         # Next to the cell, a number of its text such as 4,5 or 1,000 would look the same.
         has_number = re.search(rf"\d{re.escape(self._delimiter)}\d", row[column])
         for other in (other for other in range(len(row)) if abs(other - column) > bool(has_number)):
+            if other < column and not self._is_spaced and all(cells[column].startswith(" ") for cells in rows[1:]):
+                continue  # A line of prose may begin like a label, as in "No, thanks".
             values = [cells[other if other < column else other - len(row)] for cells in rows]
             are_ids = all(value.isdecimal() and len(value) <= _LONGEST_LABEL for value in values)
             if are_ids and all(int(second) - int(first) == 1 for first, second in pairwise(values)):
@@ -227,8 +240,12 @@ class _StrayMarks:
 
     def _have_the_shape(self, rows: list[list[str]], row: list[str], column: int) -> bool:
         """Whether each line has just a row's cells, with numbers in the same columns."""
-        if any(len(cells) != len(row) for cells in rows) or (len(rows) == 2 and self._encloses_cells):
+        if self._encloses_lines or (len(rows) == 2 and self._encloses_cells):
             return False
+        if any(len(cells) != len(row) for cells in rows):
+            return False
+        if row[0][:1].strip() and not any(cells[0][:1].strip() for cells in rows[1:]):
+            return False  # Lines of code are indented.
         if column < len(row) - 1 and row[-1].strip() and not any(cells[-1].strip() for cells in rows[:-1]):
             return False  # Lines of verse, or of a letter, end in commas.
         # In prose a space follows each comma, and words stand where the rows have their numbers.

@@ -91,8 +91,14 @@ _MAY_BE_HELD_OUT = re.compile(r"test|val|dev|h[eo]ld")
 _WORDS = re.compile(r"[Hh][eo]ld[-_ ]?[Oo]ut|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\dA-Za-z_]+")
 # Words that name no topic, so that "test_questions" says no more than "test".
 _FILLERS = re.compile(
-    r"(data|dataset|set|split|part|shard|of|answer|chat|conversation|dialog(ue)?|doc(ument)?|example|input|instruction|"
+    r"(data|dataset|set|split|part|shard|of|answer|chat|conversation|dialog(ue)?|doc(ument)?|example|inputs|instruction|"
     r"item|pair|problem|prompt|qa|question|record|row|sample|sentence|task|text)s?|corpus|query|queries|v"
+)
+# Topics that are spelled with the name of a split.
+_TOPICS = re.compile(
+    r"(game|web|app|mobile|software)[-_ ]?dev|dev[-_. ]?(to|ops|blog|tools)(?![a-z])|"
+    r"(unit|software|pen|penetration)[-_ ]?test|(input|form)[-_ ]?validation",
+    re.I,
 )
 # A folder with more names than this is a collection, in which one may well be called "Test pilot".
 _FEW_NAMES = 3
@@ -179,12 +185,13 @@ def _held_out_sibling(folder: str, names: list[str], are_texts: bool, is_top: bo
         by_topic[split].setdefault(topic, name)
     training, plain = by_topic[_TRAINING], by_topic[None]
     are_few = is_top and len(plain) + len(training) <= _FEW_NAMES
-    is_all_training = _parse_name(file_name(folder)) == (_TRAINING, ())
+    is_one_split = _parse_name(file_name(folder)) in ((_TRAINING, ()), (_HELD_OUT, ()))
     for topic, name in by_topic[_HELD_OUT].items():
         other = training.get(topic)
         if are_few or not are_texts:
             other = other or plain.get(topic)
-            if not topic or (not are_texts and (training or (are_few and not is_all_training))):
+            stands_out = are_few and not is_one_split and not _TOPICS.search(name)
+            if not topic or (not are_texts and (training or stands_out)):
                 other = other or next(iter((training or plain).values()), None)
         if other:
             return name, other
