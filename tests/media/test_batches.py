@@ -1,5 +1,6 @@
 """From a store with pictures or sound to the model."""
 
+import copy
 import io
 import json
 import re
@@ -203,6 +204,10 @@ def test_another_processor_is_refused_by_name(prepared):
         prepared([{"messages": chat(0)}], processor=processor)
     with pytest.raises(bw.ArgumentError, match="CLIPImageProcessorPil does not give every picture"):
         prepared([{"image": png(picture(0)), "label": 0}], processor=hf.CLIPImageProcessorPil(do_center_crop=False))
+    qwen = copy.deepcopy(reference_of("qwen2_vl"))
+    qwen.image_processor.do_resize = False
+    with pytest.raises(bw.ArgumentError, match="give it do_resize=True"):
+        prepared([{"messages": chat(0)}], processor=qwen)
     with pytest.raises(bw.ArgumentError, match="cannot keep Mine"):
         prepared(
             [{"image": png(picture(0)), "label": 0}],

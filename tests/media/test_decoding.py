@@ -144,3 +144,39 @@ def test_samples_in_memory_are_kept_exactly():
     assert np.array_equal(decode_audio(encode_audio(samples, 8000), 8000), samples)
     with pytest.raises(ValueError, match="not finite"):
         decode_audio(encode_audio(samples * np.nan, 8000), 8000)
+
+
+APE_TAG = b"APETAGEX" + bytes(range(255, 0, -1))
+
+
+@pytest.mark.parametrize("states_length", [True, False])
+def test_tags_and_padding_hide_no_frames_of_an_mp3_file(states_length):
+    content = clip(np.concatenate([np.random.default_rng(0).normal(0, 0.2, 8000), np.zeros(24000)]), 16000, "MP3")
+    content = content if states_length else content[content.index(content[:2], 4) :]
+    wanted, title = decode_audio(content, 16000), b"\0\0\0\x0fTIT2\0\0\0\5\0\0\0Info"
+    for tag in (b"ID3\3\0\0" + title + bytes(100), b"ID3\4\0\x10" + title + b"3DI\4\0\x10" + title[:4]):
+        assert np.array_equal(decode_audio(tag + content + APE_TAG, 16000), wanted)
+    if states_length:
+        with pytest.raises(ValueError, match="joins several recordings"):
+            decode_audio(content + APE_TAG + content, 16000)
+    else:
+        assert len(decode_audio(content + APE_TAG + content, 16000)) >= 2 * len(wanted)
+
+
+def test_an_aiff_file_from_a_pipe_does_not_know_its_length():
+    content = clip(tone(16000), 16000, "AIFF")
+    at, size = content.index(b"SSND") + 4, 0x7F000008  # What SoX claims.
+    from_a_pipe = b"FORM" + (size + at - 4).to_bytes(4) + content[8:at] + size.to_bytes(4) + content[at + 4 :]
+    assert len(decode_audio(from_a_pipe, 16000)) == 32000
+
+
+@pytest.mark.parametrize(("kind", "order"), [("WAV", "little"), ("WAV", "big"), ("AIFF", "big")])
+def test_long_tags_hide_no_cut(kind, order):
+    soundfile.write(file := io.BytesIO(), tone(16000), 16000, format=kind, endian=None if kind == "AIFF" else order)
+    content = file.getvalue()
+    at = content.index(b"SSND" if kind == "AIFF" else b"data")
+    body = content[8:at] + (b"ANNO" + (200).to_bytes(4, order) + b"a" * 200) * 100 + content[at:]
+    content = content[:4] + len(body).to_bytes(4, order) + body
+    assert len(decode_audio(content, 16000)) == 32000
+    with pytest.raises(ValueError, match="cut short"):
+        decode_audio(content[:-1000], 16000)

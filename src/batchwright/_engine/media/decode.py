@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -29,10 +29,11 @@ _TURNS = {
 }  # fmt: skip
 
 _MAX_SAMPLES = 1 << 27  # Of all channels together.
-_UNKNOWN_SIZE = 0x7FFF0000  # A file that was written to a pipe claims at least this many bytes or samples.
-_SHORTFALL = re.compile(r"^ *(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_SIZE = 0x7E000000  # A file that was written to a pipe claims at least this many bytes or samples.
+_SHORTFALL = re.compile(r"^ *(?:Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _JOINED = "joins several recordings, of which only the first can be read; save it again as one"
-_MP3_FILLER = re.compile(rb"\0+|TAG.{125}", re.DOTALL)
+_AFTER_ID3 = re.compile(rb"\0+|3DI.{7}", re.DOTALL)  # Padding and a footer, which the tag's size leaves out.
+_MP3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _MP3_KILOBITS = (
     (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),  # MPEG-2
     (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),  # MPEG-1
@@ -172,11 +173,12 @@ def encode_audio(samples: Any, sampling_rate: Any) -> bytes:
 
 def _is_cut(content: bytes, file: Any, samples_read: int) -> bool:
     """Whether a file lacks its end. libsndfile reads most such files without an error."""
-    if content.startswith(b"RIFF"):  # Long tags would push this out of the log.
+    if content.startswith((b"RIFF", b"RIFX", b"FORM")):  # Long tags would push this out of the log.
+        order: Literal["little", "big"] = "little" if content.startswith(b"RIFF") else "big"
         at = 12
-        while at < len(content) and content[at : at + 4] != b"data":
-            at += 8 + (int.from_bytes(content[at + 4 : at + 8], "little") + 1) // 2 * 2
-        return len(content) - at - 8 < int.from_bytes(content[at + 4 : at + 8], "little") < _UNKNOWN_SIZE
+        while at < len(content) and content[at : at + 4] not in (b"data", b"SSND", b"BODY"):
+            at += 8 + (int.from_bytes(content[at + 4 : at + 8], order) + 1) // 2 * 2
+        return len(content) - at - 8 < int.from_bytes(content[at + 4 : at + 8], order) < _UNKNOWN_SIZE
     if file.format == "OGG":
         page = content[content.rfind(b"OggS\0") :]
         return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
@@ -188,7 +190,7 @@ def _is_cut(content: bytes, file: Any, samples_read: int) -> bool:
 
 
 def _with_mp3_length(content: bytes) -> bytes:
-    """Check an MP3 file against the length that it states, or make it state one. Other files stay as they are.
+    """Strip an MP3 file of its tags, and check the length that it states, or make it state one. Others stay the same.
 
     libsndfile stops at the length that it guesses from the first frame, which may be a fraction of the clip.
     """
@@ -196,6 +198,7 @@ def _with_mp3_length(content: bytes) -> bytes:
 
     if not (frames := _mp3_frames(content)):
         return content
+    content = b"".join(frames)
     # The length stands in a silent first frame, after its side information. Encoders differ in counting that frame.
     is_mpeg_1, is_mono = frames[0][1] & 8, frames[0][3] >= 0xC0
     place = 4 + ((17, 9) if is_mono else (32, 17))[not is_mpeg_1]
@@ -208,11 +211,11 @@ def _with_mp3_length(content: bytes) -> bytes:
         return content
     header = bytes([0xFF, frames[0][1] | 1, frames[0][2] & 0x0C | 0x90, frames[0][3]])  # Large, without a checksum.
     first = header.ljust(place, b"\0") + b"Xing\0\0\0\1" + len(frames).to_bytes(4, "big")
-    return b"".join([first.ljust(_mp3_frame_size(header), b"\0"), *frames])
+    return first.ljust(_mp3_frame_size(header), b"\0") + content
 
 
 def _mp3_frames(content: bytes) -> list[bytes]:
-    """Split an MP3 file into its frames, passing over ID3 tags and zeros. Any other file has none."""
+    """Split an MP3 file into its frames, passing over tags and padding. Any other file has none."""
     at, frames = 0, []
     while at < len(content):
         if size := _mp3_frame_size(content[at : at + 4]):
@@ -221,12 +224,25 @@ def _mp3_frames(content: bytes) -> list[bytes]:
                 raise _FaultError("is cut short")
         elif content.startswith(b"ID3", at):
             size = 10 + sum(byte << 7 * place for place, byte in enumerate(content[at + 9 : at + 5 : -1]))
-        elif skipped := _MP3_FILLER.match(content, at):
+        elif frames:
+            size = _next_mp3_frames(content, at) - at
+        elif skipped := _AFTER_ID3.match(content, at):
             size = skipped.end() - at
         else:
             break
         at += size
     return frames
+
+
+def _next_mp3_frames(content: bytes, start: int) -> int:
+    """Where three frames in a row begin, or else the file's end. A tag's bytes may pass for one frame by chance."""
+    for found in _MP3_SYNC.finditer(content, start):
+        at = found.start()
+        for _ in range(3):
+            at += (size := _mp3_frame_size(content[at : at + 4]))
+        if size:
+            return found.start()
+    return len(content)
 
 
 def _mp3_frame_size(first_bytes: bytes) -> int:
