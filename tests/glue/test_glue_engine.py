@@ -137,6 +137,31 @@ def test_a_split_is_tokenised_again_only_after_a_change(words, monkeypatch):
     assert load()[0]["labels"] == [0] * 5
 
 
+def test_a_cached_split_follows_the_hubs_files_and_the_tasks_columns(words, hub, monkeypatch):
+    def load():
+        return glue.load_glue_split("mrpc", "train", words, 8, strict=True).to_dict()
+
+    for name, labels in (("old", LABELS["mrpc"]), ("new", [0] * 5)):
+        save("mrpc", label=labels)
+        hub.data["glue", "mrpc"] = datasets.load_from_disk(str(Path("local/mrpc").rename(name)))
+        assert load() == (last := load()) and last["labels"] == labels
+    assert len(list(Path(os.environ["BATCHWRIGHT_CACHE"], "glue").iterdir())) == 2
+    monkeypatch.setitem(glue.GLUE_TASK_KEYS, "mrpc", ("sentence2", None))
+    assert load()["input_ids"] != last["input_ids"]
+
+
+@pytest.mark.parametrize("fault", ["warning", "tokenizer"])
+def test_a_split_that_can_be_read_is_never_passed_over(fault, words, hub, monkeypatch):
+    save("mrpc")
+    if fault == "warning":
+        glue.load_glue_split("mrpc", "train", words, 8)  # The cache repeats its warning of cut rows.
+    else:
+        monkeypatch.setattr(_loaders, "fit", lambda *_, **__: 1 / 0)
+    with warnings.catch_warnings(action="error", category=bw.BatchwrightWarning):
+        assert glue.load_glue_split("mrpc", "train", words, 8) is None
+    assert not hub.calls
+
+
 def test_a_split_that_cannot_be_read_is_passed_over(words):
     save("mrpc")
     Path("local").rename("given")

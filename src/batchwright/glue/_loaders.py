@@ -29,7 +29,7 @@ from batchwright._engine.store.store import Store, from_tokens
 from batchwright._engine.tokenizer.encoder import SpecialTokens
 from batchwright._engine.tokenizer.truncate import fit
 from batchwright.glue._sources import BasePath, Split, find_split, find_splits, load_from_anywhere, logger
-from batchwright.glue._tasks import UNLABELLED, find_task, unknown_task
+from batchwright.glue._tasks import TEXT_KEYS, UNLABELLED, find_task, unknown_task
 
 Warn = Callable[[str], None]
 _ROWS_WORTH_A_FAST_BACKEND = 4096
@@ -318,8 +318,9 @@ def _cache_entry(split: Split, tokenizer: Any, *arguments: Any) -> Path | None:
     rules.update(backend.to_str().encode())
     files = [[path.name, checksum_file(path)] for path in split.files]
     settings = [type(tokenizer).__name__, _pad_id(tokenizer), *(getattr(tokenizer, name) for name in _SETTINGS)]
-    versions = [package.__version__ for package in (batchwright, transformers, tokenizers)]
-    return entry_path("glue", [split.task.name, files, rules.hexdigest(), settings, arguments, versions])
+    versions = [package.__version__ for package in (batchwright, datasets, transformers, tokenizers)]
+    task = [split.task.name, TEXT_KEYS[split.task.name]]  # A program may change the public table of columns.
+    return entry_path("glue", [task, files, rules.hexdigest(), settings, arguments, versions])
 
 
 def _private_tokenizer(tokenizer: Any) -> Any:

@@ -62,6 +62,10 @@ class Split:
         return self.read()
 
     @property
+    def was_read(self) -> bool:
+        return "dataset" in vars(self)
+
+    @property
     def label_column(self) -> str | None:
         return next((name for name in ("label", "labels") if name in self.dataset.column_names), None)
 
@@ -154,13 +158,15 @@ def load_from_anywhere(
     check_choice("on_error", on_error, ("raise", "skip"))
     seen: list[str] = []
     for folder in _local_folders(task, base_path):
+        splits: dict[str, Split] = {}
         try:
             splits = _folder_splits(folder, task, on_error)
             if (name := task.find_split(split, splits)) is not None:
                 return load(splits[name])
             seen += splits
         except Exception as error:
-            if strict or isinstance(error, ArgumentError):  # Then the fault is not the files'.
+            # Other data must not stand in where the fault is not the files'.
+            if strict or isinstance(error, Warning) or any(found.was_read for found in splits.values()):
                 raise
             logger.warning("Cannot read %s, so looking elsewhere. %s", folder, printable(str(error)))
     splits = _hub_splits(task) if task.find_split(split, task.hub_splits) else {}
