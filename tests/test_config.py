@@ -164,6 +164,13 @@ def test_names_that_look_like_numbers_stay_as_written_and_merged_keys_give_way(e
         bw.from_config(tmp_path / "run.yaml")
 
 
+def test_records_in_the_file_keep_their_numbers(tmp_path, monkeypatch):
+    source = "{prepare: {inputs: [{input_ids: [1, 2, 3]}], out: a, quiet: true}, pad: {}}"
+    (tmp_path / "run.yaml").write_text(f"tokenizer: bytes\nsources: {{a: {source}}}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert bw.from_config("~/run.yaml", global_batch_size=1)[0]["input_ids"][0, :3].tolist() == [1, 2, 3]
+
+
 def test_a_wrong_value_is_named_with_its_line(config):
     config.write_text(CONFIG.replace("length: 64", "length: -1", 1))
     with pytest.raises(bw.ArgumentError, match="line 9: length is -1"):

@@ -143,10 +143,9 @@ class RunConfig:
             return [self._call("a stage", Stage, _as_section(item, "A stage", place))() for item in _as_list(given)]
         if key == "other":
             return self._named_call(given, _STORES, place)
-        is_path = key in _PATHS or key in _PATHS_OR_NAMES
-        value = _typed(given, as_text=is_path or _takes_only_text(parameter.annotation))
-        if is_path:
-            return self._from_folder(key, value)
+        if key in _PATHS or key in _PATHS_OR_NAMES:
+            return self._from_folder(key, given)
+        value = _typed(given, as_text=_takes_only_text(parameter.annotation))
         if key in _CLASSES and isinstance(value, str | dict):
             return self._named_call(given, _CLASSES[key], place)()
         if key == "global_batch_size" and isinstance(value, dict):
@@ -161,6 +160,7 @@ class RunConfig:
         folder = self._path.parent
         if isinstance(value, list):
             return [self._from_folder(key, item) for item in value]
+        value = _typed(value, as_text=isinstance(value, str))  # Records in place of files keep their numbers.
         if not isinstance(value, str) or is_url(value):
             return value
         exists = os.path.exists(folder / value)  # noqa: PTH110 (a template's text may be too long for a path)
