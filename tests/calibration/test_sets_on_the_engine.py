@@ -166,6 +166,12 @@ def test_tags_and_answers_are_the_labels_of_their_rows(labelled, schema, length,
     torch.testing.assert_close(batch, expected)
 
 
+def test_unlabelled_texts_give_their_ids_as_labels(tmp_path):
+    options = {"tokenizer": "bytes", "schema": "classification", "columns": {"label": None}}
+    [batch] = sample_documents(bw.prepare([{"text": "abc"}], tmp_path, **options), 1).batches(labels=True)
+    assert batch["labels"].tolist() == [list(b"abc")]
+
+
 def test_cut_rows_keep_no_answer_that_may_have_moved(labelled):
     rows = sample_documents(labelled["question_answering"], 1, max_length=9, keep="end")
     assert rows.stats["rows_without_labels"] == 1 and "start_positions" not in rows.batches(labels=True)[0]

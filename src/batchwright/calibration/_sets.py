@@ -141,9 +141,10 @@ class CalibrationSet(Store):
         if not labels and INPUT_FEATURES not in built:  # Whisper's decoder reads the labels.
             return batch
         objective = recipe_of(loader).objective
-        if not objective.causal:
+        stored = {key: built[key] for key in objective.label_keys if key in built and not objective.causal}
+        if stored or IDS not in built:
             check_rows_have_scores(built)
-            return batch | {key: built[key] for key in objective.label_keys}
+            return batch | stored
         if LABEL in built:  # A column that repeats the label at every token.
             firsts = built[LABEL][:, 0]
             return batch | {"labels": firsts.clone() if firsts.is_floating_point() else firsts.long()}
