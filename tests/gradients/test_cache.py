@@ -182,7 +182,7 @@ def test_a_row_follows_the_state_that_its_creator_reads(cached, monkeypatch, nam
     assert dataset[0]["source"] == 8 == cached([pair()], creator, cache_version=None)[0]["source"]
 
 
-def test_a_version_does_not_hide_a_state_model(cached):
+def test_a_version_does_not_hide_a_captured_model(cached):
     model = Square()
     dataset = cached([pair()], lambda side: model(side))
     assert dataset[0]["source"] == 2

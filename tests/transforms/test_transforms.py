@@ -253,3 +253,10 @@ def test_a_loss_mask_is_not_dropped():
         T.HFNormalizeFeatures("input_ids").map(document)
     del document["loss_mask"]
     assert T.HFNormalizeFeatures("input_ids").map(document)["targets"].tolist() == [1, 2]
+
+
+def test_packed_rows_of_torch_are_shifted():
+    torch = pytest.importorskip("torch")
+    segments = torch.tensor([[1, 1, 2, 2]])
+    rows = {"targets": torch.tensor([[5, 6, 7, 8]]), "inputs_segmentation": segments, "targets_segmentation": segments}
+    assert T.shift_and_refine(rows)["targets_segmentation"].tolist() == [[1, 0, 2, 0]]

@@ -200,7 +200,7 @@ def _with_axis(x: Array, axis: int) -> Array:
 
 
 def _starts(data: Data, axis: int) -> Array:
-    starts: Array = segment_starts(np.swapaxes(data["inputs_segmentation"], axis, -1)).swapaxes(axis, -1)
+    starts: Array = segment_starts(np.asarray(data["inputs_segmentation"]).swapaxes(axis, -1)).swapaxes(axis, -1)
     return starts
 
 
