@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image, ImageOps
+from support import run_python
+from support.vision import WHISPER
 
 from batchwright._engine.media.decode import decode_audio, decode_image, encode_audio, encode_image, measure_image
 
@@ -180,3 +182,10 @@ def test_long_tags_hide_no_cut(kind, order):
     assert len(decode_audio(content, 16000)) == 32000
     with pytest.raises(ValueError, match="cut short"):
         decode_audio(content[:-1000], 16000)
+
+
+@pytest.mark.slow
+def test_the_audio_extra_needs_no_pillow():
+    without = "import sys; sys.modules.update(PIL=None, torch=None)"
+    load = f"from batchwright._engine.media.processors import load_processor; print(load_processor({WHISPER!r}).task)"
+    assert run_python("-c", f"{without}\n{load}").stdout.split() == ["transcription"]

@@ -141,7 +141,7 @@ def collect_fisher(
     with torch.enable_grad(), _watching(model, found, observe):
         for step in _steps(model, batches, labels=True):
             output = step.run(model)
-            chances = derive_keys(key, rows + np.arange(len(step.real))) / 2**64
+            chances = derive_keys(key, rows + np.arange(len(step.real))) / 2.0**64
             losses = _default_losses(model, output, step, chances) if loss is None else loss(output, step.batch)
             if not isinstance(losses, Tensor) or losses.shape != step.real.shape[:1] or not losses.requires_grad:
                 raise ArgumentError(

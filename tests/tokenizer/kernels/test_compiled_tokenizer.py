@@ -138,7 +138,7 @@ def mix(bits):
 def test_words_that_share_a_bucket_keep_their_ids(comparison_of):
     words = words_of(np.arange(2_000_000), 7)
     high = np.uint64(8 << 56)
-    buckets = (mix(words.view("<u8")[:, 0]) ^ high ^ high >> 40) * np.uint64(0xD6E8FEB86659FD93) >> 46
+    buckets = (mix(words.view("<u8")[:, 0]) ^ high ^ high >> np.uint64(40)) * np.uint64(0xD6E8FEB86659FD93) >> 46
     colliding = [word.tobytes().decode() for word in words[buckets == np.bincount(buckets.astype(int)).argmax()]]
     assert len(colliding) > 10
     assert comparison_of(GPT2).wrong(["".join(random.Random(0).choices(colliding, k=20_000))]) == []

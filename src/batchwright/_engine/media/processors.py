@@ -9,6 +9,8 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from importlib.metadata import version
+from importlib.util import find_spec
 from itertools import product
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -16,7 +18,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from batchwright._engine.core.collate import rounded_up
-from batchwright._engine.core.errors import ArgumentError, brief, require
+from batchwright._engine.core.errors import ArgumentError, MissingExtraError, brief, require
 from batchwright._engine.core.features import IDS, TOKEN_TYPES
 from batchwright._engine.core.hashing import hash_json
 from batchwright._engine.core.ragged import Array
@@ -313,7 +315,9 @@ def load_processor(given: Any, revision: str | None = None) -> Processor:
     """Load a processor from its name on the Hub or its folder, or wrap one of transformers."""
     if isinstance(given, Processor):
         return given
-    require("processor", "vision", "transformers")
+    if (installed := version("transformers")).startswith("4."):
+        # Its classes name no backend, so a store would get other pixels after an upgrade.
+        raise MissingExtraError(f"processor needs transformers 5.27, not {installed}. Run pip install -U transformers.")
     whole = _from_pretrained(os.fspath(given), revision) if isinstance(given, str | os.PathLike) else given
     names = [getattr(whole, "processor_class", None), *(kind.__name__ for kind in type(whole).__mro__)]
     if "BaseImageProcessor" in names:
@@ -350,7 +354,9 @@ def _from_pretrained(name: str, revision: str | None) -> Any:
 
     try:
         settings = transformers.ProcessorMixin.get_processor_dict(name, revision=revision)[0]
-        images = transformers.ImageProcessingMixin.get_image_processor_dict(name, revision=revision)[0]
+        images = {}
+        if find_spec("PIL"):  # Sound needs none.
+            images = transformers.ImageProcessingMixin.get_image_processor_dict(name, revision=revision)[0]
         kind = settings.get("processor_class") or images.get("processor_class") or ""
         if not (kind in FAMILIES and kind.startswith(("Qwen", "SmolVLM"))):
             return transformers.AutoProcessor.from_pretrained(name, revision=revision)

@@ -195,8 +195,8 @@ class FieldArray(np.ma.MaskedArray[Any, Any]):
     is_exact = False
     holds_texts = False
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        result = super().__array_wrap__(array, context, return_scalar)
+    def __array_wrap__(self, array: Any, context: Any = None, *since_numpy_2: Any) -> Any:
+        result = super().__array_wrap__(array, context, *since_numpy_2)
         if context is None or not isinstance(result, FieldArray) or result.dtype != bool:
             return result
         function, operands = context[0], context[1][: context[0].nin]

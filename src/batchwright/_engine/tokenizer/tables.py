@@ -200,7 +200,7 @@ class _Builder:
             self._pieces[root][spelling] = token["id"]
             self._tokens["traits"][token["id"]] = token["lstrip"] | token["rstrip"] << 1 | token["single_word"] << 2
             self._rules["begins_added"][spelling.encode()[0]] |= 1 << root
-            self._rules["added_roots"] |= 1 << root
+            self._rules["added_roots"] |= np.uint32(1 << root)
         for root in Root:
             beginnings = np.flatnonzero(self._rules["begins_added"] >> root & 1)
             self._rules["only_beginnings"][root] = beginnings[0] if len(beginnings) == 1 else NONE
