@@ -31,6 +31,7 @@ SKIPPED = {
         *("test_a_packed_encoder", "test_check_packing_sees_an_encoder", "test_packed_spans_give_t5"),
         *("keeps_the_borders_from_flash_attention", "test_segments_in_multiples_keep", "[tasks.md]"),
         *("samples_run[README.md]", "request_alone[GPT2LMHeadModel-True]", "test_two_ranks_get_the_gradients"),
+        "test_a_trained_tagger_predicts_on_packed",
     ),
     "transformers 4's encoders refuse the keys of with_ids": (
         *("change_a_classifiers_loss", "has_no_score_to_learn", "that_of_its_pairs_alone"),
